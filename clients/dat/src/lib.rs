@@ -1,0 +1,1 @@
+//! A DAT 2.0 provider that works through mpxyd.

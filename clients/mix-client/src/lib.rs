@@ -1,0 +1,1 @@
+//! RDMA through mpxyd, for processes without an adapter.

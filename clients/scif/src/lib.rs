@@ -1,0 +1,1 @@
+//! libscif's API over mpxyd's local link.

@@ -1,0 +1,133 @@
+//! What the connection service is told, and what it tells back.
+//!
+//! Active: `Connect` → `Reply` → `Ready` → `Established`. Passive: `Request` → `Accept` →
+//! `Established`. `Failed` can take the place of any notice before `Established`. `Failed` and
+//! `Disconnected` are final: the owner hears nothing more. Commands and notices cross in flight,
+//! so a command that no longer fits the state is ignored, except that `Accept` of a request that
+//! has gone is answered with `Failed`.
+
+use std::time::Duration;
+
+use crate::{
+    Cause, ConnectError, Dialect, Offer, Peer, Phase, PortId, PrivateData, RingInfo, Target,
+};
+
+/// Names a listener or a connection. Chosen by the caller, and never used twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Owner {
+    /// The worker that holds it.
+    pub worker: u16,
+    /// Its number there.
+    pub id: u64,
+}
+
+/// Names an inbound request that awaits an answer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RequestId(pub u64);
+
+/// Who turns a request down.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// The consumer: REJ_USER.
+    User(PrivateData),
+    /// We do: REJ_CM.
+    Provider,
+}
+
+/// Why a service cannot be listened on.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ListenError {
+    /// It is taken, or 0.
+    #[error("service {0} is in use")]
+    InUse(u16),
+    /// Anything else, in words.
+    #[error("{0}")]
+    Other(String),
+}
+
+/// An order to the connection service.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Command {
+    /// Answered by `Listening`. At most `backlog` requests await an answer at once.
+    Listen {
+        owner: Owner,
+        port: PortId,
+        dialect: Dialect,
+        service: u16,
+        backlog: u32,
+    },
+    /// Without a `timeout`, the dialect's retries alone decide when to give up.
+    Connect {
+        owner: Owner,
+        port: PortId,
+        dialect: Dialect,
+        target: Target,
+        service: u16,
+        offer: Offer,
+        timeout: Option<Duration>,
+    },
+    /// The queue pairs are connected: send the RTU. `mtu` is the agreed one.
+    Ready {
+        owner: Owner,
+        mtu: u8,
+    },
+    /// The queue pairs are connected: send the REP.
+    Accept {
+        owner: Owner,
+        request: RequestId,
+        offer: Offer,
+    },
+    Reject {
+        request: RequestId,
+        refusal: Refusal,
+    },
+    /// The owner cannot go on after `Reply`. The peer is told, and the owner gets `Failed`.
+    Fail {
+        owner: Owner,
+        phase: Phase,
+        cause: Cause,
+    },
+    /// The owner has drained. Sends the DREQ, or the DREP after `DisconnectRequested`, or abandons
+    /// a handshake. Ends in `Disconnected`.
+    Disconnect {
+        owner: Owner,
+    },
+    /// The owner is gone and hears nothing more. A connection is disconnected as above. A listener
+    /// stops; requests that it was told of still await `Accept` or `Reject`.
+    Release {
+        owner: Owner,
+    },
+}
+
+/// News for an [`Owner`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Notice {
+    Listening(Result<(), ListenError>),
+    /// To a listener.
+    Request {
+        request: RequestId,
+        peer: Peer,
+    },
+    /// To a listener: the requester gave up, or nobody answered in time.
+    Withdrawn {
+        request: RequestId,
+    },
+    /// The peer accepted. Answer with `Ready` or `Fail`.
+    Reply {
+        peer: Peer,
+    },
+    /// The RTU was sent or received. `wc_ring` is what a received RTU held, echo or not.
+    Established {
+        wc_ring: Option<RingInfo>,
+    },
+    /// Already logged. `image` is the MCM reject as received, if that was the cause.
+    Failed {
+        error: ConnectError,
+        image: Option<Box<[u8; 256]>>,
+    },
+    /// The peer is leaving. Drain, then answer with `Disconnect`.
+    DisconnectRequested,
+    Disconnected,
+}

@@ -1,0 +1,17 @@
+//! What mpxyd says to its peers: the MCM, SCM and UCM connection protocols, the entries of the
+//! peer rings, and the connection state machine. No I/O; time is an argument.
+#![forbid(unsafe_code)]
+
+mod addr;
+mod command;
+mod failure;
+mod log_limit;
+mod offer;
+mod port;
+
+pub use addr::{Addr, Dialect, Gid, Kind, QpAddr, Route, Target};
+pub use command::{Command, ListenError, Notice, Owner, Refusal, RequestId};
+pub use failure::{Cause, ConnectError, Outcome, Phase};
+pub use log_limit::LogLimit;
+pub use offer::{Features, MAX_PRIVATE_DATA, Offer, Peer, PrivateData, RingInfo};
+pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};

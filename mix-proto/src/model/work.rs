@@ -1,0 +1,193 @@
+//! Work requests and their completions.
+
+/// Segments in one request.
+pub const MAX_SEGMENTS: usize = 4;
+/// Bytes that can travel inside a request.
+pub const MAX_INLINE: usize = 256;
+
+/// A piece of the client's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Segment {
+    /// A region, or 0 if `offset` is a bare window address, as in plain MIX.
+    pub region: u32,
+    /// Bytes.
+    pub len: u32,
+    /// From the region's first byte.
+    pub offset: u64,
+}
+
+/// A scatter or gather list.
+pub type Segments = arrayvec::ArrayVec<Segment, MAX_SEGMENTS>;
+
+/// A place in the peer's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// The address in the peer.
+    pub addr: u64,
+    /// The key of its region.
+    pub key: u32,
+}
+
+/// An operation on 8 aligned bytes. Its completion carries the old value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Atomic {
+    FetchAdd(u64),
+    CompareSwap { expected: u64, new: u64 },
+}
+
+/// What a request on the send queue does.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Op {
+    Send,
+    Write(Remote),
+    /// The immediate is opaque: its bytes are never reordered end to end.
+    WriteImm(Remote, [u8; 4]),
+    Read(Remote),
+    /// Takes no local data.
+    Atomic(Remote, Atomic),
+}
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Data<'a> {
+    /// The bytes themselves, at most [`MAX_INLINE`]. Not for reads.
+    Inline(&'a [u8]),
+    /// At most [`MAX_SEGMENTS`].
+    Segments(&'a [Segment]),
+}
+
+/// A request for the send queue. One posted before the connection is established waits for it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Post<'a> {
+    /// The queue pair.
+    pub qp: u32,
+    /// The client's name for it; any value.
+    pub id: u64,
+    /// What to do.
+    pub op: Op,
+    /// With what.
+    pub data: Data<'a>,
+    /// Report success too. Failure is always reported.
+    pub signaled: bool,
+    /// Start only once earlier reads and atomics have completed.
+    pub fence: bool,
+    /// Passed on to the peer's adapter.
+    pub solicited: bool,
+}
+
+/// Where a receive is posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReceiveQueue {
+    /// A queue pair's own.
+    Qp(u32),
+    /// A shared one.
+    Shared(u32),
+}
+
+/// A buffer for one send, or the slot that one write with immediate uses up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Receive<'a> {
+    /// The queue.
+    pub queue: ReceiveQueue,
+    /// The client's name for it; any value.
+    pub id: u64,
+    /// At most [`MAX_SEGMENTS`].
+    pub segments: &'a [Segment],
+}
+
+/// How a request ended, numbered as in verbs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Status(pub u8);
+
+#[allow(missing_docs)]
+impl Status {
+    pub const SUCCESS: Self = Self(0);
+    pub const LOCAL_LENGTH: Self = Self(1);
+    pub const LOCAL_OPERATION: Self = Self(2);
+    pub const LOCAL_PROTECTION: Self = Self(4);
+    pub const FLUSHED: Self = Self(5);
+    pub const BAD_RESPONSE: Self = Self(7);
+    pub const REMOTE_INVALID_REQUEST: Self = Self(9);
+    pub const REMOTE_ACCESS: Self = Self(10);
+    pub const REMOTE_OPERATION: Self = Self(11);
+    pub const RETRIES_EXCEEDED: Self = Self(12);
+    pub const RNR_RETRIES_EXCEEDED: Self = Self(13);
+    pub const GENERAL: Self = Self(21);
+
+    /// Whether the request did what it was asked to.
+    pub fn is_ok(self) -> bool {
+        self == Self::SUCCESS
+    }
+}
+
+impl std::fmt::Display for Status {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let text = match *self {
+            Self::SUCCESS => "success",
+            Self::LOCAL_LENGTH => "the message is too long for its buffer or for the daemon",
+            Self::LOCAL_OPERATION => "the connection cannot do this operation",
+            Self::LOCAL_PROTECTION => "the local buffer is not in a region that allows this",
+            Self::FLUSHED => "the connection ended first",
+            Self::BAD_RESPONSE => "the peer broke the protocol",
+            Self::REMOTE_INVALID_REQUEST => {
+                "the peer found the request invalid: too long for its receive, or misaligned"
+            }
+            Self::REMOTE_ACCESS => "the peer refused access: wrong key, range or rights",
+            Self::REMOTE_OPERATION => "the peer could not carry the request out",
+            Self::RETRIES_EXCEEDED => "the peer is gone or does not answer",
+            Self::RNR_RETRIES_EXCEEDED => "the peer posted no receive",
+            _ => "the fabric or the daemon failed",
+        };
+        write!(f, "{text} (status {})", self.0)
+    }
+}
+
+/// What a completed request was. The numbers are part of the protocol.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Opcode {
+    Send = 0,
+    Write = 1,
+    Read = 2,
+    CompareSwap = 3,
+    FetchAdd = 4,
+    WriteImm = 5,
+    Receive = 128,
+    /// A receive used up by a write with immediate.
+    ReceiveImm = 129,
+}
+
+impl Op {
+    /// The opcode of its completion.
+    pub fn opcode(&self) -> Opcode {
+        match self {
+            Self::Send => Opcode::Send,
+            Self::Write(_) => Opcode::Write,
+            Self::WriteImm(..) => Opcode::WriteImm,
+            Self::Read(_) => Opcode::Read,
+            Self::Atomic(_, Atomic::FetchAdd(_)) => Opcode::FetchAdd,
+            Self::Atomic(_, Atomic::CompareSwap { .. }) => Opcode::CompareSwap,
+        }
+    }
+}
+
+/// The end of a request. Each queue completes in posting order, but for a shared receive queue,
+/// which does so per queue pair. Any failure ends the connection and flushes what follows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    /// As posted.
+    pub id: u64,
+    /// An atomic's old value; an immediate's four bytes, read as little-endian; or for a failure,
+    /// the vendor's error number.
+    pub value: u64,
+    /// The queue pair; 0 for a receive flushed from a shared queue.
+    pub qp: u32,
+    /// Bytes moved in all; 0 on failure.
+    pub len: u32,
+    /// What it was.
+    pub opcode: Opcode,
+    /// How it ended.
+    pub status: Status,
+}

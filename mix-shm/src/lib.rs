@@ -1,0 +1,7 @@
+//! What both ends of the local link need: shared memory, rings, wake-ups and placing data.
+
+mod mapping;
+mod place;
+
+pub use mapping::{Mapping, PAGE, Piece, sealed_memfd};
+pub use place::{apply_atomic, place};

@@ -1,0 +1,190 @@
+//! Mapped memory that another process may change at any time.
+
+use std::ffi::CStr;
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::stat::fstat;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+
+/// The page size that the protocol counts in.
+pub const PAGE: u64 = 4096;
+
+const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
+
+/// Creates a memfd of `len` bytes whose size cannot change.
+pub fn sealed_memfd(name: &CStr, len: u64) -> io::Result<OwnedFd> {
+    let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+    nix::unistd::ftruncate(&fd, i64::try_from(len).map_err(|_| invalid("the size is too large"))?)?;
+    let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+    fcntl(&fd, FcntlArg::F_ADD_SEALS(seals))?;
+    Ok(fd)
+}
+
+fn invalid(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, why)
+}
+
+/// Whole pages of a memfd.
+#[derive(Debug)]
+pub struct Piece {
+    /// The memfd.
+    pub fd: OwnedFd,
+    /// Where the piece starts in it.
+    pub offset: u64,
+    /// Bytes.
+    pub len: u64,
+}
+
+impl Piece {
+    /// Refuses whatever could raise SIGBUS or stall in a page fault.
+    fn check(&self) -> io::Result<()> {
+        let seals = fcntl(&self.fd, FcntlArg::F_GET_SEALS)
+            .map_err(|_| invalid("the descriptor is not a memfd"))?;
+        if !SealFlag::from_bits_retain(seals).contains(SealFlag::F_SEAL_SHRINK) {
+            return Err(invalid("the memfd is not sealed: add F_SEAL_SHRINK"));
+        }
+        if fstatfs(&self.fd)?.filesystem_type() != TMPFS_MAGIC {
+            return Err(invalid("the memfd is backed by hugetlbfs, whose page faults can fail"));
+        }
+        if self.len == 0 || !self.len.is_multiple_of(PAGE) || !self.offset.is_multiple_of(PAGE) {
+            return Err(invalid("a piece of shared memory is not whole pages"));
+        }
+        let size = u64::try_from(fstat(&self.fd)?.st_size).unwrap_or(0);
+        match self.offset.checked_add(self.len) {
+            Some(end) if end <= size => Ok(()),
+            _ => Err(invalid("a piece of shared memory ends past its memfd")),
+        }
+    }
+}
+
+/// A readable and writable mapping. It hands out no slices, since its bytes can change under us.
+#[derive(Debug)]
+pub struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+    shared: bool,
+    pieces: Vec<Piece>,
+}
+
+// SAFETY: it owns its address range, and all access goes through raw pointers and atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    /// Zeroed private memory.
+    pub fn private(len: u64) -> io::Result<Self> {
+        Self::reserve(len, READ_WRITE)
+    }
+
+    fn reserve(len: u64, protection: ProtFlags) -> io::Result<Self> {
+        let len = usize::try_from(len).ok().and_then(NonZeroUsize::new);
+        let len = len.ok_or_else(|| invalid("a mapping cannot be empty"))?;
+        let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+        // SAFETY: the kernel picks an unused range.
+        let base = unsafe { mmap_anonymous(None, len, protection, flags) }?;
+        // A huge page would make one touched slot of a ring cost 2 MiB. Kernels without them refuse.
+        // SAFETY: the advice changes no contents.
+        let _ = unsafe { madvise(base, len.get(), MmapAdvise::MADV_NOHUGEPAGE) };
+        Ok(Self { base: base.cast(), len: len.get(), shared: false, pieces: Vec::new() })
+    }
+
+    /// Maps `pieces` end to end. One that cannot be served gives `InvalidInput`.
+    pub fn shared(pieces: Vec<Piece>) -> io::Result<Self> {
+        let mut total = 0u64;
+        for piece in &pieces {
+            piece.check()?;
+            total = total.checked_add(piece.len).ok_or_else(|| invalid("the size is too large"))?;
+        }
+        let mut mapping = Self::reserve(total, ProtFlags::PROT_NONE)?;
+        let mut at = mapping.base.as_ptr() as usize;
+        for piece in &pieces {
+            let len = NonZeroUsize::new(piece.len as usize).expect("checked above");
+            let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+            let offset = piece.offset as i64;
+            // SAFETY: it replaces part of the range reserved above, which nothing uses yet.
+            unsafe { mmap(NonZeroUsize::new(at), len, READ_WRITE, flags, &piece.fd, offset) }?;
+            at += len.get();
+        }
+        mapping.shared = true;
+        mapping.pieces = pieces;
+        Ok(mapping)
+    }
+
+    /// The memfds behind it, in order; none for private memory or after [`Self::close_files`].
+    pub fn pieces(&self) -> &[Piece] {
+        &self.pieces
+    }
+
+    /// Closes its descriptors. The memory stays mapped.
+    pub fn close_files(&mut self) {
+        self.pieces = Vec::new();
+    }
+
+    /// Bytes in it.
+    pub fn size(&self) -> u64 {
+        self.len as u64
+    }
+
+    /// The address of `len` bytes at `offset`.
+    ///
+    /// # Panics
+    /// If they are not all inside. So do the other methods.
+    #[inline]
+    pub fn at(&self, offset: u64, len: usize) -> *mut u8 {
+        assert!(offset <= self.size() && len <= self.len - offset as usize, "outside the mapping");
+        self.base.as_ptr().wrapping_add(offset as usize)
+    }
+
+    /// Copies bytes out.
+    #[inline]
+    pub fn read(&self, offset: u64, into: &mut [u8]) {
+        let from = self.at(offset, into.len());
+        // SAFETY: `at` checked the range, and any bytes are valid.
+        unsafe { std::ptr::copy(from, into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Copies bytes in, the last one last.
+    #[inline]
+    pub fn place(&self, offset: u64, bytes: &[u8]) {
+        // SAFETY: `at` checks the range.
+        unsafe { crate::place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// Copies from a mapping, the last byte last.
+    #[inline]
+    pub fn place_from(&self, offset: u64, source: &Self, source_offset: u64, len: usize) {
+        // SAFETY: `at` checks both ranges.
+        unsafe { crate::place(self.at(offset, len), source.at(source_offset, len), len) }
+    }
+
+    /// The word at `offset`, a multiple of 8.
+    #[inline]
+    pub fn word(&self, offset: u64) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8), "misaligned word");
+        // SAFETY: in bounds, aligned, and mapped for as long as `self` is borrowed.
+        unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
+    }
+
+    /// Gives whole pages back to the system, if it will take them. They then read as zeros.
+    pub fn discard(&self, offset: u64, len: u64) {
+        let Some(start) = NonNull::new(self.at(offset, len as usize)) else { return };
+        let advice = if self.shared { MmapAdvise::MADV_REMOVE } else { MmapAdvise::MADV_DONTNEED };
+        // SAFETY: the range is ours and stays mapped. Failing only leaves the pages in use.
+        let _ = unsafe { madvise(start.cast(), len as usize, advice) };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the range is ours, and nothing borrows from it any more.
+        let _ = unsafe { munmap(self.base.cast(), self.len) };
+    }
+}

@@ -1,0 +1,3 @@
+//! The mpxyd daemon and its tools.
+
+fn main() {}

@@ -1,0 +1,219 @@
+//! The verbs model, as one worker sees it.
+
+use mcm_proto::{Gid, PortId, QpAddr, Route};
+use mix_proto::model::{Access, Error, Op, PathOptions, Status};
+
+use crate::Memory;
+
+/// A protection domain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct DomainId(pub u32);
+/// Registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct RegionId(pub u32);
+/// A reliable queue pair.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QpId(pub u32);
+/// A shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub u32);
+
+/// Memory to register.
+#[derive(Clone, Debug)]
+pub struct Registration<M> {
+    /// The domain whose queue pairs may use it.
+    pub domain: DomainId,
+    /// The fabric keeps this until it no longer touches the memory.
+    pub memory: M,
+    /// The first byte, within `memory`.
+    pub offset: u64,
+    /// Bytes; never 0.
+    pub len: u64,
+    /// What peers call the first byte. Equal to `offset` modulo the page size.
+    pub addr: u64,
+    /// The rights. Remote write and atomics come with local write.
+    pub access: Access,
+}
+
+/// A registration in force.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registered {
+    /// For local use.
+    pub id: RegionId,
+    /// For peers; never 0.
+    pub key: u32,
+}
+
+/// Local registered memory, checked by the caller.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sge {
+    /// The registration.
+    pub region: RegionId,
+    /// Bytes; never 0.
+    pub len: u32,
+    /// From the registration's first byte.
+    pub offset: u64,
+}
+
+/// Where a queue pair's receives come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Receives {
+    /// Its own queue, of this depth.
+    Own(u32),
+    /// A shared queue.
+    Shared(SrqId),
+    /// It takes only writes with immediate, each reported as [`Event::Immediate`]. The fabric
+    /// keeps this many empty receives posted by itself.
+    Immediates(u32),
+}
+
+/// A queue pair to create.
+#[derive(Clone, Copy, Debug)]
+pub struct QpSpec {
+    /// Names it in events.
+    pub token: u64,
+    /// Its domain.
+    pub domain: DomainId,
+    /// The caller never has more requests outstanding than this.
+    pub send_depth: u32,
+    /// Its receives.
+    pub receives: Receives,
+    /// The partition and, later, the path.
+    pub options: PathOptions,
+}
+
+/// The way to a peer's queue pair. Both PSNs are 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Path {
+    /// The peer's queue pair. Its GID may be zero; `route` then supplies it.
+    pub remote: QpAddr,
+    /// The peer's connection service.
+    pub route: Route,
+    /// The GID to send from.
+    pub local_gid: Gid,
+    /// True on the side that sent the REQ, which connects second.
+    pub active: bool,
+    /// The agreed MTU code.
+    pub mtu: u8,
+    /// Reads and atomics to accept at once.
+    pub reads_in: u8,
+    /// Reads and atomics to have on the wire; the fabric queues more.
+    pub reads_out: u8,
+}
+
+/// Why a queue pair would not connect.
+#[derive(Clone, Debug)]
+pub struct PathError {
+    /// Moving to RTR or to RTS.
+    pub phase: mcm_proto::Phase,
+    /// The system's words, and the attributes at fault.
+    pub cause: String,
+}
+
+/// The local side of a request.
+#[derive(Clone, Copy, Debug)]
+pub enum Payload<'a> {
+    /// At most 256 bytes, copied during the call, whether or not the device can inline. Empty for
+    /// atomics and for requests without data.
+    Inline(&'a [u8]),
+    /// One to four pieces.
+    Sges(&'a [Sge]),
+}
+
+/// A request for a send queue.
+#[derive(Clone, Copy, Debug)]
+pub struct Work<'a> {
+    /// What to do. Without data, the remote key and address are not checked.
+    pub op: Op,
+    /// With what.
+    pub payload: Payload<'a>,
+    /// The verbs flag.
+    pub solicited: bool,
+    /// Nobody waits for it: its completion may be held back until a later request that is not lazy
+    /// completes, or half the send queue is outstanding. It is still sent at once.
+    pub lazy: bool,
+}
+
+/// News from the fabric. `qp` is the queue pair's token; its events keep their order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Event {
+    /// The oldest `count` outstanding requests, none an atomic, have succeeded at the target.
+    Done { qp: u64, count: u32 },
+    /// The oldest outstanding request, an atomic, has succeeded and found `value`.
+    AtomicDone { qp: u64, value: u64 },
+    /// A receive is used up: by a write if `immediate` is set, else by a send. `len` is the
+    /// message's length in both cases.
+    Received { qp: u64, id: u64, status: Status, len: u32, immediate: Option<[u8; 4]> },
+    /// A write with immediate has landed; see [`Receives::Immediates`].
+    Immediate { qp: u64, data: [u8; 4] },
+    /// The queue pair's last event: it is dead, and touches no memory any more. `status` belongs
+    /// to the oldest outstanding request, if there is one; it is `FLUSHED` if that request was not
+    /// at fault. Other requests and its own receives get no event. A receive that it had taken
+    /// from a shared queue was reported before.
+    Stopped { qp: u64, status: Status, vendor_error: u32, cause: String },
+    /// Ends [`Fabric::begin_register`].
+    Registered { token: u64, result: Result<Registered, Error> },
+    /// Ends [`Fabric::begin_deregister`].
+    Deregistered { token: u64 },
+}
+
+/// A fabric. No call blocks on a peer.
+///
+/// A queue pair carries its requests out in order, except that a read may see a later write. The
+/// last byte of a write, send or read is stored last. A send without a receive waits for one. A
+/// peer that vanishes stops the queue pair within the configured time, even an idle one.
+pub trait Fabric {
+    /// The memory that it registers.
+    type Memory: Memory;
+
+    /// Zeroed private memory, which costs nothing until it is touched or registered.
+    fn allocate(&mut self, len: u64) -> Result<Self::Memory, Error>;
+
+    /// Creates a protection domain.
+    fn create_domain(&mut self, port: PortId) -> Result<DomainId, Error>;
+    /// Destroys one whose queues are destroyed and whose regions are, or are being, deregistered.
+    fn destroy_domain(&mut self, domain: DomainId);
+
+    /// Registers the daemon's own small buffers, at once.
+    fn register(&mut self, what: Registration<Self::Memory>) -> Result<Registered, Error>;
+    /// Ends a registration that no local request names. Its key fails from now on.
+    fn deregister(&mut self, region: RegionId);
+    /// Registers memory of any size without holding up the caller.
+    fn begin_register(&mut self, token: u64, what: Registration<Self::Memory>);
+    /// The same for deregistering. After its event, nothing touches the memory.
+    fn begin_deregister(&mut self, token: u64, region: RegionId);
+
+    /// Creates a shared receive queue.
+    fn create_srq(&mut self, domain: DomainId, depth: u32) -> Result<SrqId, Error>;
+    /// Destroys one that no queue pair uses. Its receives get no event.
+    fn destroy_srq(&mut self, srq: SrqId);
+    /// Posts a receive to it, within its depth.
+    fn post_srq(&mut self, srq: SrqId, id: u64, sges: &[Sge]) -> Result<(), Error>;
+
+    /// Creates a queue pair that can take receives, and returns its number too.
+    fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, u32), Error>;
+    /// Makes it ready to receive and send.
+    fn connect_qp(&mut self, qp: QpId, path: &Path) -> Result<(), PathError>;
+    /// Queues a request. If that fails, the queue pair stops. A stopping one ignores it.
+    fn post(&mut self, qp: QpId, work: &Work<'_>);
+    /// Posts a receive within the depth, likewise.
+    fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]);
+    /// Stops it in any state. What has already succeeded is still reported, here and to the peer;
+    /// then comes [`Event::Stopped`], without waiting for the peer.
+    fn stop_qp(&mut self, qp: QpId);
+    /// Destroys it in any state. It touches no memory and gives no event after this call.
+    fn destroy_qp(&mut self, qp: QpId);
+
+    /// Payload bytes that peers have written to, and read from, this queue pair's side without
+    /// using a receive, where the fabric can tell.
+    fn unaided_bytes(&self, _qp: QpId) -> (u64, u64) {
+        (0, 0)
+    }
+
+    /// Sends what was queued. Called after each pass, so that one pass makes one batch.
+    fn flush(&mut self);
+    /// Does a bounded amount of work, and appends its events. Returns whether anything moved,
+    /// which includes what peers did unaided.
+    fn poll(&mut self, events: &mut Vec<Event>) -> bool;
+}

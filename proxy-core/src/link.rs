@@ -1,0 +1,56 @@
+//! The way to one client.
+
+use mix_proto::model::{Completion, CopyJob, Error, Event, Post, Receive, Reply, Request};
+
+use crate::Memory;
+
+/// Something from a client. It is a private copy, which the client can no longer change.
+#[derive(Debug)]
+pub enum Incoming<'a, M> {
+    /// No further request comes until this one has its [`Link::reply`]; work still does.
+    Request(Request<M>),
+    /// Work for a send queue.
+    Post(Post<'a>),
+    /// Work for a receive queue.
+    Receive(Receive<'a>),
+    /// The client has gone (`None`), or broke the protocol in this way.
+    Closed(Option<String>),
+}
+
+/// One client's link. No call blocks, and nothing given to it is dropped.
+pub trait Link {
+    /// The memory that it maps.
+    type Memory: Memory;
+
+    /// The next thing from the client. Work posted before a request comes before it. This is
+    /// called in a spin loop: with nothing to read, it makes no system call.
+    fn next(&mut self) -> Option<Incoming<'_, Self::Memory>>;
+    /// Whether the client has hung up, even though `next` has not got that far.
+    fn hung_up(&self) -> bool;
+
+    /// Answers the pending request. Events and completions given before it are sent before it.
+    fn reply(&mut self, reply: Result<Reply, Error>);
+    /// Queues an event.
+    fn event(&mut self, event: Event);
+    /// Queues a completion.
+    fn complete(&mut self, completion: &Completion);
+    /// Whether the client is so far behind in reading that no more should be taken from it.
+    fn congested(&self) -> bool;
+
+    /// The staging area, of [`crate::Settings::staging_size`] bytes, which copies name by offset.
+    fn staging(&self) -> &Self::Memory;
+    /// Starts a copy. `token` comes back from [`Link::copied`].
+    fn copy(&mut self, token: u64, job: &CopyJob);
+    /// A finished copy, and the error number if it failed.
+    fn copied(&mut self) -> Option<(u64, Result<(), i32>)>;
+    /// Whether each copy finishes before the next one starts.
+    fn copies_in_order(&self) -> bool;
+
+    /// Publishes what was queued, and wakes the client if it sleeps. Called after each pass.
+    fn flush(&mut self);
+    /// Asks to be woken for anything new, then looks once more. Returns false if the link must
+    /// still be polled; otherwise it is left alone until its owner calls `Worker::wake`.
+    fn rest(&mut self) -> bool;
+    /// It is being polled again, so the client need not wake us.
+    fn resume(&mut self);
+}

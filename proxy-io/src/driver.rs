@@ -1,0 +1,79 @@
+//! What the daemon's event loops need from fabrics and links, beyond the core's traits.
+
+use std::io;
+use std::time::Instant;
+
+use mcm_proto::{Dialect, PortId, PortInfo, Route, Target};
+use mio::event::Event;
+use mio::{Registry, Token};
+use proxy_core::{Fabric, Link};
+
+use crate::Mem;
+
+/// In every event loop, tokens from here up belong to the fabric.
+pub const FABRIC_TOKENS: usize = 1 << 62;
+/// The consecutive tokens that one link may use.
+pub const TOKENS_PER_LINK: usize = 4;
+
+/// A worker's fabric. It wakes its thread through descriptors of its own in the registry.
+pub trait FabricDriver: Fabric<Memory = Mem> + Send {
+    /// Notes that one of its descriptors is ready; the work is done in `poll`.
+    fn ready(&mut self, event: &Event);
+    /// The thread wants to sleep: arms wake-ups, then looks once more. False if `poll` has work.
+    fn rest(&mut self) -> bool;
+    /// Runs its timers, and says when they are next due. Called on every pass, so cheap.
+    fn tick(&mut self, now: Instant) -> Option<Instant>;
+}
+
+/// A client's link.
+pub trait LinkDriver: Link<Memory = Mem> + Send {
+    /// Registers its descriptors under `first` and the tokens after it.
+    fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()>;
+    /// Notes that the descriptor under `first + index` is ready.
+    fn ready(&mut self, index: usize, event: &Event);
+}
+
+/// News for the control thread.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum NetworkEvent {
+    /// An authentic CM datagram, without GRH or trailer. `from` is where it really came from,
+    /// given off InfiniBand, where replies go there and not where the payload says.
+    Datagram { port: PortId, dialect: Dialect, from: Option<Route>, bytes: Vec<u8> },
+    /// Ends [`Network::resolve`]. The error names the cause: nothing listens there, a key or a
+    /// fabric mismatch, an unknown LID.
+    Resolved { token: u64, result: Result<Route, String> },
+    /// Datagrams to `route` are being refused, for a cause as above.
+    Unreachable { route: Route, cause: String },
+    /// [`Network::ports`] has changed.
+    PortsChanged,
+    /// The port's device is gone, and all that was created on it is dead.
+    PortLost(PortId),
+}
+
+/// The control thread's side of a fabric: its ports, CM datagrams and the `listen` address.
+pub trait Network {
+    /// `tcp` or `verbs`.
+    fn name(&self) -> &'static str;
+    /// The `listen` address, as bound.
+    fn listen(&self) -> std::net::SocketAddr;
+    /// The ports that are present, active or not.
+    fn ports(&self) -> Vec<PortInfo>;
+    /// Makes the fabric for worker `index`, whose event loop has `registry`.
+    fn worker(&mut self, index: u16, registry: &Registry) -> io::Result<Box<dyn FabricDriver>>;
+
+    /// Sends a CM datagram. It may be lost, but a burst is queued.
+    fn send(&mut self, port: PortId, dialect: Dialect, to: Route, bytes: &[u8]);
+    /// Finds where `target` takes a dialect's datagrams. Keeps trying until it has an answer or is
+    /// cancelled.
+    fn resolve(&mut self, token: u64, port: PortId, dialect: Dialect, target: Target);
+    /// Forgets a `resolve`.
+    fn cancel(&mut self, token: u64);
+
+    /// Notes that one of its descriptors is ready.
+    fn ready(&mut self, event: &Event);
+    /// Does its work and timers, and appends the news. Returns when to call it next at the latest.
+    fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant>;
+    /// Its counters: name, meaning and value.
+    fn counters(&self) -> Vec<(&'static str, &'static str, u64)>;
+}

@@ -1,0 +1,9 @@
+//! The fabrics and client links of mpxyd: what [`proxy_core`]'s traits do in the real world.
+
+mod driver;
+pub mod fabric;
+pub mod link;
+mod mem;
+
+pub use driver::{FABRIC_TOKENS, FabricDriver, LinkDriver, Network, NetworkEvent, TOKENS_PER_LINK};
+pub use mem::Mem;
