@@ -1,3 +1,6 @@
 //! The mpxyd daemon and its tools.
+#![forbid(unsafe_code)]
 
-fn main() {}
+fn main() -> std::process::ExitCode {
+    mpxyd::cli::main()
+}

@@ -1,0 +1,7 @@
+//! The mpxyd daemon and its tools: command line, configuration, threads and status.
+//!
+//! This is a library only so that tests and fuzzers can reach its parts. Programs that want RDMA
+//! use `mix-client`.
+#![forbid(unsafe_code)]
+
+pub mod cli;
