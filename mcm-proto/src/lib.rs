@@ -2,16 +2,25 @@
 //! peer rings, and the connection state machine. No I/O; time is an argument.
 #![forbid(unsafe_code)]
 
+mod action;
 mod addr;
 mod command;
 mod failure;
 mod log_limit;
+pub mod mcm;
 mod offer;
 mod port;
+mod service;
+mod settings;
+mod wire;
 
+pub use action::{Action, StreamAction, StreamEvent, StreamId};
 pub use addr::{Addr, Dialect, Gid, Kind, QpAddr, Route, Target};
 pub use command::{Command, ListenError, Notice, Owner, Refusal, RequestId};
 pub use failure::{Cause, ConnectError, Outcome, Phase};
 pub use log_limit::LogLimit;
 pub use offer::{Features, MAX_PRIVATE_DATA, Offer, Peer, PrivateData, RingInfo};
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
+pub use service::Service;
+pub use settings::{Retries, ServiceSettings};
+pub use wire::{Malformed, Op, Packet, WireAddr};

@@ -4,6 +4,7 @@ mod driver;
 pub mod fabric;
 pub mod link;
 mod mem;
+pub mod scm;
 
 pub use driver::{FABRIC_TOKENS, FabricDriver, LinkDriver, Network, NetworkEvent, TOKENS_PER_LINK};
 pub use mem::Mem;
