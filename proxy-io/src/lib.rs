@@ -2,6 +2,7 @@
 
 mod driver;
 pub mod fabric;
+pub mod gateway;
 pub mod link;
 mod mem;
 pub mod scm;

@@ -1,0 +1,48 @@
+//! What a fabric needs from the configuration.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::time::Duration;
+
+use crate::gateway::{Keys, Lids};
+
+/// The settings that either fabric is opened with.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Where peers find this daemon. Port 0 picks one that is free for both UDP and TCP.
+    pub listen: SocketAddr,
+    /// What peers must prove at `listen`; `None` lets anyone in.
+    pub keys: Option<Keys>,
+    /// Synthetic LIDs that do not follow from an address.
+    pub lids: Lids,
+    /// On verbs, the only device to serve, as `name` or `name:port`.
+    pub device: Option<String>,
+    /// On verbs, the GID to use in place of the best one.
+    pub gid_index: Option<u8>,
+    /// On verbs, the inline size to ask of the adapter; 0 turns inline data off.
+    pub inline_size: u32,
+    /// On verbs, the CM datagrams that each port and dialect can receive at once.
+    pub cm_depth: u32,
+    /// On verbs, the most requests in a batch that share one completion.
+    pub signal_rate: u32,
+    /// A peer that has vanished is noticed within this time.
+    pub peer_timeout: Duration,
+    /// On tcp, the streams that may be waiting to say who they are.
+    pub half_open_limit: usize,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 7468).into(),
+            keys: None,
+            lids: Lids::default(),
+            device: None,
+            gid_index: None,
+            inline_size: 256,
+            cm_depth: 500,
+            signal_rate: 16,
+            peer_timeout: Duration::from_secs(30),
+            half_open_limit: 16384,
+        }
+    }
+}
