@@ -1,1 +1,3 @@
 //! Whole-system tests: real daemons and real client processes.
+
+pub mod harness;
