@@ -2,6 +2,7 @@
 //! extensions are codecs for it.
 #![forbid(unsafe_code)]
 
+pub mod ext;
 pub mod model;
 
 pub use mcm_proto::{

@@ -1,1 +1,2 @@
 //! The links to clients.
+pub mod local;
