@@ -1,0 +1,374 @@
+//! The kinds of value that keys take.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::{Path, PathBuf};
+
+/// The UDP and TCP port of a daemon, unless it is told otherwise.
+pub const DEFAULT_PORT: u16 = 7468;
+
+/// How one kind of value is read, written and described.
+pub(super) trait Kind {
+    type Value;
+    /// Whether a value may hold spaces. If not, words after it are a remark.
+    const SPACES: bool = false;
+
+    fn parse(&self, text: &str) -> Option<Self::Value>;
+    fn show(&self, value: &Self::Value) -> String;
+    /// Completes "the key must be ...".
+    fn allowed(&self) -> String;
+    /// Whether `text` is accepted, but stands for another value than it says.
+    fn adjusts(&self, _text: &str) -> bool {
+        false
+    }
+}
+
+fn digits(text: &str, radix: u32) -> Option<u64> {
+    u64::from_str_radix(&text.replace('_', ""), radix).ok()
+}
+
+fn hexadecimal(text: &str) -> Option<&str> {
+    text.strip_prefix("0x").or_else(|| text.strip_prefix("0X"))
+}
+
+fn number(text: &str) -> Option<u64> {
+    hexadecimal(text).map_or_else(|| digits(text, 10), |hex| digits(hex, 16))
+}
+
+const SIZE_UNITS: [char; 4] = ['k', 'm', 'g', 't'];
+
+/// A number of bytes, such as `4096`, `128k` or `2 GiB`.
+fn size(text: &str) -> Option<u64> {
+    number(text).or_else(|| {
+        let text = text.to_lowercase();
+        let text = text.strip_suffix("ib").or_else(|| text.strip_suffix('b')).unwrap_or(&text);
+        let power = SIZE_UNITS.iter().position(|unit| text.ends_with(*unit))?;
+        digits(text[..text.len() - 1].trim_end(), 10)?.checked_mul(1 << (10 * (power + 1)))
+    })
+}
+
+/// A whole number within bounds.
+pub(super) struct Number<T> {
+    min: T,
+    max: T,
+    bytes: bool,
+    adjust: Option<(fn(T) -> T, &'static str)>,
+}
+
+pub(super) fn range<T>(min: T, max: T) -> Number<T> {
+    Number { min, max, bytes: false, adjust: None }
+}
+
+/// The same, where K, M, G and T may follow.
+pub(super) fn bytes<T>(min: T, max: T) -> Number<T> {
+    Number { bytes: true, ..range(min, max) }
+}
+
+impl<T: Copy + PartialOrd + TryFrom<u64>> Number<T> {
+    /// Changes accepted values in the way that `words` describe.
+    pub fn adjusted(self, adjust: fn(T) -> T, words: &'static str) -> Self {
+        Self { adjust: Some((adjust, words)), ..self }
+    }
+
+    fn as_written(&self, text: &str) -> Option<T> {
+        let value = if self.bytes { size(text) } else { number(text) };
+        T::try_from(value?).ok().filter(|value| (self.min..=self.max).contains(value))
+    }
+}
+
+impl<T: Copy + PartialOrd + TryFrom<u64> + Into<u64>> Kind for Number<T> {
+    type Value = T;
+
+    fn parse(&self, text: &str) -> Option<T> {
+        self.as_written(text).map(|value| self.adjust.map_or(value, |(adjust, _)| adjust(value)))
+    }
+
+    fn show(&self, value: &T) -> String {
+        (*value).into().to_string()
+    }
+
+    fn allowed(&self) -> String {
+        let bound = |value: T| match value.into() {
+            value if self.bytes && value >= 1 << 20 && value.is_power_of_two() => {
+                let power = (value.ilog2() / 10).min(4);
+                let unit = SIZE_UNITS[power as usize - 1].to_ascii_uppercase();
+                format!("{}{unit}", value >> (10 * power))
+            }
+            value => value.to_string(),
+        };
+        let unit = if self.bytes { " bytes" } else { "" };
+        let words = self.adjust.map_or_else(String::new, |(_, words)| format!(", {words}"));
+        format!("{} to {}{unit}{words}", bound(self.min), bound(self.max))
+    }
+
+    fn adjusts(&self, text: &str) -> bool {
+        self.as_written(text) != self.parse(text)
+    }
+}
+
+/// On or off.
+pub(super) struct Flag;
+
+impl Kind for Flag {
+    type Value = bool;
+
+    fn parse(&self, text: &str) -> Option<bool> {
+        match text.to_lowercase().as_str() {
+            "1" | "yes" | "true" | "on" => Some(true),
+            "0" | "no" | "false" | "off" => Some(false),
+            _ => None,
+        }
+    }
+
+    fn show(&self, value: &bool) -> String {
+        u8::from(*value).to_string()
+    }
+
+    fn allowed(&self) -> String {
+        "0 or 1".into()
+    }
+}
+
+/// The `log_level` bits, written as in C.
+pub(super) struct Mask;
+
+impl Kind for Mask {
+    type Value = u32;
+
+    fn parse(&self, text: &str) -> Option<u32> {
+        let octal = text.starts_with('0') && hexadecimal(text).is_none();
+        if octal { digits(text, 8) } else { number(text) }?.try_into().ok()
+    }
+
+    fn show(&self, value: &u32) -> String {
+        value.to_string()
+    }
+
+    fn allowed(&self) -> String {
+        "0 to 0xffffffff, in decimal, hexadecimal or octal".into()
+    }
+}
+
+/// File permissions.
+pub(super) struct Mode;
+
+impl Kind for Mode {
+    type Value = u32;
+
+    fn parse(&self, text: &str) -> Option<u32> {
+        let mode = digits(text.strip_prefix("0o").unwrap_or(text), 8)?;
+        u32::try_from(mode).ok().filter(|mode| *mode <= 0o777)
+    }
+
+    fn show(&self, value: &u32) -> String {
+        format!("{value:04o}")
+    }
+
+    fn allowed(&self) -> String {
+        "0000 to 0777, in octal".into()
+    }
+}
+
+/// One of a few words.
+pub(super) struct Choice<T: 'static>(pub &'static [(&'static str, T)]);
+
+impl<T: Copy + PartialEq> Kind for Choice<T> {
+    type Value = T;
+
+    fn parse(&self, text: &str) -> Option<T> {
+        self.0.iter().find(|(word, _)| word.eq_ignore_ascii_case(text)).map(|(_, value)| *value)
+    }
+
+    fn show(&self, value: &T) -> String {
+        self.0.iter().filter(|(_, known)| known == value).map(|(word, _)| *word).collect()
+    }
+
+    fn allowed(&self) -> String {
+        format!("one of {}", self.0.iter().map(|(word, _)| *word).collect::<Vec<_>>().join(", "))
+    }
+}
+
+/// Another kind, or a word that stands for no value.
+pub(super) struct Or<K>(pub &'static str, pub K);
+
+impl<K: Kind> Kind for Or<K> {
+    type Value = Option<K::Value>;
+    const SPACES: bool = K::SPACES;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        if text.eq_ignore_ascii_case(self.0) { Some(None) } else { self.1.parse(text).map(Some) }
+    }
+
+    fn show(&self, value: &Self::Value) -> String {
+        value.as_ref().map_or_else(|| self.0.into(), |value| self.1.show(value))
+    }
+
+    fn allowed(&self) -> String {
+        format!("{}, or {}", self.0, self.1.allowed())
+    }
+}
+
+/// A name, described by these words.
+pub(super) struct Name(pub &'static str);
+
+impl Kind for Name {
+    type Value = String;
+
+    fn parse(&self, text: &str) -> Option<String> {
+        let plain = |c: char| c.is_alphanumeric() || "_-.@$".contains(c);
+        text.chars().all(plain).then(|| text.into())
+    }
+
+    fn show(&self, value: &String) -> String {
+        value.clone()
+    }
+
+    fn allowed(&self) -> String {
+        self.0.into()
+    }
+}
+
+/// A file. It is made absolute, because a detached daemon leaves its working directory.
+pub(super) struct File;
+
+impl Kind for File {
+    type Value = PathBuf;
+    const SPACES: bool = true;
+
+    fn parse(&self, text: &str) -> Option<PathBuf> {
+        if text.contains(|c: char| c.is_control() || c == char::REPLACEMENT_CHARACTER) {
+            return None;
+        }
+        match text.strip_prefix("~/") {
+            Some(rest) => Some(std::env::home_dir()?.join(rest)),
+            None => std::path::absolute(text).ok(),
+        }
+    }
+
+    fn show(&self, value: &PathBuf) -> String {
+        value.display().to_string()
+    }
+
+    fn allowed(&self) -> String {
+        "a path".into()
+    }
+}
+
+/// A file that fits the address of a Unix socket.
+pub(super) struct Socket;
+
+impl Kind for Socket {
+    type Value = PathBuf;
+    const SPACES: bool = true;
+
+    fn parse(&self, text: &str) -> Option<PathBuf> {
+        File.parse(text).filter(|path| path.as_os_str().len() <= 107)
+    }
+
+    fn show(&self, value: &PathBuf) -> String {
+        File.show(value)
+    }
+
+    fn allowed(&self) -> String {
+        "a path of at most 107 bytes".into()
+    }
+}
+
+/// Where the log goes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum LogTarget {
+    Stdout,
+    Stderr,
+    Journal,
+    File(PathBuf),
+}
+
+pub(super) struct Log;
+
+impl Kind for Log {
+    type Value = LogTarget;
+    const SPACES: bool = true;
+
+    fn parse(&self, text: &str) -> Option<LogTarget> {
+        match text.to_lowercase().as_str() {
+            "stdout" => Some(LogTarget::Stdout),
+            "stderr" => Some(LogTarget::Stderr),
+            "journal" => Some(LogTarget::Journal),
+            _ => File.parse(text).map(LogTarget::File),
+        }
+    }
+
+    fn show(&self, value: &LogTarget) -> String {
+        match value {
+            LogTarget::Stdout => "stdout".into(),
+            LogTarget::Stderr => "stderr".into(),
+            LogTarget::Journal => "journal".into(),
+            LogTarget::File(path) => Path::display(path).to_string(),
+        }
+    }
+
+    fn allowed(&self) -> String {
+        "stdout, stderr, journal or a path".into()
+    }
+}
+
+/// An IP address and a port, which may be left out if there is a default.
+pub(super) struct Address(pub Option<u16>);
+
+impl Kind for Address {
+    type Value = SocketAddr;
+
+    fn parse(&self, text: &str) -> Option<SocketAddr> {
+        let text = text.to_lowercase().replacen("localhost", "127.0.0.1", 1);
+        text.parse().ok().or_else(|| {
+            let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
+            Some(SocketAddr::new(bare.unwrap_or(&text).parse().ok()?, self.0?))
+        })
+    }
+
+    fn show(&self, value: &SocketAddr) -> String {
+        value.to_string()
+    }
+
+    fn allowed(&self) -> String {
+        "ADDR:PORT, with an IP address and a port from 0 to 65535".into()
+    }
+}
+
+/// Pairs of a LID and a daemon's address.
+pub(super) struct LidTable;
+
+impl Kind for LidTable {
+    type Value = Vec<(u16, SocketAddr)>;
+    const SPACES: bool = true;
+
+    fn parse(&self, text: &str) -> Option<Self::Value> {
+        let mut table = Self::Value::new();
+        if text.eq_ignore_ascii_case("none") {
+            return Some(table);
+        }
+        for entry in text.split([',', ' ', '\t']).filter(|entry| !entry.is_empty()) {
+            let (lid, address) = entry.split_once('=')?;
+            let (lid, address) = (range(1, u16::MAX).parse(lid)?, Address(Some(0)).parse(address)?);
+            if table.iter().any(|known| known.0 == lid) || IpAddr::is_unspecified(&address.ip()) {
+                return None;
+            }
+            table.push((lid, address));
+        }
+        Some(table)
+    }
+
+    fn show(&self, table: &Self::Value) -> String {
+        let entry = |(lid, address): &(u16, SocketAddr)| match address.port() {
+            0 => format!("{lid}={}", address.ip()),
+            _ => format!("{lid}={address}"),
+        };
+        let entries: Vec<_> = table.iter().map(entry).collect();
+        if entries.is_empty() { "none".into() } else { entries.join(",") }
+    }
+
+    fn allowed(&self) -> String {
+        "none, or a list of LID=ADDR[:PORT] with commas, each LID from 1 to 65535 and used once"
+            .into()
+    }
+}

@@ -1,0 +1,184 @@
+//! Checks each line against the table of keys, and layers defaults, file and overrides.
+
+use std::sync::Arc;
+
+use config::{FileStoredFormat, Format, Map, Value};
+use parking_lot::Mutex;
+
+use super::keys::{Config, KEYS, Key};
+use super::syntax;
+
+/// Past this, further errors or warnings are only counted.
+const MAX_MESSAGES: usize = 20;
+
+/// Settings, and what was odd about their source.
+#[derive(Clone, Debug)]
+pub struct Loaded {
+    /// The settings.
+    pub config: Config,
+    /// A line each, starting with the file and line.
+    pub warnings: Vec<String>,
+}
+
+/// Everything that is wrong with a configuration, a line each.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{}", .0.join("\n"))]
+pub struct Invalid(pub Vec<String>);
+
+#[derive(Debug, Default)]
+struct Findings {
+    errors: Vec<String>,
+    warnings: Vec<String>,
+}
+
+/// The `name value` format.
+#[derive(Clone, Debug)]
+struct NameValue {
+    file: String,
+    findings: Arc<Mutex<Findings>>,
+}
+
+impl Format for NameValue {
+    fn parse(
+        &self,
+        _uri: Option<&String>,
+        text: &str,
+    ) -> Result<Map<String, Value>, Box<dyn std::error::Error + Send + Sync>> {
+        let (mut values, mut findings) = (Map::new(), self.findings.lock());
+        for (text, number) in text.lines().zip(1..) {
+            if let Some(line) = syntax::split(text) {
+                let origin = format!("{}:{number}", self.file);
+                findings.accept(&origin, &line.key, line.value, &mut values);
+            }
+        }
+        Ok(values)
+    }
+}
+
+impl FileStoredFormat for NameValue {
+    fn file_extensions(&self) -> &'static [&'static str] {
+        &["conf"]
+    }
+}
+
+/// Outside text for a message: escaped, and cut short.
+fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+fn nearest(name: &str) -> &'static str {
+    let name: String = name.chars().take(64).collect();
+    let likeness = |key: &Key| {
+        strsim::normalized_damerau_levenshtein(&name, key.name)
+            + strsim::jaro_winkler(&name, key.name)
+    };
+    KEYS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", |key| key.name)
+}
+
+/// Splits off words that follow a value, which uDAPL's daemon ignores. Not if they might be the
+/// rest of a number or its unit: `1 024` and `2 GB` must not be read as 1 and 2.
+fn without_remark(text: &str) -> Option<(&str, &str)> {
+    const UNITS: &str = "k m g t kb mb gb tb kib mib gib tib kilobytes megabytes gigabytes \
+                         s sec secs second seconds min minute minutes h us";
+    let (value, remark) = text.split_at(text.find(|c: char| c.is_whitespace() || c == '#')?);
+    let remark = remark.trim_start();
+    let word = remark.split_whitespace().next()?.to_lowercase();
+    let words = word.starts_with(|c: char| c.is_alphabetic() || c == '#' || c == '(');
+    (words && !UNITS.split(' ').any(|unit| unit == word)).then_some((value, remark))
+}
+
+impl Findings {
+    fn accept(
+        &mut self,
+        origin: &str,
+        name: &str,
+        text: Result<&str, &str>,
+        values: &mut Map<String, Value>,
+    ) {
+        let Some(key) = KEYS.iter().find(|key| key.name == name) else {
+            let (name, nearest) = (excerpt(name), nearest(name));
+            let warning = format!("unknown key {name} is ignored; the nearest is {nearest}");
+            return self.warnings.push(format!("{origin}: {warning}"));
+        };
+        match text.map_err(String::from).and_then(|text| self.check(origin, key, text)) {
+            Ok(value) => {
+                if (name, value.as_str()) == ("mcm_affinity", "2") {
+                    values.insert("mcm_op_poll".into(), "1".into());
+                }
+                values.insert(name.into(), value.into());
+            }
+            Err(problem) => {
+                let allowed = (key.allowed)();
+                self.errors.push(format!("{origin}: {name}: {problem}; it must be {allowed}"));
+            }
+        }
+    }
+
+    fn check(&mut self, origin: &str, key: &Key, text: &str) -> Result<String, String> {
+        if text.is_empty() {
+            return Err("the value is missing".into());
+        }
+        let mut warn = |warning| self.warnings.push(format!("{origin}: {}: {warning}", key.name));
+        let checked = (key.check)(text).or_else(|| {
+            let (value, remark) = without_remark(text).filter(|_| !(key.spaces)())?;
+            let checked = (key.check)(value)?;
+            if !remark.starts_with('#') {
+                warn(format!("{} after the value is ignored", excerpt(remark)));
+            }
+            Some(checked)
+        });
+        let (value, adjusted) = checked.ok_or_else(|| format!("bad value {}", excerpt(text)))?;
+        if adjusted {
+            warn(format!("{} is taken as {value}", excerpt(text)));
+        }
+        Ok(value)
+    }
+}
+
+fn abridged(mut messages: Vec<String>) -> Vec<String> {
+    if messages.len() > MAX_MESSAGES {
+        let rest = messages.split_off(MAX_MESSAGES).len();
+        messages.push(format!("and {rest} more"));
+    }
+    messages
+}
+
+/// Reads the contents of a file, which messages call `file`, and then `KEY=VALUE` overrides.
+///
+/// # Errors
+/// Names every bad value, with its place and the allowed range.
+pub fn parse(file: &str, contents: &[u8], overrides: &[String]) -> Result<Loaded, Invalid> {
+    let format = NameValue { file: file.into(), findings: Arc::default() };
+    let layered = |error: config::ConfigError| Invalid(vec![format!("{file}: {error}")]);
+    let mut layers = config::Config::builder();
+    for key in KEYS {
+        layers = layers.set_default(key.name, key.default).map_err(layered)?;
+    }
+    let source = config::File::from_str(&syntax::decode(contents), format.clone());
+    let from_file = layers.add_source(source).build().map_err(layered)?;
+
+    let mut findings = std::mem::take(&mut *format.findings.lock());
+    let mut values = Map::new();
+    for setting in overrides {
+        match setting.split_once('=') {
+            Some((name, text)) => {
+                findings.accept("--set", &syntax::normal_key(name), Ok(text.trim()), &mut values);
+            }
+            None => findings.errors.push(format!("--set: {} is not KEY=VALUE", excerpt(setting))),
+        }
+    }
+    if !findings.errors.is_empty() {
+        return Err(Invalid(abridged(findings.errors)));
+    }
+    let mut layers = config::Config::builder().add_source(from_file);
+    for (name, value) in values {
+        layers = layers.set_override(name, value).map_err(layered)?;
+    }
+    let merged = layers.build().map_err(layered)?;
+    let config = Config::from_text(|name| merged.get_string(name).unwrap_or_default())
+        .map_err(|name| Invalid(vec![format!("{file}: {name}: the value cannot be used")]))?;
+    Ok(Loaded { config, warnings: abridged(findings.warnings) })
+}
