@@ -11,3 +11,5 @@ pub use mix_proto::model::{Access, Opcode, Opened, PathOptions, PeerInfo, Remote
 pub use mix_proto::{Addr, ConnectError, Dialect, Outcome, Phase, Target};
 pub use options::{ConnectOptions, Landing, ListenOptions, MemoryKind, OpenOptions};
 pub use safe::*;
+
+pub mod adopt;
