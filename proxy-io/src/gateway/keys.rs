@@ -46,7 +46,8 @@ impl Keys {
     pub fn create_file(path: &Path) -> Result<Self, KeyError> {
         let create = || {
             let keys = Self::generate()?;
-            let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
+            let mut file =
+                OpenOptions::new().write(true).create_new(true).mode(0o600).open(path)?;
             let written = file.write_all(keys.to_text().as_bytes()).and_then(|()| file.sync_all());
             written.map(|()| keys).inspect_err(|_| drop(fs::remove_file(path)))
         };
