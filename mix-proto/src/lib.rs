@@ -4,6 +4,7 @@
 
 pub mod ext;
 pub mod model;
+pub mod v5;
 
 pub use mcm_proto::{
     Addr, ConnectError, DeviceLimits, Dialect, Gid, Kind, LinkLayer, MAX_PRIVATE_DATA, Outcome,
