@@ -7,6 +7,7 @@
 pub mod fabric;
 mod link;
 mod memory;
+pub mod plain;
 mod settings;
 pub mod status;
 
