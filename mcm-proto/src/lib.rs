@@ -5,6 +5,8 @@
 mod action;
 mod addr;
 mod command;
+pub mod dcm;
+mod dialect;
 mod failure;
 mod log_limit;
 pub mod mcm;

@@ -27,8 +27,7 @@ const BACKLOG: i32 = 4096;
 #[derive(Debug)]
 enum State {
     Listening(TcpListener),
-    Connecting(TcpStream),
-    Open { socket: TcpStream, read: usize },
+    Stream { socket: TcpStream, connected: bool, read: usize },
 }
 
 /// Every SCM socket of a daemon.
@@ -87,7 +86,7 @@ impl Sockets {
                 }
             }
             StreamAction::Send { stream, bytes } => {
-                let Some(State::Open { socket, .. }) = self.state(stream) else { return };
+                let Some(State::Stream { socket, .. }) = self.state(stream) else { return };
                 match socket.write(&bytes) {
                     Ok(sent) if sent == bytes.len() => {}
                     Ok(sent) => {
@@ -104,17 +103,21 @@ impl Sockets {
     /// Serves the socket that `event` is for.
     pub fn ready(&mut self, event: &Event) {
         let slot = event.token().0.wrapping_sub(self.tokens.start);
-        let Some((id, state)) = self.sockets.get(slot) else { return };
+        let Some((id, state)) = self.sockets.get_mut(slot) else { return };
         let id = *id;
         match state {
             State::Listening(_) if self.backlogged.contains(&id) => {}
             State::Listening(_) => self.backlogged.push(id),
-            State::Connecting(socket) => match connected(socket) {
-                Ok(Some(local)) => self.open(slot, local),
+            State::Stream { connected: true, .. } => self.read(id),
+            State::Stream { socket, connected, .. } => match established(socket) {
+                Ok(Some(local)) => {
+                    *connected = true;
+                    self.events.push(StreamEvent::Connected { stream: id, local });
+                    self.read(id);
+                }
                 Ok(None) => {}
                 Err(error) => self.fail(id, None, &error),
             },
-            State::Open { .. } => self.read(id),
         }
     }
 
@@ -142,8 +145,10 @@ impl Sockets {
         let (token, readable) = (Token(self.tokens.start + slot), Interest::READABLE);
         match &mut state {
             State::Listening(socket) => self.registry.register(socket, token, readable),
-            State::Open { socket, .. } => self.registry.register(socket, token, readable),
-            State::Connecting(socket) => {
+            State::Stream { socket, connected: true, .. } => {
+                self.registry.register(socket, token, readable)
+            }
+            State::Stream { socket, .. } => {
                 self.registry.register(socket, token, readable | Interest::WRITABLE)
             }
         }?;
@@ -160,18 +165,10 @@ impl Sockets {
             }
             _ => {
                 let socket = TcpStream::from_std(socket.into());
-                self.insert(id, State::Connecting(socket)).map_err(opening)
+                self.insert(id, State::Stream { socket, connected: false, read: 0 })
+                    .map_err(opening)
             }
         }
-    }
-
-    fn open(&mut self, slot: usize, local: SocketAddr) {
-        // The slot that was freed last is the next to be filled, so the token stays the same.
-        let (stream, state) = self.sockets.remove(slot);
-        let (State::Connecting(socket) | State::Open { socket, .. }) = state else { return };
-        self.sockets.insert((stream, State::Open { socket, read: 0 }));
-        self.events.push(StreamEvent::Connected { stream, local });
-        self.read(stream);
     }
 
     /// True if the listener may have more connections waiting.
@@ -182,7 +179,7 @@ impl Sockets {
             let stream = socket.accept().and_then(|(socket, peer)| {
                 let (stream, local) = (self.next_accepted, socket.local_addr()?);
                 self.next_accepted.0 += 1;
-                self.insert(stream, State::Open { socket, read: 0 })?;
+                self.insert(stream, State::Stream { socket, connected: true, read: 0 })?;
                 Ok(StreamEvent::Accepted { listener, stream, local, peer })
             });
             match stream {
@@ -202,7 +199,7 @@ impl Sockets {
     }
 
     fn read(&mut self, stream: StreamId) {
-        let Some(State::Open { socket, read }) = self.state(stream) else { return };
+        let Some(State::Stream { socket, read, .. }) = self.state(stream) else { return };
         let mut bytes = Vec::new();
         let room = MOST_BYTES - *read;
         let result = Read::take(socket, room as u64).read_to_end(&mut bytes);
@@ -232,7 +229,7 @@ impl Sockets {
 
     fn close(&mut self, id: StreamId) {
         let Some(slot) = self.slots.remove(&id) else { return };
-        if let (_, State::Open { mut socket, .. }) = self.sockets.remove(slot) {
+        if let (_, State::Stream { mut socket, .. }) = self.sockets.remove(slot) {
             // Unread bytes would turn the close into a reset, which can destroy our last message.
             let _ = socket.read(&mut [0; MOST_BYTES]);
         }
@@ -254,7 +251,7 @@ fn listen(at: SocketAddr) -> io::Result<TcpListener> {
 }
 
 /// The local address, once the connection stands.
-fn connected(socket: &TcpStream) -> io::Result<Option<SocketAddr>> {
+fn established(socket: &TcpStream) -> io::Result<Option<SocketAddr>> {
     if let Some(error) = socket.take_error()? {
         return Err(error);
     }

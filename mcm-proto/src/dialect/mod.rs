@@ -1,0 +1,194 @@
+//! What differs between MCM, SCM and UCM: how messages are read and written, and a few rules.
+//!
+//! The state machine sees only [`Inbound`] and [`Draft`].
+
+mod dcm;
+mod mcm;
+pub(crate) mod scm;
+mod ucm;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use crate::{Addr, Dialect, Malformed, Offer, Op, Packet, PrivateData, QpAddr, Route};
+
+/// `qp_type` of a reliable connection.
+const RC: u8 = 2;
+
+/// A message's fields in its own dialect.
+#[derive(Clone, Debug)]
+enum Fields {
+    Mcm(crate::mcm::Message),
+    Dcm(crate::dcm::Header),
+}
+
+/// A message that has arrived.
+#[derive(Clone, Debug)]
+pub(crate) struct Inbound {
+    pub op: Op,
+    pub sport: u32,
+    pub dport: u16,
+    pub dqpn: u32,
+    /// The sender's connection service, as the message itself has it.
+    pub claimed: Route,
+    /// The sender's number for the connection.
+    pub sender_id: u32,
+    /// Our number for the connection, if the sender can be relied on to have echoed it.
+    pub our_id: Option<u32>,
+    /// Whether the sender is a daemon like this one.
+    pub from_sibling: bool,
+    /// What a REQ or REP states, or why we cannot serve it.
+    pub offer: Result<Offer, &'static str>,
+    pub private: PrivateData,
+    fields: Fields,
+}
+
+impl Inbound {
+    /// Reads a datagram.
+    pub fn parse(dialect: Dialect, bytes: &[u8]) -> Result<Self, Malformed> {
+        match dialect {
+            Dialect::Mcm => mcm::parse(bytes),
+            Dialect::Scm | Dialect::Ucm => ucm::parse(bytes),
+        }
+    }
+
+    /// The 256 bytes of an MCM message.
+    pub fn image(&self) -> Option<Box<[u8; 256]>> {
+        match &self.fields {
+            Fields::Mcm(message) => Some(Box::new(message.to_bytes())),
+            Fields::Dcm(_) => None,
+        }
+    }
+
+    /// Equal for copies of one REQ, and different for a new REQ between the same two ports.
+    pub fn fingerprint(&self) -> u64 {
+        let qps = self.offer.as_ref().map(|offer| (offer.rx.qpn, offer.tx.qpn)).ok();
+        let mut hasher = DefaultHasher::new();
+        (self.sender_id, qps, &self.private).hash(&mut hasher);
+        hasher.finish()
+    }
+}
+
+/// Both ends of a REQ that travels as a datagram.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Envelope {
+    pub sport: u16,
+    pub sqpn: u32,
+    pub dport: u16,
+    pub target: Addr,
+}
+
+/// A connection's one outgoing message, which is sent again and again under different ops.
+#[derive(Clone, Debug)]
+pub(crate) enum Draft {
+    Mcm(mcm::Draft),
+    Dcm(dcm::Draft),
+}
+
+macro_rules! either {
+    ($draft:expr, $inner:ident => $body:expr) => {
+        match $draft {
+            Draft::Mcm($inner) => $body,
+            Draft::Dcm($inner) => $body,
+        }
+    };
+}
+
+impl Draft {
+    /// An empty message. `random` gives the connection its number.
+    pub fn new(dialect: Dialect, random: u64) -> Self {
+        match dialect {
+            Dialect::Mcm => Self::Mcm(mcm::Draft::new(random)),
+            Dialect::Scm | Dialect::Ucm => Self::Dcm(dcm::Draft::default()),
+        }
+    }
+
+    /// The answer to a datagram that came to the service at `local`.
+    pub fn answering(message: &Inbound, local: Route, random: u64) -> Self {
+        match &message.fields {
+            Fields::Mcm(fields) => Self::Mcm(mcm::Draft::answering(fields, local, random)),
+            Fields::Dcm(fields) => Self::Dcm(ucm::answering(fields, local, random)),
+        }
+    }
+
+    /// Addresses a REQ.
+    pub fn address(&mut self, envelope: Envelope) {
+        match self {
+            Self::Mcm(draft) => draft.address(envelope),
+            Self::Dcm(draft) => ucm::address(draft, envelope),
+        }
+    }
+
+    /// Puts our offer in. With `keep_lid`, we go on answering to the LID that the peer addressed.
+    pub fn state(&mut self, offer: &Offer, keep_lid: bool) {
+        let lid = keep_lid.then(|| either!(&*self, draft => draft.lid()));
+        let addr = |qp: QpAddr| Addr {
+            qp: QpAddr { lid: lid.unwrap_or(qp.lid), ..qp },
+            qp_type: RC,
+            ..Addr::default()
+        };
+        either!(self, draft => draft.state(offer, addr));
+    }
+
+    /// Takes in what a REP says of the peer.
+    pub fn learn(&mut self, reply: &Inbound) {
+        match (self, &reply.fields) {
+            (Self::Mcm(draft), Fields::Mcm(reply)) => draft.learn(reply),
+            (Self::Dcm(draft), Fields::Dcm(reply)) => ucm::learn(draft, reply),
+            _ => {}
+        }
+    }
+
+    /// Our number for the connection.
+    pub fn id(&self) -> u32 {
+        either!(self, draft => draft.fields.s_id.get())
+    }
+
+    pub fn set_mtu(&mut self, mtu: u8) {
+        either!(self, draft => draft.fields.mtu = mtu);
+    }
+
+    pub fn set_private(&mut self, data: &PrivateData) {
+        match self {
+            Self::Mcm(draft) => draft.fields.set_private(data),
+            Self::Dcm(draft) => draft.private.clone_from(data),
+        }
+    }
+
+    /// Notes that the next message is a repeat.
+    pub fn count_resend(&mut self) {
+        if let Self::Dcm(draft) = self {
+            draft.fields.rtns = draft.fields.rtns.saturating_add(1);
+        }
+    }
+
+    /// The message as a datagram.
+    pub fn encode(&self, op: Op) -> Packet {
+        match self {
+            Self::Mcm(draft) => draft.encode(op),
+            Self::Dcm(draft) => draft.encode(op, 0),
+        }
+    }
+}
+
+impl Dialect {
+    /// The wait after a message's `sends`-th copy is its first wait times two to this power.
+    pub(crate) fn doublings(self, sends: u32) -> u32 {
+        // UCM's copies leave at 0, T, 2T, 4T; MCM's at 0, T, 3T, 7T.
+        sends.saturating_sub(if self == Self::Ucm { 2 } else { 1 })
+    }
+
+    /// Whether the last copy of a DREQ is given time to be answered.
+    pub(crate) fn awaits_last_dreq(self) -> bool {
+        self == Self::Mcm
+    }
+
+    /// Whether every peer of this dialect expects a repeated REQ to bring the REP again.
+    pub(crate) fn repeats_reply(self) -> bool {
+        self == Self::Ucm
+    }
+
+    /// Whether peers other than our own give a closed connection's port to the very next one.
+    pub(crate) fn reuses_ports(self) -> bool {
+        self == Self::Mcm
+    }
+}

@@ -1,0 +1,206 @@
+//! MCM and UCM: matching datagrams to records, and finding the peer.
+
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::Service;
+use super::counters::Count;
+use super::fault::Fault;
+use super::record::{Carrier, Host, Key, Record, State};
+use crate::dialect::{Draft, Envelope, Inbound};
+use crate::{Action, Addr, Dialect, Kind, LinkLayer, Op, Phase, PortId, Route};
+
+/// Ephemeral ports are this one and all above it.
+const FIRST_EPHEMERAL: u16 = 1024;
+
+impl Service {
+    /// Takes a datagram that arrived on `port`. Off InfiniBand, `from` is where it really came
+    /// from: it is matched by that and answered there, whatever it says of itself.
+    pub fn handle_datagram(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        dialect: Dialect,
+        from: Option<Route>,
+        bytes: &[u8],
+    ) {
+        let Some(local) = self.port(port).map(|info| info.route(dialect)) else { return };
+        let m = match Inbound::parse(dialect, bytes) {
+            Ok(message) if dialect != Dialect::Scm => message,
+            Ok(_) => return,
+            Err(error) => {
+                self.counters.add(Count::Malformed);
+                return tracing::debug!(target: "cm", "dropped a datagram from {from:?}: {error}");
+            }
+        };
+        let infiniband = self.is_infiniband(port);
+        let from = match from.filter(|_| !infiniband) {
+            Some(from) if from.lid == 0 => Route { lid: m.claimed.lid, ..from },
+            from => from.unwrap_or(m.claimed),
+        };
+        let host = self.host(port, from);
+        let key = Key { port, dialect, host, local_port: m.dport, peer_port: m.sport };
+        // Elsewhere a port may be mapped on the way, and the datagram's arrival is proof enough.
+        let for_us = !infiniband || m.dqpn == local.qpn;
+        match self.table.by_key.get(&key).filter(|_| for_us).and_then(|id| self.table.get(*id)) {
+            Some(old) if m.op == Op::Req && !old.active && old.fingerprint != m.fingerprint() => {
+                self.update(now, Some(old.id), |this, old| this.supersede(now, old));
+            }
+            Some(record) if m.our_id.is_none_or(|id| id == record.draft.id()) => {
+                let id = Some(record.id);
+                return self.update(now, id, |this, record| this.receive(now, record, &m, from));
+            }
+            Some(_) if m.op == Op::Req => return self.counters.add(Count::Duplicates),
+            _ => {}
+        }
+        let draft = Draft::answering(&m, local, self.rng.u64(..));
+        let answer = match m.op {
+            Op::Req => self.request(now, key, for_us, &m, from, &draft),
+            Op::Dreq => Some(Op::Drep),
+            // An original daemon would mistake the reject for an RTU.
+            Op::Rep if m.from_sibling => Some(Op::RejCm),
+            _ => {
+                self.unexpected(now, &m, from, "no connection");
+                None
+            }
+        };
+        if let Some(op) = answer {
+            self.actions.push_back(Action::Send {
+                port,
+                dialect,
+                to: from,
+                bytes: draft.encode(op),
+            });
+        }
+    }
+
+    /// Ends an [`Action::Resolve`]. The error is the cause, in words.
+    pub fn handle_resolved(&mut self, now: Instant, token: u64, result: Result<Route, String>) {
+        self.update(now, Some(token), |this, record| match result {
+            _ if record.state != State::Resolving => {}
+            Ok(route) => this.start_request(now, record, route),
+            Err(cause) => this.fail_quietly(now, record, Fault::Unreachable(cause)),
+        });
+    }
+
+    /// Says that datagrams to `route` are being refused. Handshakes with it fail for that cause,
+    /// and disconnects from it are complete. Established connections are left to the fabric.
+    pub fn handle_unreachable(&mut self, now: Instant, route: Route, cause: &str) {
+        for host in [Host::Gid(route.gid, route.qpn), Host::Lid(route.lid, route.qpn)] {
+            while let Some(&(_, id)) = self.table.waiting.range((host, 0)..=(host, !0)).next() {
+                // Not `update`, which would send what is queued.
+                let Some(mut record) = self.table.take(id) else { break };
+                match record.state {
+                    State::AwaitingDrep => self.finish(now, &mut record),
+                    _ => self.fail_quietly(now, &mut record, Fault::Unreachable(cause.to_owned())),
+                }
+                self.keep(record);
+            }
+            self.turns.remove(&host);
+        }
+    }
+
+    /// Sends the first REQ to the connection service at `to`.
+    pub(super) fn start_request(&mut self, now: Instant, record: &mut Record, to: Route) {
+        let Record { port, dialect, service, .. } = *record;
+        let host = self.host(port, to);
+        let sqpn = self.port(port).map(|info| info.route(dialect).qpn);
+        let key = Key { port, dialect, host, local_port: 0, peer_port: service.into() };
+        let (phase, cause) = match (sqpn, self.ephemeral(key)) {
+            _ if matches!(host, Host::Lid(0, _)) => (Phase::Resolving, "the address has no LID"),
+            (None, _) => (Phase::QueryingPort, "the local port is gone"),
+            (_, None) => (Phase::Connecting, "every local port is in use"),
+            (Some(sqpn), Some(key)) => {
+                let target = Addr::published(to, Kind::from_wire(record.hint));
+                let sport = key.local_port;
+                record.draft.address(Envelope { sport, sqpn, dport: service, target });
+                record.carrier = Carrier::Datagram { key, to };
+                return self.await_answer(now, record, State::AwaitingReply);
+            }
+        };
+        self.report(now, record, phase, Fault::Broken(cause.to_owned()), None);
+        self.close(now, record, State::Gone);
+    }
+
+    /// The next port down that makes `key` new. Ports go round, so that a peer has long forgotten
+    /// a connection when its port comes up again.
+    fn ephemeral(&mut self, key: Key) -> Option<Key> {
+        (FIRST_EPHEMERAL..=u16::MAX).find_map(|_| {
+            let last = self.last_port;
+            self.last_port = if last > FIRST_EPHEMERAL { last - 1 } else { u16::MAX };
+            let key = Key { local_port: self.last_port, ..key };
+            let taken = u32::from(key.local_port) == key.peer_port
+                || self.listeners.at((key.port, key.dialect, key.local_port)).is_some()
+                || self.table.by_key.contains_key(&key);
+            (!taken).then_some(key)
+        })
+    }
+
+    /// Takes a REQ that is no repeat. Returns the answer, if it is to have one at once.
+    fn request(
+        &mut self,
+        now: Instant,
+        key: Key,
+        for_us: bool,
+        m: &Inbound,
+        from: Route,
+        draft: &Draft,
+    ) -> Option<Op> {
+        let Key { port, dialect, local_port: service, .. } = key;
+        let name = format!("{} {} port {}", self.host_name(port, from), dialect.name(), m.sport);
+        let why = match (self.listeners.at((port, dialect, service)).filter(|_| for_us), &m.offer) {
+            (None, _) => "nothing listens on it",
+            (_, Err(why)) => why,
+            (Some(listener), Ok(_)) if !self.has_room(&listener) => {
+                self.counters.add(Count::RequestsDeferred);
+                return None;
+            }
+            (Some(listener), Ok(offer)) => {
+                let mut record = Record::new(self.next_id(), port, dialect, service, draft.clone());
+                record.carrier = Carrier::Datagram { key, to: from };
+                (record.listener, record.name) = (Some(listener.owner), name);
+                (record.fingerprint, record.sibling) = (m.fingerprint(), m.from_sibling);
+                let peer = Self::peer(&record, m, offer, from);
+                self.requested(now, &mut record, peer);
+                self.keep(record);
+                return None;
+            }
+        };
+        self.counters.add(Count::RejectsSent);
+        self.note(now, format_args!("refused {name} its request for service {service}: {why}"));
+        Some(Op::RejCm)
+    }
+
+    /// The peer has forgotten this connection, and its ports now name another.
+    fn supersede(&mut self, now: Instant, record: &mut Record) {
+        record.carrier = Carrier::None;
+        match record.state {
+            State::Requested | State::AwaitingRtu => self.fail(now, record, Fault::Superseded),
+            State::Connected => self.peer_leaves(now, record),
+            State::PeerLeaving => {}
+            _ => self.finish(now, record),
+        }
+    }
+
+    pub(super) fn is_infiniband(&self, port: PortId) -> bool {
+        self.port(port).is_some_and(|info| info.link_layer == LinkLayer::InfiniBand)
+    }
+
+    fn host(&self, port: PortId, route: Route) -> Host {
+        match self.is_infiniband(port) {
+            true => Host::Lid(route.lid, route.qpn),
+            false => Host::Gid(route.gid, route.qpn),
+        }
+    }
+
+    /// How logs name the connection service at `route`.
+    pub(super) fn host_name(&self, port: PortId, Route { lid, gid, qpn }: Route) -> String {
+        match (self.port(port).map(|info| info.link_layer), u16::try_from(qpn)) {
+            (link, _) if link == Some(LinkLayer::InfiniBand) || gid.is_zero() => {
+                format!("lid {lid} qp {qpn:#x}")
+            }
+            (Some(LinkLayer::Tcp), Ok(port)) => SocketAddr::new(gid.ip(), port).to_string(),
+            _ => format!("gid {} qp {qpn:#x}", gid.ip()),
+        }
+    }
+}
