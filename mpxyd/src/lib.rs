@@ -4,4 +4,8 @@
 //! use `mix-client`.
 #![forbid(unsafe_code)]
 
+pub mod admin;
 pub mod cli;
+pub mod config;
+mod manual;
+pub mod status;

@@ -6,24 +6,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::ensure;
-use nix::unistd::geteuid;
+use mcm_proto::{Retries, ServiceSettings};
+use mix_shm::{SYSTEM_SOCKET, user_socket};
 use proxy_core::{Limits, Settings};
+use proxy_io::fabric::Options;
+use proxy_io::gateway::{Keys, Lids};
 
 use super::{Config, KEYS, syntax};
 
-/// The socket of the system's daemon.
-pub const SYSTEM_SOCKET: &str = "/run/mpxyd/mpxyd.sock";
-
 fn default_socket() -> PathBuf {
     let service = std::env::var_os("RUNTIME_DIRECTORY").is_some_and(|dir| dir == "/run/mpxyd");
-    if service || geteuid().is_root() { SYSTEM_SOCKET.into() } else { user_socket_path() }
-}
-
-fn user_socket_path() -> PathBuf {
-    match std::env::var_os("XDG_RUNTIME_DIR") {
-        Some(dir) => Path::new(&dir).join("mpxyd/mpxyd.sock"),
-        None => format!("/tmp/mpxyd-{}/mpxyd.sock", geteuid()).into(),
-    }
+    if service { SYSTEM_SOCKET.into() } else { user_socket() }
 }
 
 fn millis(count: u32) -> Duration {
@@ -87,6 +80,50 @@ impl Config {
         Ok(())
     }
 
+    /// The settings of the fabric. Reads `key_file`.
+    pub fn fabric_options(&self) -> anyhow::Result<Options> {
+        Ok(Options {
+            listen: self.listen,
+            keys: self.key_file.as_deref().map(Keys::load).transpose()?,
+            lids: Lids(self.lid_table.clone()),
+            device: self.device.clone(),
+            gid_index: self.gid_index,
+            inline_size: self.mcm_ib_inline,
+            cm_depth: self.mcm_depth,
+            signal_rate: self.mcm_rw_signal_rate,
+            peer_timeout: millis(self.peer_timeout_ms),
+            half_open_limit: self.max_half_open as usize,
+        })
+    }
+
+    /// The settings of the connection service.
+    pub fn service_settings(&self, listen: SocketAddr) -> ServiceSettings {
+        let fixed = ServiceSettings::default();
+        ServiceSettings {
+            listen,
+            allow_scm: self.allow_scm,
+            mcm: Retries {
+                request: millis(self.mcm_req_timeout_ms),
+                reply: millis(self.mcm_rep_timeout_ms),
+                sends: self.mcm_retry_count,
+                disconnect: millis(self.cm_disconnect_timeout_ms),
+                ..fixed.mcm
+            },
+            ucm: Retries {
+                request: millis(self.ucm_req_timeout_ms),
+                reply: millis(self.ucm_rep_timeout_ms),
+                sends: self.ucm_retry_count,
+                ..fixed.ucm
+            },
+            step_timeout: millis(self.cm_step_timeout_ms),
+            answer_timeout: millis(self.cm_answer_timeout_ms),
+            linger: millis(self.cm_linger_ms),
+            max_half_open: self.max_half_open as usize,
+            max_lingering: self.cm_max_lingering as usize,
+            window: self.cm_window as usize,
+        }
+    }
+
     /// The settings of the workers.
     pub fn core_settings(&self, listen: SocketAddr, staging_budget: Option<u64>) -> Settings {
         Settings {
@@ -103,7 +140,7 @@ impl Config {
             traffic_class: self.traffic_class,
             service_level: self.service_level,
             mtu: self.mtu,
-            drain_timeout: millis(self.disconnect_timeout_ms),
+            drain_timeout: millis(self.drain_timeout_ms),
             staging_budget,
             limits: Limits {
                 pinned_per_user: self.max_pinned_per_user,

@@ -1,7 +1,7 @@
 //! The one table of keys. The reader, `check-config`, `mpxyd.conf(5)`, the shipped file and the
 //! reference page are all made from it.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use super::kinds::{
@@ -121,8 +121,8 @@ keys! {
         /// What carries the data. `auto` is verbs if the host has an RDMA adapter at the start, even
         /// one whose port is down, and tcp if not. It never changes later.
         fabric: FabricChoice = "auto", Choice(FABRICS);
-        /// The only RDMA device to serve. With `all`, clients choose by name.
-        device: Option<String> = "all", Or("all", Name("a device's name"));
+        /// The only RDMA device, or port, to serve. With `all`, clients choose by name.
+        device: Option<String> = "all", Or("all", Name("NAME or NAME:PORT"));
         /// The entry of the port's GID table to use. `auto` prefers the RoCE v2 GID of `listen`.
         gid_index: Option<u8> = "auto", Or("auto", range(0, 255));
         /// The secret that all peers share, made by `mpxyd keygen`. It may hold two keys during a
@@ -132,10 +132,10 @@ keys! {
         allow_unauthenticated: bool = "0", Flag;
         /// Let clients listen for SCM peers on a `listen` address beyond loopback. SCM has no
         /// authentication, and `key_file` does not cover it.
-        allow_remote_scm: bool = "0", Flag;
-        /// The daemons behind the LIDs that old clients name on RoCE and tcp. A LID that is not
+        allow_scm: bool = "0", Flag;
+        /// The hosts behind the LIDs that old clients name on RoCE and tcp. A LID that is not
         /// listed is the low 16 bits of an IPv4 address in our own /16.
-        lid_table: Vec<(u16, SocketAddr)> = "none", LidTable;
+        lid_table: Vec<(u16, IpAddr)> = "none", LidTable;
         /// The traffic class of every connection on verbs, whatever the client asks for.
         traffic_class: Option<u8> = "auto", Or("auto", range(0, 255));
         /// The service level of every connection on verbs, whatever the client asks for.
@@ -150,12 +150,31 @@ keys! {
         mcm_rep_timeout_ms: u32 = "2000", range(1, HOUR_MS);
         /// Tries for a request or a reply. A client's own deadline may end them sooner.
         mcm_retry_count: u32 = "10", range(1, 1000);
+        /// The first wait for the reply to a UCM request.
+        ucm_req_timeout_ms: u32 = "800", range(1, HOUR_MS);
+        /// The first wait for the RTU after a UCM reply.
+        ucm_rep_timeout_ms: u32 = "800", range(1, HOUR_MS);
+        /// Tries for a UCM request or reply.
+        ucm_retry_count: u32 = "10", range(1, 1000);
+        /// The first wait for the reply to an MCM disconnect.
+        cm_disconnect_timeout_ms: u32 = "1000", range(1, HOUR_MS);
+        /// How long an SCM peer may take over one step, or a daemon over an address query, when the
+        /// client has set no deadline.
+        cm_step_timeout_ms: u32 = "30000", range(1, HOUR_MS);
+        /// How long a client may take to answer a request, a reply or a disconnect.
+        cm_answer_timeout_ms: u32 = "300000", range(1, 24 * HOUR_MS);
+        /// How long an ended connection is remembered, so that late repeats are known as such.
+        cm_linger_ms: u32 = "60000", range(1, HOUR_MS);
+        /// The most ended connections to remember. The oldest goes first.
+        cm_max_lingering: u32 = "16384", range(1, MANY);
+        /// The most new requests on their way to one peer at once. Others wait their turn.
+        cm_window: u32 = "64", range(1, 65536);
         /// Connection messages that a verbs port can have queued in each direction.
         mcm_depth: u32 = "500", range(16, 65536);
         /// How soon a connection fails after its peer has vanished without a word.
         peer_timeout_ms: u32 = "30000", range(100, HOUR_MS);
         /// How long a disconnect waits for work that makes no progress.
-        disconnect_timeout_ms: u32 = "2000", range(1, HOUR_MS);
+        drain_timeout_ms: u32 = "2000", range(1, HOUR_MS);
     }
     "Data path" {
         /// The longest message, in MiB.
@@ -181,6 +200,8 @@ keys! {
         /// Slots in the rings that carry inbound requests and their answers.
         proxy_rx_depth: u32 = "512", range(2, 65536)
             .adjusted(u32::next_power_of_two, "rounded up to a power of two");
+        /// On verbs, the most requests of a batch that share one completion from the adapter.
+        mcm_rw_signal_rate: u32 = "16", range(1, 65536);
         /// Reads that proxy-in has outstanding on one queue pair.
         mcm_rr_max_pending: u32 = "40", range(1, 65536);
         /// With 1, a write or send from ordinary memory completes once it is copied and posted.
@@ -202,7 +223,7 @@ keys! {
         mcm_op_poll: bool = "0", Flag;
     }
     "Limits" {
-        /// Clients of one user, counting those that are still attaching.
+        /// Clients of one user.
         max_clients_per_user: u32 = "4096", range(1, MANY);
         /// Shared memory that all clients together may register.
         max_pinned_total: u64 = "1T", bytes(4096, HUGE);
@@ -223,8 +244,7 @@ keys! {
         max_bytes_per_second: u64 = "0", bytes(0, HUGE);
         /// Requests a second that one client may post. Past it, work waits. 0 is no limit.
         max_operations_per_second: u64 = "0", range(0, 1_000_000_000);
-        /// How long a connection to the client socket or the metrics port may stay silent before
-        /// it has said what it wants.
+        /// How long a connection to the client socket may take to say what it is.
         hello_timeout_ms: u32 = "10000", range(10, HOUR_MS);
     }
     "Logs and metrics" {
@@ -247,9 +267,7 @@ keys! {
         metrics_listen: Option<SocketAddr> = "off", Or("off", Address(None));
     }
     "Accepted, with no effect" {
-        /// The daemon itself asks for a completion only where something waits for it.
-        mcm_rw_signal_rate: u32 = "1", range(1, 65536);
-        /// The same holds for the reads of proxy-in.
+        /// `mcm_rw_signal_rate` covers the reads of proxy-in too.
         mcm_rr_signal_rate: u32 = "1", range(1, 65536);
         /// Workers take clients in turn, in batches of their own size.
         mcm_wr_max: u32 = "10", range(1, 65536);

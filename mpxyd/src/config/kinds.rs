@@ -214,7 +214,7 @@ impl Kind for Name {
     type Value = String;
 
     fn parse(&self, text: &str) -> Option<String> {
-        let plain = |c: char| c.is_alphanumeric() || "_-.@$".contains(c);
+        let plain = |c: char| c.is_alphanumeric() || "_-.:@$".contains(c);
         text.chars().all(plain).then(|| text.into())
     }
 
@@ -335,11 +335,11 @@ impl Kind for Address {
     }
 }
 
-/// Pairs of a LID and a daemon's address.
+/// Pairs of a LID and a host's address.
 pub(super) struct LidTable;
 
 impl Kind for LidTable {
-    type Value = Vec<(u16, SocketAddr)>;
+    type Value = Vec<(u16, IpAddr)>;
     const SPACES: bool = true;
 
     fn parse(&self, text: &str) -> Option<Self::Value> {
@@ -349,8 +349,8 @@ impl Kind for LidTable {
         }
         for entry in text.split([',', ' ', '\t']).filter(|entry| !entry.is_empty()) {
             let (lid, address) = entry.split_once('=')?;
-            let (lid, address) = (range(1, u16::MAX).parse(lid)?, Address(Some(0)).parse(address)?);
-            if table.iter().any(|known| known.0 == lid) || IpAddr::is_unspecified(&address.ip()) {
+            let (lid, address) = (range(1, u16::MAX).parse(lid)?, address.parse().ok()?);
+            if table.iter().any(|known| known.0 == lid) || IpAddr::is_unspecified(&address) {
                 return None;
             }
             table.push((lid, address));
@@ -359,16 +359,12 @@ impl Kind for LidTable {
     }
 
     fn show(&self, table: &Self::Value) -> String {
-        let entry = |(lid, address): &(u16, SocketAddr)| match address.port() {
-            0 => format!("{lid}={}", address.ip()),
-            _ => format!("{lid}={address}"),
-        };
-        let entries: Vec<_> = table.iter().map(entry).collect();
+        let entries: Vec<_> =
+            table.iter().map(|(lid, address)| format!("{lid}={address}")).collect();
         if entries.is_empty() { "none".into() } else { entries.join(",") }
     }
 
     fn allowed(&self) -> String {
-        "none, or a list of LID=ADDR[:PORT] with commas, each LID from 1 to 65535 and used once"
-            .into()
+        "none, or a list of LID=ADDR with commas, each LID from 1 to 65535 and used once".into()
     }
 }

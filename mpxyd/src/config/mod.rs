@@ -13,7 +13,6 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-pub use effective::SYSTEM_SOCKET;
 pub use keys::{Config, FabricChoice, KEYS, Key};
 pub use kinds::{DEFAULT_PORT, LogTarget};
 pub use reader::{Invalid, Loaded, parse};

@@ -14,9 +14,12 @@ fn error(text: &str) -> String {
 }
 
 #[test]
-fn the_defaults_are_those_of_the_core() {
+fn the_defaults_are_those_of_the_parts() {
     let config = read("").config;
     assert_eq!(config.core_settings(config.listen, None), proxy_core::Settings::default());
+    assert_eq!(config.service_settings(config.listen), mcm_proto::ServiceSettings::default());
+    let (ours, theirs) = (config.fabric_options().unwrap(), proxy_io::fabric::Options::default());
+    assert_eq!(format!("{ours:?}"), format!("{theirs:?}"));
 }
 
 #[test]
@@ -87,7 +90,8 @@ fn what_could_be_misread_is_refused() {
 #[test]
 fn an_unknown_key_warns_with_the_nearest_known_one() {
     for (typo, key) in [("mcm_dept", "mcm_depth"), ("socket", "socket_path"), ("lisen", "listen")] {
-        let expected = format!("test.conf:1: unknown key {typo:?} is ignored; the nearest is {key}");
+        let expected =
+            format!("test.conf:1: unknown key {typo:?} is ignored; the nearest is {key}");
         assert_eq!(read(&format!("{typo} 1")).warnings, [expected]);
     }
 }
@@ -108,14 +112,14 @@ fn values_are_adjusted_as_udapl_does_but_with_a_warning() {
 fn each_kind_of_value_is_read() {
     let config = read(
         "log_level 017\nsocket_mode 660\nmax_pinned_total 2 GiB\nmtu 1024\nlisten ::1\n\
-         mcm_counters Yes\nkey_file /my keys/a#1 # note\nlid_table 7=10.0.0.7, 0x10=[::1]:9",
+         mcm_counters Yes\nkey_file /my keys/a#1 # note\nlid_table 7=10.0.0.7, 0x10=::1",
     )
     .config;
     assert_eq!((config.log_level, config.socket_mode), (15, Some(0o660)));
     assert_eq!((config.max_pinned_total, config.mtu), (2 << 30, Some(3)));
     assert_eq!((config.listen.to_string().as_str(), config.mcm_counters), ("[::1]:7468", true));
     assert_eq!(config.key_file.as_deref(), Some(Path::new("/my keys/a#1")));
-    let table = [(7, "10.0.0.7:0".parse().unwrap()), (16, "[::1]:9".parse().unwrap())];
+    let table = [(7, "10.0.0.7".parse().unwrap()), (16, "::1".parse().unwrap())];
     assert_eq!(config.lid_table, table);
     let shown = config.to_string();
     assert_eq!(read(&shown).config.to_string(), shown);

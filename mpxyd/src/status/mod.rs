@@ -1,10 +1,13 @@
 //! The daemon's state as `status --json` prints it. Fields are only ever added.
 
+mod text;
+
 use std::collections::BTreeMap;
 
 use mcm_proto::{Addr, Dialect, LinkLayer, PortInfo};
 pub use proxy_core::status::{ClientStatus, ConnectionStatus};
 use serde::{Deserialize, Serialize};
+pub use text::render;
 
 /// Rises only if a field changes its meaning.
 pub const FORMAT: u32 = 1;

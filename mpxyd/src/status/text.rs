@@ -1,0 +1,173 @@
+//! A status as tables for people.
+
+use std::collections::HashMap;
+use std::fmt::Write;
+use std::time::Duration;
+
+use indicatif::{HumanBytes, HumanDuration};
+use nix::unistd::{Uid, User};
+
+use super::Status;
+
+/// Outside text, made safe for a terminal.
+fn escaped(text: &str) -> String {
+    if text.is_empty() { "-".into() } else { text.escape_debug().to_string() }
+}
+
+/// Appends aligned columns, unless there are no rows.
+fn table<const N: usize>(
+    out: &mut String,
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+) {
+    let rows: Vec<_> = [heading.map(String::from)].into_iter().chain(rows).collect();
+    if rows.len() == 1 {
+        return;
+    }
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    out.push('\n');
+    for row in &rows {
+        for (cell, width) in row.iter().zip(widths) {
+            let _ = write!(out, "{cell:width$}  ");
+        }
+        out.truncate(out.trim_end_matches(' ').len());
+        out.push('\n');
+    }
+}
+
+/// Turns totals into rates, given an earlier look at the same daemon.
+#[derive(Clone, Copy)]
+struct Meter(Option<Duration>);
+
+impl Meter {
+    fn rate(self, now: u64, before: u64) -> Option<u64> {
+        Some((now.saturating_sub(before) as f64 / self.0?.as_secs_f64()) as u64)
+    }
+
+    fn bytes(self, now: u64, before: u64) -> String {
+        match self.rate(now, before) {
+            Some(rate) => format!("{} ({}/s)", HumanBytes(now), HumanBytes(rate)),
+            None => HumanBytes(now).to_string(),
+        }
+    }
+}
+
+/// The text of `mpxyd status`; with an `earlier` status, also the rates since then.
+pub fn render(status: &Status, earlier: Option<&Status>) -> String {
+    let nothing = Status::default();
+    let earlier = earlier.filter(|e| e.pid == status.pid && e.uptime_ms < status.uptime_ms);
+    let meter = Meter(earlier.map(|e| Duration::from_millis(status.uptime_ms - e.uptime_ms)));
+    let earlier = earlier.unwrap_or(&nothing);
+
+    let Status { version, pid, state, fabric, listen, workers, .. } = status;
+    let uptime = HumanDuration(Duration::from_millis(status.uptime_ms));
+    let mut out = format!(
+        "mpxyd {version}, pid {pid}, up {uptime}, {state}\n\
+         fabric {fabric}, listen {listen}, workers {workers}\n\
+         clients {}, connections {}\n",
+        status.clients.len(),
+        status.connections.len()
+    );
+    if status.hidden_clients > 0 {
+        let _ = writeln!(out, "clients of other users, not shown: {}", status.hidden_clients);
+    }
+    ports(&mut out, status);
+    clients(&mut out, status, earlier, meter);
+    connections(&mut out, status, earlier, meter);
+    let counters = status.counters.iter().filter(|(_, value)| **value > 0).map(|(name, value)| {
+        let before = earlier.counters.get(name).copied().unwrap_or(0);
+        let rate = meter.rate(*value, before).map(|rate| format!(" ({rate}/s)"));
+        [escaped(name), format!("{value}{}", rate.unwrap_or_default())]
+    });
+    table(&mut out, ["COUNTER", "TOTAL"], counters);
+    out
+}
+
+fn ports(out: &mut String, status: &Status) {
+    let rows = status.ports.iter().map(|port| {
+        [
+            format!("{}:{}", escaped(&port.device), port.number),
+            escaped(&port.link_layer),
+            if port.active { "active" } else { "down" }.into(),
+            port.lid.to_string(),
+            escaped(&port.gid),
+            escaped(&port.mcm_address),
+        ]
+    });
+    table(out, ["PORT", "LINK", "STATE", "LID", "GID", "ADDRESS"], rows);
+}
+
+fn clients(out: &mut String, status: &Status, earlier: &Status, meter: Meter) {
+    let before: HashMap<_, _> =
+        earlier.clients.iter().map(|c| (c.id, (c.bytes_in, c.bytes_out))).collect();
+    let mut users = HashMap::new();
+    let rows = status.clients.iter().map(|client| {
+        let before = before.get(&client.id).copied().unwrap_or_default();
+        let user = users.entry(client.uid).or_insert_with(|| {
+            let user = User::from_uid(Uid::from_raw(client.uid)).ok().flatten();
+            user.map_or_else(|| client.uid.to_string(), |user| user.name)
+        });
+        let services: Vec<_> = client.listening.iter().map(u16::to_string).collect();
+        [
+            client.id.to_string(),
+            user.clone(),
+            client.pid.to_string(),
+            escaped(&client.name),
+            escaped(&client.link),
+            client.queue_pairs.to_string(),
+            HumanBytes(client.shared_bytes).to_string(),
+            meter.bytes(client.bytes_in, before.0),
+            meter.bytes(client.bytes_out, before.1),
+            escaped(&services.join(",")),
+        ]
+    });
+    let heading =
+        ["CLIENT", "USER", "PID", "NAME", "LINK", "QPS", "SHARED", "IN", "OUT", "LISTENS"];
+    table(out, heading, rows);
+}
+
+fn connections(out: &mut String, status: &Status, earlier: &Status, meter: Meter) {
+    let before: HashMap<_, _> =
+        earlier.connections.iter().map(|c| ((c.client, c.qp), (c.bytes_in, c.bytes_out))).collect();
+    let rows = status.connections.iter().map(|c| {
+        let before = before.get(&(c.client, c.qp)).copied().unwrap_or_default();
+        [
+            c.client.to_string(),
+            c.qp.to_string(),
+            escaped(&c.peer),
+            escaped(&c.dialect),
+            escaped(&c.state),
+            format!("{}/{}", escaped(&c.path_in), escaped(&c.path_out)),
+            meter.bytes(c.bytes_in, before.0),
+            meter.bytes(c.bytes_out, before.1),
+            c.stalls.to_string(),
+            escaped(&c.stall_reason),
+        ]
+    });
+    let heading =
+        ["CLIENT", "QP", "PEER", "CM", "STATE", "PATH IN/OUT", "IN", "OUT", "STALLS", "REASON"];
+    table(out, heading, rows);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::status::ClientStatus;
+
+    fn with_client(uptime_ms: u64, bytes_in: u64) -> Status {
+        let client = ClientStatus { name: "a\x1b[2J\nb".into(), bytes_in, ..Default::default() };
+        Status { uptime_ms, clients: vec![client], ..Status::default() }
+    }
+
+    #[test]
+    fn a_name_cannot_drive_the_terminal() {
+        assert!(render(&with_client(0, 0), None).contains(r"a\u{1b}[2J\nb"));
+    }
+
+    #[test]
+    fn rates_are_per_second_of_the_daemons_clock() {
+        let text = render(&with_client(3000, 5 << 20), Some(&with_client(1000, 1 << 20)));
+        assert!(text.contains("5.00 MiB (2.00 MiB/s)"), "{text}");
+    }
+}
