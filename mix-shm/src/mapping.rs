@@ -70,6 +70,7 @@ pub struct Mapping {
     base: NonNull<u8>,
     len: usize,
     shared: bool,
+    keep_pages: bool,
     pieces: Vec<Piece>,
 }
 
@@ -93,7 +94,13 @@ impl Mapping {
         // A huge page would make one touched slot of a ring cost 2 MiB. Kernels without them refuse.
         // SAFETY: the advice changes no contents.
         let _ = unsafe { madvise(base, len.get(), MmapAdvise::MADV_NOHUGEPAGE) };
-        Ok(Self { base: base.cast(), len: len.get(), shared: false, pieces: Vec::new() })
+        Ok(Self {
+            base: base.cast(),
+            len: len.get(),
+            shared: false,
+            keep_pages: false,
+            pieces: Vec::new(),
+        })
     }
 
     /// Maps `pieces` end to end. One that cannot be served gives `InvalidInput`.
@@ -173,8 +180,16 @@ impl Mapping {
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
+    /// Makes [`Self::discard`] do nothing, for memory whose pages a device holds on to.
+    pub fn keep_pages(&mut self) {
+        self.keep_pages = true;
+    }
+
     /// Gives whole pages back to the system, if it will take them. They then read as zeros.
     pub fn discard(&self, offset: u64, len: u64) {
+        if self.keep_pages {
+            return;
+        }
         let Some(start) = NonNull::new(self.at(offset, len as usize)) else { return };
         let advice = if self.shared { MmapAdvise::MADV_REMOVE } else { MmapAdvise::MADV_DONTNEED };
         // SAFETY: the range is ours and stays mapped. Failing only leaves the pages in use.

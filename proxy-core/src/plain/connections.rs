@@ -8,6 +8,7 @@ use mix_proto::model::{Error, ErrorCode, PeerInfo, Reply, Request};
 use mix_proto::v5::{self, Header, Op, Version, event, status};
 use zerocopy::IntoBytes;
 
+use super::resources::Ids;
 use super::{Pending, Session, Step, Transport};
 
 /// Clients always state 64 and the original has no bound; a job's start brings one per rank.
@@ -33,6 +34,7 @@ struct Connection {
 
 #[derive(Default)]
 pub(super) struct Connections {
+    ids: Ids,
     /// The core's listener for each service.
     services: BTreeMap<u16, u32>,
     /// The client's pointer for each listener.
@@ -128,7 +130,7 @@ impl<T: Transport> Session<T> {
     }
 
     pub(super) fn connect(&mut self, mut cm: v5::Cm) -> Step<T::Memory> {
-        let (qp, id) = (cm.qp_id.get(), self.resources.new_id().unwrap_or(0));
+        let (qp, id) = (cm.qp_id.get(), self.connections.ids.take().unwrap_or(0));
         let connection = Connection { id, context: cm.cm_ctx.get(), phase: Phase::Connecting };
         let fits = usize::from(cm.msg.p_size.get()) <= cm.msg.p_data.len();
         if id == 0 || !fits || !self.begin(qp, connection) {
@@ -179,7 +181,7 @@ impl<T: Transport> Session<T> {
 
     pub(super) fn requested(&mut self, listener: u32, request: u32, peer: &PeerInfo) {
         let context = self.connections.listeners.get(&listener).copied();
-        let (Some(context), Some(id)) = (context, self.resources.new_id()) else {
+        let (Some(context), Some(id)) = (context, self.connections.ids.take()) else {
             return self.turn_down(request);
         };
         if self.connections.requests.len() == MAX_REQUESTS

@@ -27,9 +27,29 @@ struct Queues {
     receive: u32,
 }
 
+/// Ids of one kind, counted from 1 and never used twice.
+#[derive(Default)]
+pub(super) struct Ids(u32);
+
+impl Ids {
+    /// The next, while there is one.
+    pub fn take(&mut self) -> Option<u32> {
+        self.0 = self.0.checked_add(1)?;
+        Some(self.0)
+    }
+
+    /// The next and the status to report it with, if `held` is below `most`; otherwise 0.
+    fn within(&mut self, held: usize, most: u32) -> (u32, u8) {
+        let id = self.take().filter(|_| held < most as usize);
+        id.map_or((0, status::NO_MEMORY), |id| (id, status::SUCCESS))
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Resources {
-    last_id: u32,
+    zone_ids: Ids,
+    region_ids: Ids,
+    cq_ids: Ids,
     /// Only tokens: no other message names a zone.
     zones: BTreeSet<u32>,
     /// The core's region for each `mr_id`. An MSS client's have none.
@@ -40,12 +60,6 @@ pub(super) struct Resources {
 }
 
 impl Resources {
-    /// An id that was never used, while there is one.
-    pub fn new_id(&mut self) -> Option<u32> {
-        self.last_id = self.last_id.checked_add(1)?;
-        Some(self.last_id)
-    }
-
     pub fn has_qp(&self, qp: u32) -> bool {
         self.qps.contains_key(&qp)
     }
@@ -65,15 +79,9 @@ impl<T: Transport> Session<T> {
         self.settings.limits.qps_per_client.saturating_mul(2).saturating_add(1)
     }
 
-    /// A new id and the status to report it with, if `held` is below `most`.
-    fn id_within(&mut self, held: usize, most: u32) -> (u32, u8) {
-        let id = self.resources.new_id().filter(|_| held < most as usize);
-        id.map_or((0, status::NO_MEMORY), |id| (id, status::SUCCESS))
-    }
-
     pub(super) fn create_zone(&mut self, pz: v5::Pz) -> Step<T::Memory> {
         let most = self.settings.limits.qps_per_client;
-        let (id, status) = self.id_within(self.resources.zones.len(), most);
+        let (id, status) = self.resources.zone_ids.within(self.resources.zones.len(), most);
         if id != 0 {
             self.resources.zones.insert(id);
         }
@@ -91,7 +99,7 @@ impl<T: Transport> Session<T> {
     /// An MSS client's adapter guards its memory, so its regions are only tokens.
     fn token_region(&mut self) -> (u32, u8) {
         let most = self.settings.limits.regions_per_client;
-        let (id, status) = self.id_within(self.resources.regions.len(), most);
+        let (id, status) = self.resources.region_ids.within(self.resources.regions.len(), most);
         if id != 0 {
             self.resources.regions.insert(id, None);
         }
@@ -163,7 +171,8 @@ impl<T: Transport> Session<T> {
     }
 
     pub(super) fn create_cq(&mut self, cq: v5::Cq) -> Step<T::Memory> {
-        let (id, status) = self.id_within(self.resources.cqs.len(), self.most_queues());
+        let most = self.most_queues();
+        let (id, status) = self.resources.cq_ids.within(self.resources.cqs.len(), most);
         if id != 0 {
             self.resources.cqs.insert(id, Cq { context: cq.cq_ctx.get(), used: false });
         }

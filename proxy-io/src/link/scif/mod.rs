@@ -1,0 +1,118 @@
+//! Plain MIX over Intel's SCIF, for programs on a Xeon Phi card. libscif is loaded at run time.
+
+mod library;
+mod listener;
+mod post_ring;
+mod rma;
+
+use std::io;
+
+use mio::event::Event;
+use mio::{Registry, Token};
+use mix_proto::model::CopyJob;
+use mix_proto::v5::MAX_MESSAGE;
+use proxy_core::plain::{Channel, Transport};
+
+pub use listener::{Arrival, Listener, OpenError, Options};
+
+use super::plain::{Driven, STREAM_TOKENS, Streams};
+use crate::Mem;
+use library::Endpoint;
+use post_ring::{Pacer, PostRing};
+use rma::Rma;
+
+struct Scif {
+    /// Before the streams, since it is mapped through `op`.
+    ring: Option<PostRing>,
+    /// There if the ring is on offer.
+    pacer: Option<Pacer>,
+    streams: Streams<Endpoint>,
+    rma: Rma,
+}
+
+impl Driven for Scif {
+    fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
+        self.streams.register(registry, first)?;
+        let token = Token(first.0 + STREAM_TOKENS);
+        self.pacer.as_ref().map_or(Ok(()), |pacer| pacer.register(registry, token))
+    }
+
+    fn ready(&mut self, index: usize, event: &Event) {
+        self.streams.ready(index, event);
+    }
+}
+
+impl Transport for Scif {
+    type Memory = Mem;
+
+    fn read(&mut self, channel: Channel, into: &mut [u8]) -> usize {
+        self.streams.read(channel, into)
+    }
+
+    fn recheck(&mut self, channel: Channel) {
+        self.streams.recheck(channel);
+    }
+
+    fn write(&mut self, channel: Channel, bytes: &[u8]) -> usize {
+        self.streams.write(channel, bytes)
+    }
+
+    fn hung_up(&self) -> bool {
+        self.streams.hung_up()
+    }
+
+    fn offers_ring(&self) -> bool {
+        self.pacer.is_some()
+    }
+
+    fn map_ring(&mut self, tail: i64) -> Option<i64> {
+        self.unmap_ring();
+        let ring = PostRing::new(self.streams.get(Channel::Op), tail);
+        let ring = ring.inspect_err(|error| tracing::debug!("no post ring: {error}")).ok()?;
+        self.pacer.as_mut()?.note_work();
+        Some(self.ring.insert(ring).window())
+    }
+
+    fn unmap_ring(&mut self) {
+        if let Some(ring) = self.ring.take() {
+            ring.withdraw(self.streams.get(Channel::Op));
+        }
+    }
+
+    fn take_from_ring(&mut self, into: &mut [u8; MAX_MESSAGE]) -> bool {
+        let (Some(ring), Some(pacer)) = (&mut self.ring, &mut self.pacer) else { return false };
+        let taken = ring.take(into, !self.streams.hung_up());
+        if taken {
+            pacer.note_work();
+        }
+        taken
+    }
+
+    fn staging(&self) -> &Mem {
+        self.rma.staging()
+    }
+
+    fn copy(&mut self, token: u64, job: &CopyJob) {
+        self.rma.copy(token, job);
+    }
+
+    fn copied(&mut self) -> Option<(u64, Result<(), i32>)> {
+        self.rma.copied(self.streams.hung_up())
+    }
+
+    fn copies_in_order(&self) -> bool {
+        false
+    }
+
+    fn flush(&mut self) {
+        self.rma.fence();
+    }
+
+    /// Neither a fence nor the ring can wake us.
+    fn rest(&mut self) -> bool {
+        let polled = self.ring.is_some() && !self.streams.hung_up();
+        self.rma.is_idle() && (!polled || self.pacer.as_mut().is_some_and(Pacer::nap))
+    }
+
+    fn resume(&mut self) {}
+}
