@@ -25,6 +25,8 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    #[command(flatten)]
+    Tool(crate::tools::Command),
     /// Show a running daemon's ports, clients, connections and counters
     Status(StatusArgs),
     /// Make a daemon refuse new clients, and wait for the old ones to leave
@@ -49,6 +51,7 @@ enum Command {
 impl Command {
     fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Tool(tool) => tool.run(),
             Self::Status(args) => args.run(),
             Self::Drain(args) => args.run(),
             Self::CheckConfig(args) => {

@@ -9,3 +9,4 @@ pub mod cli;
 pub mod config;
 mod manual;
 pub mod status;
+mod tools;

@@ -1,0 +1,111 @@
+//! `mpxyd recv`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use mix_client::{Access, Incoming, ListenOptions, Listener, Region};
+use zerocopy::IntoBytes;
+
+use super::channel::{Arrival, Channel, Note};
+use super::destination::Destination;
+use super::endpoint::{Endpoint, parse_seconds};
+use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, slot_offset};
+
+/// The command line.
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The number to listen on
+    #[arg(long, value_name = "N")]
+    service: u16,
+    #[command(flatten)]
+    endpoint: Endpoint,
+    /// Give up if a sender's handshake, once begun, takes longer than this
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_seconds)]
+    timeout: Duration,
+    /// Print nothing but errors
+    #[arg(short, long)]
+    quiet: bool,
+    /// The file to write, or - for standard output
+    file: PathBuf,
+}
+
+/// Waits for one sender, and returns once its file is in place.
+pub fn run(args: &Args) -> Result<()> {
+    let say = |words: String| {
+        if !args.quiet {
+            eprintln!("{words}");
+        }
+    };
+    let destination =
+        Destination::open(&args.file).with_context(|| format!("cannot write {:?}", args.file))?;
+    let endpoint = &args.endpoint;
+    let client = endpoint.open("mpxyd recv")?;
+    let domain = client.domain(endpoint.landing())?;
+    let memory = endpoint.inbound_memory();
+    if memory != endpoint.memory {
+        say("receiving into shared memory, since this connection manager needs it".into());
+    }
+    let ring = domain.region(SLOTS * PIECE, memory.into(), Access::REMOTE_WRITE)?;
+    let channel = Channel::new(&domain, DEPTH, "sender")?;
+    channel.expect_notes(&domain, memory, 2 * SLOTS)?;
+
+    let options = ListenOptions::default().dialect(endpoint.cm.into());
+    let listener = domain.listen(args.service, &options)?;
+    say(format!("listening on service {} behind {}", args.service, client.info().listen));
+    let (incoming, offer) = first_sender(&listener)?;
+    let peer = incoming.peer().name.clone();
+    incoming.start_accept(&channel.connection, Window::new(ring.remote(0)).as_bytes())?;
+    drop(listener);
+    let connected = channel.connection.wait_connected(args.timeout);
+    connected.with_context(|| format!("the handshake with {peer} did not finish"))?;
+    say(format!("connected to {peer}"));
+
+    let mut tally = Tally::new(offer.size(), args.quiet);
+    channel.reporting(receive(&channel, &ring, destination, &mut tally))?;
+    let summary = tally.finish();
+    channel.farewell(&Note::Good);
+    say(format!("received {summary}"));
+    Ok(())
+}
+
+/// Turns away whatever is not `mpxyd send`.
+fn first_sender(listener: &Listener) -> Result<(Incoming, Offer)> {
+    loop {
+        let incoming = listener.wait(None)?;
+        match Offer::parse(&incoming.peer().private) {
+            Some(offer) => return Ok((incoming, offer)),
+            None => incoming.reject(b"this service is `mpxyd recv`")?,
+        }
+    }
+}
+
+fn receive(
+    channel: &Channel,
+    ring: &Region,
+    mut destination: Destination,
+    tally: &mut Tally,
+) -> Result<()> {
+    // The sender can write the ring at any time, so what is checked and stored is a copy.
+    let mut copy = vec![0; PIECE];
+    for piece in 0.. {
+        match channel.wait()? {
+            Arrival::Written(len) => {
+                let copy =
+                    copy.get_mut(..len as usize).context("a piece is longer than its slot")?;
+                ring.read(slot_offset(piece), copy);
+                channel.tell(&Note::Credit)?;
+                tally.add(copy);
+                destination.write(copy).context("cannot write the file")?;
+            }
+            Arrival::Note(Note::End { bytes, checksum }) => {
+                let (got, ours) = tally.total();
+                ensure!(got == bytes, "{got} bytes arrived, but {bytes} were sent");
+                ensure!(ours == checksum, "the data was damaged on the way: the checksums differ");
+                break;
+            }
+            other => bail!("the sender sent {other:?} out of turn"),
+        }
+    }
+    destination.commit().context("cannot write the file")
+}
