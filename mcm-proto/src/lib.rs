@@ -12,6 +12,7 @@ mod log_limit;
 pub mod mcm;
 mod offer;
 mod port;
+pub mod ring;
 mod service;
 mod settings;
 mod wire;
