@@ -1,0 +1,252 @@
+//! The passive side of the handshake, run by the control thread.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
+
+use mcm_proto::LogLimit;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
+use nix::sys::resource::{Resource, getrlimit};
+use zerocopy::{FromZeros, IntoBytes};
+
+use super::handshake::{Challenge, Hello, MAGIC, Mismatch};
+use super::{Site, Socket};
+use crate::fabric::soft::{Offer, Wire};
+use crate::gateway::{Keys, Proof};
+
+/// The longest that a stream may take to say who it is.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// When there is no room, a stream that has been silent for this long gives way to a new one.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// The pause in accepting while there is no room and no stream is that old.
+const PAUSE: Duration = Duration::from_millis(20);
+/// Streams accepted in one pass.
+const ACCEPTS_PER_PASS: usize = 128;
+
+/// A stream that has not said who it is.
+struct Stranger {
+    socket: Socket,
+    address: SocketAddr,
+    since: Instant,
+    hello: Hello,
+    /// Once it has been sent.
+    challenge: Option<Challenge>,
+    answer: Proof,
+    /// Bytes that have come of the message being read.
+    filled: usize,
+}
+
+impl Stranger {
+    /// Goes as far as the socket allows. Succeeds once the handshake has.
+    fn advance(&mut self, keys: Option<&Keys>) -> io::Result<()> {
+        let challenge = match self.challenge {
+            Some(challenge) => challenge,
+            None => {
+                let read = self.socket.fill(self.hello.as_mut_bytes(), &mut self.filled);
+                if !MAGIC.starts_with(&self.hello.as_bytes()[..self.filled.min(MAGIC.len())]) {
+                    return Err(io::Error::other(Mismatch::Protocol));
+                }
+                read?;
+                let challenge = Challenge::new(&self.hello, keys)?;
+                self.socket.send_whole(challenge.as_bytes())?;
+                self.hello.check(keys).map_err(io::Error::other)?;
+                self.filled = 0;
+                *self.challenge.insert(challenge)
+            }
+        };
+        self.socket.fill(&mut self.answer, &mut self.filled)?;
+        challenge.check_answer(&self.hello, keys, &self.answer).map_err(io::Error::other)
+    }
+}
+
+#[derive(Default)]
+struct Counters {
+    accepted: u64,
+    refused: u64,
+    timed_out: u64,
+    accept_failures: u64,
+}
+
+pub(super) struct Listener {
+    socket: socket2::Socket,
+    site: Site,
+    registry: Registry,
+    /// The listening socket's. The strangers have those above it.
+    token: Token,
+    limit: usize,
+    /// By token, so oldest first.
+    strangers: BTreeMap<usize, Stranger>,
+    last_token: usize,
+    ready: Vec<usize>,
+    /// Streams may be waiting to be accepted.
+    backlog: bool,
+    log: LogLimit,
+    counters: Counters,
+}
+
+impl Listener {
+    pub fn new(
+        socket: std::net::TcpListener,
+        site: Site,
+        half_open_limit: usize,
+        registry: &Registry,
+        token: Token,
+    ) -> io::Result<Self> {
+        registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
+        // Strangers must leave most descriptors to clients and connections.
+        let (descriptors, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
+        let limit = half_open_limit.min(usize::try_from(descriptors / 4).unwrap_or(usize::MAX));
+        Ok(Self {
+            socket: socket.into(),
+            site,
+            registry: registry.try_clone()?,
+            token,
+            limit: limit.max(1),
+            strangers: BTreeMap::new(),
+            last_token: token.0,
+            ready: Vec::new(),
+            backlog: true,
+            log: LogLimit::default(),
+            counters: Counters::default(),
+        })
+    }
+
+    pub fn ready(&mut self, token: Token) {
+        if token == self.token {
+            self.backlog = true;
+        } else {
+            self.ready.push(token.0);
+        }
+    }
+
+    /// Does its work, and says when to call it next at the latest.
+    pub fn poll(&mut self, now: Instant) -> Option<Instant> {
+        while let Some(token) = self.ready.pop() {
+            self.advance(token, now);
+        }
+        let timeout = HANDSHAKE_TIMEOUT.min(self.site.peer_timeout);
+        while self.evict(now, timeout) {}
+        let again = if self.backlog { self.accept(now) } else { None };
+        let expiry = self.strangers.values().next().map(|oldest| oldest.since + timeout);
+        again.into_iter().chain(expiry).min()
+    }
+
+    /// Accepts what waits. Returns when to go on, if something is left.
+    fn accept(&mut self, now: Instant) -> Option<Instant> {
+        for _ in 0..ACCEPTS_PER_PASS {
+            if self.strangers.len() >= self.limit && !self.evict(now, PATIENCE) {
+                return Some(now + PAUSE);
+            }
+            let accepted = self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
+            let error = match accepted.and_then(|(socket, from)| self.admit(socket, &from, now)) {
+                Ok(()) => continue,
+                Err(error) => error,
+            };
+            match error.kind() {
+                io::ErrorKind::WouldBlock => {
+                    self.backlog = false;
+                    return None;
+                }
+                io::ErrorKind::ConnectionAborted | io::ErrorKind::Interrupted => {}
+                _ => {
+                    self.counters.accept_failures += 1;
+                    if let Some(suppressed) = self.log.allow(now) {
+                        tracing::warn!(suppressed, "cannot accept a TCP stream for now: {error}");
+                    }
+                    if !self.evict(now, PATIENCE) {
+                        return Some(now + PAUSE);
+                    }
+                }
+            }
+        }
+        Some(now)
+    }
+
+    fn admit(
+        &mut self,
+        socket: socket2::Socket,
+        from: &socket2::SockAddr,
+        now: Instant,
+    ) -> io::Result<()> {
+        let socket = Socket::new(socket);
+        self.last_token += 1;
+        socket.register(&self.registry, Token(self.last_token))?;
+        let stranger = Stranger {
+            socket,
+            address: from.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?,
+            since: now,
+            hello: Hello::new_zeroed(),
+            challenge: None,
+            answer: Proof::default(),
+            filled: 0,
+        };
+        self.strangers.insert(self.last_token, stranger);
+        Ok(())
+    }
+
+    fn advance(&mut self, token: usize, now: Instant) {
+        let Some(stranger) = self.strangers.get_mut(&token) else { return };
+        let result = stranger.advance(self.site.keys.as_ref());
+        if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
+            return;
+        }
+        let Some(stranger) = self.strangers.remove(&token) else { return };
+        let address = stranger.address;
+        match result.and_then(|()| self.hand_over(stranger)) {
+            Ok(()) => self.counters.accepted += 1,
+            Err(error) => {
+                self.counters.refused += 1;
+                if let Some(suppressed) = self.log.allow(now) {
+                    tracing::warn!(suppressed, "refused a TCP stream from {address}: {error}");
+                }
+            }
+        }
+    }
+
+    fn hand_over(&self, Stranger { socket, hello, .. }: Stranger) -> io::Result<()> {
+        let (from, to) = hello.numbers();
+        let owner = self.site.directory.owner_of(to);
+        let owner = owner.ok_or_else(|| io::Error::other("it names no queue pair of ours"))?;
+        socket.deregister(&self.registry)?;
+        socket.configure(self.site.peer_timeout)?;
+        owner.offer(Offer { wire: Wire::Tcp(socket), from, to });
+        Ok(())
+    }
+
+    /// Ends the oldest stranger's wait if it has lasted for `age`. Returns whether it did.
+    fn evict(&mut self, now: Instant, age: Duration) -> bool {
+        let oldest = self.strangers.first_key_value();
+        let Some((&token, _)) = oldest.filter(|(_, oldest)| oldest.since + age <= now) else {
+            return false;
+        };
+        // Its answer may have come while we were busy.
+        self.advance(token, now);
+        if let Some(Stranger { address, .. }) = self.strangers.remove(&token) {
+            self.counters.timed_out += 1;
+            if let Some(suppressed) = self.log.allow(now) {
+                tracing::warn!(
+                    suppressed,
+                    "closed a TCP stream from {address}: no handshake in {age:?}"
+                );
+            }
+        }
+        true
+    }
+
+    pub fn counters(&self) -> [(&'static str, &'static str, u64); 4] {
+        let Counters { accepted, refused, timed_out, accept_failures } = self.counters;
+        [
+            ("tcp_streams_accepted", "TCP streams that passed the handshake", accepted),
+            ("tcp_streams_refused", "TCP streams that failed the handshake", refused),
+            (
+                "tcp_streams_timed_out",
+                "TCP streams that were too slow over the handshake",
+                timed_out,
+            ),
+            ("tcp_accept_failures", "Times that no TCP stream could be accepted", accept_failures),
+        ]
+    }
+}

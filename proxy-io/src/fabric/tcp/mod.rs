@@ -1,0 +1,165 @@
+//! The `tcp` fabric: datagrams over UDP, and a TCP stream for each queue pair, on one port number.
+
+mod dial;
+pub mod handshake;
+mod listener;
+mod socket;
+
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant};
+
+use mcm_proto::{DeviceLimits, Dialect, LinkLayer, PortId, PortInfo, Route, Target};
+use mio::{Registry, Token};
+use proxy_core::fabric::Path;
+
+pub use super::soft::frame;
+pub(crate) use dial::{Dial, Progress};
+pub(crate) use socket::Socket;
+
+use super::Options;
+use super::soft::{Directory, MAX_QPS, SoftFabric};
+use crate::gateway::{Carrier, Gateway, Keys};
+use crate::{FABRIC_TOKENS, FabricDriver, Network, NetworkEvent};
+use listener::Listener;
+
+const GATEWAY_TOKEN: Token = Token(FABRIC_TOKENS);
+const LISTENER_TOKEN: Token = Token(FABRIC_TOKENS + 1);
+
+/// Binds the `listen` address, for the control thread whose event loop has `registry`.
+pub fn open(options: &Options, registry: &Registry) -> io::Result<Box<dyn Network>> {
+    let mut gateway = Gateway::open(options, Carrier::Tcp, registry, GATEWAY_TOKEN)?;
+    let socket =
+        gateway.take_listener().ok_or_else(|| io::Error::other("no TCP port was bound"))?;
+    let site = Site {
+        listen: gateway.listen(),
+        keys: options.keys.clone(),
+        peer_timeout: options.peer_timeout,
+        directory: Directory::default(),
+    };
+    let listener =
+        Listener::new(socket, site.clone(), options.half_open_limit, registry, LISTENER_TOKEN)?;
+    Ok(Box::new(TcpNetwork { gateway, listener, site }))
+}
+
+/// What all threads know of their daemon.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub listen: SocketAddr,
+    pub keys: Option<Keys>,
+    pub peer_timeout: Duration,
+    pub directory: Directory,
+}
+
+impl Site {
+    /// Where the daemon at the end of `path` takes streams.
+    pub fn address_of(&self, path: &Path) -> Result<SocketAddr, String> {
+        let gid = [path.route.gid, path.remote.gid].into_iter().find(|gid| !gid.is_zero());
+        let (Some(gid), Ok(port @ 1..)) = (gid, u16::try_from(path.route.qpn)) else {
+            return Err(
+                "the peer's address is no IP address and port; is it on another fabric?".into()
+            );
+        };
+        let mut address = SocketAddr::new(gid.ip(), port);
+        if let (SocketAddr::V6(address), SocketAddr::V6(listen)) = (&mut address, self.listen) {
+            address.set_scope_id(listen.scope_id());
+        }
+        Ok(address)
+    }
+
+    /// Whether a stream to `address` would reach this very daemon.
+    pub fn is_ours(&self, address: SocketAddr) -> bool {
+        let (ours, theirs) = (self.listen.ip().to_canonical(), address.ip());
+        // The system sends to an address of its own from that address. Connecting sends nothing.
+        let source = || {
+            let probe = UdpSocket::bind((ours, 0))?;
+            probe.connect(address)?;
+            probe.local_addr()
+        };
+        let on_this_host = || source().is_ok_and(|source| source.ip().to_canonical() == theirs);
+        address.port() == self.listen.port()
+            && (ours == theirs || (ours.is_unspecified() && on_this_host()))
+    }
+}
+
+struct TcpNetwork {
+    gateway: Gateway,
+    listener: Listener,
+    site: Site,
+}
+
+impl Network for TcpNetwork {
+    fn name(&self) -> &'static str {
+        "tcp"
+    }
+
+    fn listen(&self) -> SocketAddr {
+        self.site.listen
+    }
+
+    fn ports(&self) -> Vec<PortInfo> {
+        let Route { lid, gid, qpn } = self.gateway.route();
+        let limits = DeviceLimits {
+            firmware: env!("CARGO_PKG_VERSION").into(),
+            port_count: 1,
+            max_mr_size: 1 << 46,
+            max_qp: MAX_QPS,
+            max_qp_wr: 1 << 16,
+            max_mr: 1 << 24,
+            max_pd: 1 << 24,
+            max_srq_wr: 1 << 20,
+            max_reads_in: 128,
+            max_reads_out: 128,
+            atomics: true,
+            ..DeviceLimits::default()
+        };
+        vec![PortInfo {
+            id: PortId(0),
+            device: self.name().into(),
+            number: 1,
+            link_layer: LinkLayer::Tcp,
+            active: true,
+            lid,
+            gid,
+            stock_gid: gid,
+            gids: vec![gid],
+            mcm_qpn: qpn,
+            ucm_qpn: qpn,
+            mtu: 5,
+            limits,
+        }]
+    }
+
+    fn worker(&mut self, index: u16, registry: &Registry) -> io::Result<Box<dyn FabricDriver>> {
+        Ok(Box::new(SoftFabric::new(index, self.site.clone(), registry)?))
+    }
+
+    fn send(&mut self, _port: PortId, dialect: Dialect, to: Route, bytes: &[u8]) {
+        self.gateway.send(dialect, to, bytes);
+    }
+
+    fn resolve(&mut self, token: u64, port: PortId, dialect: Dialect, target: Target) {
+        self.gateway.resolve(token, port, dialect, target);
+    }
+
+    fn cancel(&mut self, token: u64) {
+        self.gateway.cancel(token);
+    }
+
+    fn ready(&mut self, event: &mio::event::Event) {
+        match event.token() {
+            GATEWAY_TOKEN => self.gateway.ready(),
+            token => self.listener.ready(token),
+        }
+    }
+
+    fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant> {
+        self.gateway.poll(now, events).into_iter().chain(self.listener.poll(now)).min()
+    }
+
+    fn counters(&self) -> Vec<(&'static str, &'static str, u64)> {
+        let mut counters = self.gateway.counters();
+        counters.extend(self.listener.counters());
+        counters
+    }
+}
