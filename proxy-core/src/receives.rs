@@ -25,15 +25,22 @@ pub struct Buffer {
 impl Buffer {
     /// Checks a receive. With `direct` landing, the fabric must be able to reach it.
     #[inline]
-    pub fn new<M>(regions: &mut Regions<M>, domain: u32, direct: bool, id: u64, segments: &[Segment]) -> Self {
+    pub fn new<M>(
+        regions: &mut Regions<M>,
+        domain: u32,
+        direct: bool,
+        id: u64,
+        segments: &[Segment],
+    ) -> Self {
         let mut spans = Spans::new();
-        let (capacity, status) = match regions.hold(domain, segments, Access::LOCAL_WRITE, &mut spans) {
-            Ok(_) if direct && spans.iter().any(|span| span.fabric.is_none()) => {
-                (0, Status::LOCAL_PROTECTION)
-            }
-            Ok(capacity) => (u32::try_from(capacity).unwrap_or(u32::MAX), Status::SUCCESS),
-            Err(status) => (0, status),
-        };
+        let (capacity, status) =
+            match regions.hold(domain, segments, Access::LOCAL_WRITE, &mut spans) {
+                Ok(_) if direct && spans.iter().any(|span| span.fabric.is_none()) => {
+                    (0, Status::LOCAL_PROTECTION)
+                }
+                Ok(capacity) => (u32::try_from(capacity).unwrap_or(u32::MAX), Status::SUCCESS),
+                Err(status) => (0, status),
+            };
         Self { id, spans, capacity, status, len: 0, immediate: None }
     }
 

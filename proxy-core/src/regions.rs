@@ -10,7 +10,12 @@ use crate::table::Table;
 
 pub enum Store<M> {
     /// `exposed` is what the fabric's key allows, which in a staged domain is not the client's wish.
-    Shared { memory: M, offset: u64, fabric: Registered, exposed: Access },
+    Shared {
+        memory: M,
+        offset: u64,
+        fabric: Registered,
+        exposed: Access,
+    },
     Window(u64),
 }
 
@@ -78,21 +83,32 @@ impl<M> Default for Regions<M> {
 }
 
 impl<M> Region<M> {
-    pub fn new(domain: u32, (addr, len): (u64, u64), access: Access, key: u32, store: Store<M>) -> Self {
+    pub fn new(
+        domain: u32,
+        (addr, len): (u64, u64),
+        access: Access,
+        key: u32,
+        store: Store<M>,
+    ) -> Self {
         Self { domain, addr, len, access, key, store, posted: 0, visited: 0, revoked: false }
     }
 
     #[inline]
     fn span(&self, region: u32, offset: u64, len: u32) -> Span {
         match &self.store {
-            Store::Shared { fabric, .. } => Span { region, len, at: offset, fabric: Some(fabric.id) },
+            Store::Shared { fabric, .. } => {
+                Span { region, len, at: offset, fabric: Some(fabric.id) }
+            }
             Store::Window(start) => Span { region, len, at: start + offset, fabric: None },
         }
     }
 
     #[inline]
     fn allows(&self, offset: u64, len: u64, need: Access) -> bool {
-        !self.revoked && self.access.contains(need) && offset <= self.len && len <= self.len - offset
+        !self.revoked
+            && self.access.contains(need)
+            && offset <= self.len
+            && len <= self.len - offset
     }
 }
 
@@ -129,7 +145,9 @@ impl<M> Regions<M> {
         let mut total = 0;
         for &Segment { region: handle, len, offset } in segments.iter().filter(|s| s.len > 0) {
             spans.push(match self.table.get_mut(handle) {
-                Some(region) if region.domain == domain && region.allows(offset, len.into(), need) => {
+                Some(region)
+                    if region.domain == domain && region.allows(offset, len.into(), need) =>
+                {
                     region.posted += 1;
                     region.span(handle, offset, len)
                 }
@@ -154,7 +172,14 @@ impl<M> Regions<M> {
 
     /// Checks a peer's access to `extent` bytes at `remote`, and gives the first `len` of them.
     #[inline]
-    pub fn find(&mut self, domain: u32, remote: Remote, extent: u64, len: u32, need: Access) -> Option<Span> {
+    pub fn find(
+        &mut self,
+        domain: u32,
+        remote: Remote,
+        extent: u64,
+        len: u32,
+        need: Access,
+    ) -> Option<Span> {
         let name = (domain, remote.key);
         let handle = match self.recent {
             Some((recent, handle)) if recent == name => handle,
@@ -162,7 +187,9 @@ impl<M> Regions<M> {
         };
         let region = self.table.get(handle)?;
         let offset = remote.addr.checked_sub(region.addr)?;
-        region.allows(offset, extent.max(len.into()), need).then(|| region.span(handle, offset, len))
+        region
+            .allows(offset, extent.max(len.into()), need)
+            .then(|| region.span(handle, offset, len))
     }
 
     /// Counts a peer's piece into or out of a region.

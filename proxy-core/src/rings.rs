@@ -32,7 +32,8 @@ impl<M: Memory> Rings<M> {
         let len = u64::from(slots) * u64::from(WC_STRIDE + if has_wr { WR_STRIDE } else { 0 });
         let memory = fabric.allocate(len)?;
         let access = Access::LOCAL_WRITE | Access::REMOTE_WRITE;
-        let what = Registration { domain, memory: memory.clone(), offset: 0, len, addr: BASE, access };
+        let what =
+            Registration { domain, memory: memory.clone(), offset: 0, len, addr: BASE, access };
         Ok(Self { memory, registered: fabric.register(what)?, end: (slots - 1) as u16, has_wr })
     }
 

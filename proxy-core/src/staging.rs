@@ -140,7 +140,10 @@ impl Staging {
 
     #[inline]
     pub fn remote(&self, lease: Lease) -> Remote {
-        Remote { addr: BASE + lease.offset, key: self.extents[lease.extent as usize].registered.key }
+        Remote {
+            addr: BASE + lease.offset,
+            key: self.extents[lease.extent as usize].registered.key,
+        }
     }
 
     /// Takes space, or returns `None`, and the queue pair is driven again when there may be some.
@@ -171,7 +174,12 @@ impl Staging {
         Ok(Some(lease))
     }
 
-    fn open<W: World>(cx: &mut Cx<W>, share: &mut Share, purpose: Use, len: u64) -> Result<Option<u32>, Error> {
+    fn open<W: World>(
+        cx: &mut Cx<W>,
+        share: &mut Share,
+        purpose: Use,
+        len: u64,
+    ) -> Result<Option<u32>, Error> {
         let (side, first) = (purpose.side(), share.held == 0);
         let pool = &cx.client.staging.pools[side as usize];
         let pool_size = cx.env.settings.pool_size;
@@ -258,7 +266,16 @@ impl Staging {
                 Ok(registered) => {
                     self.pools[side as usize].ranges.insert(position, (offset, offset + len));
                     let freed = env.now;
-                    let extent = Extent { offset, len, purpose, domain, registered, leases: 0, filled: 0, freed };
+                    let extent = Extent {
+                        offset,
+                        len,
+                        purpose,
+                        domain,
+                        registered,
+                        leases: 0,
+                        filled: 0,
+                        freed,
+                    };
                     return Ok(Some(self.extents.insert(extent) as u32));
                 }
                 Err(error) if env.quotas.unstage(side, len) == 0 => return Err(error),

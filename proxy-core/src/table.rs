@@ -61,10 +61,6 @@ impl<T> Table<T> {
         self.slots.iter().filter_map(|(_, value)| value.as_ref())
     }
 
-    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        self.slots.iter_mut().filter_map(|(_, value)| value.as_mut())
-    }
-
     /// Empties it for good.
     pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
         std::mem::take(self).slots.into_iter().filter_map(|(_, value)| value)

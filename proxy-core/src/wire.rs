@@ -92,7 +92,8 @@ impl Wire {
         while let Some((poster, run)) = self.runs.front_mut().filter(|_| count > 0) {
             let taken = count.min(*run);
             tell(*poster, taken);
-            (*run, count, self.outstanding) = (*run - taken, count - taken, self.outstanding - taken);
+            (*run, count, self.outstanding) =
+                (*run - taken, count - taken, self.outstanding - taken);
             if *run == 0 {
                 self.runs.pop_front();
             }

@@ -17,6 +17,8 @@ use crate::{Fabric, Identity, Link, Quotas, Settings, fabric};
 /// A client that has been quiet this long is no longer polled, so idle ones cost busy ones nothing.
 const DOZE: Duration = Duration::from_millis(2);
 
+type Turn<'a, W> = (&'a mut Client<W>, &'a mut Env<W>);
+
 /// What a worker has for the control thread.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(clippy::large_enum_variant)]
@@ -48,9 +50,29 @@ pub struct Worker<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> {
 
 impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     /// `seed` must be secret: the keys of staged domains come from it.
-    pub fn new(now: Instant, index: u16, settings: Arc<Settings>, quotas: Arc<Quotas>, fabric: Box<F>, seed: u64) -> Self {
+    pub fn new(
+        now: Instant,
+        index: u16,
+        settings: Arc<Settings>,
+        quotas: Arc<Quotas>,
+        fabric: Box<F>,
+        seed: u64,
+    ) -> Self {
         let (ports, outputs, owners, timers, log) = Default::default();
-        let env = Env { index, now, settings, quotas, fabric, ports, outputs, owners, timers, log, seed, serial: 0 };
+        let env = Env {
+            index,
+            now,
+            settings,
+            quotas,
+            fabric,
+            ports,
+            outputs,
+            owners,
+            timers,
+            log,
+            seed,
+            serial: 0,
+        };
         let (clients, awake, events, departed) = Default::default();
         Self { env, clients, awake, events, departed, stopping: false }
     }
@@ -89,7 +111,7 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     }
 
     #[inline]
-    fn woken(&mut self, slot: usize) -> Option<(&mut Client<Parts<F, L>>, &mut Env<Parts<F, L>>)> {
+    fn woken(&mut self, slot: usize) -> Option<Turn<'_, Parts<F, L>>> {
         let client = self.clients.get_mut(slot)?;
         if !std::mem::replace(&mut client.awake, true) {
             client.holdings.link.resume();
@@ -120,7 +142,8 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     pub fn port_lost(&mut self, now: Instant, port: PortId) {
         self.env.now = now;
         for slot in self.clients_of(port) {
-            let why = Error::new(ErrorCode::NoDevice, "the device is gone; attach again once it is back");
+            let why =
+                Error::new(ErrorCode::NoDevice, "the device is gone; attach again once it is back");
             self.wake(slot);
             self.clients[slot].dismiss(&mut self.env, why);
         }
@@ -158,7 +181,9 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             events.drain(..).for_each(|event| self.fabric_event(event));
             self.events = events;
         }
-        while let Some(&Reverse((_, slot, qp))) = self.env.timers.peek().filter(|due| due.0.0 <= now) {
+        while let Some(&Reverse((_, slot, qp))) =
+            self.env.timers.peek().filter(|due| due.0.0 <= now)
+        {
             self.env.timers.pop();
             self.woken(slot).into_iter().for_each(|(client, env)| client.alarm(env, qp));
         }
@@ -171,7 +196,9 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
                 let mut client = self.clients.remove(slot);
                 client.bury(&mut self.env);
                 self.departed += client.holdings.counters;
-                self.env.outputs.push_back(Output::Detached { client: client.holdings.identity.id });
+                self.env
+                    .outputs
+                    .push_back(Output::Detached { client: client.holdings.identity.id });
                 return false;
             }
             client.awake = now < client.last_active + DOZE || !client.rest(&mut self.env);
@@ -185,7 +212,11 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     fn fabric_event(&mut self, event: fabric::Event) {
         use fabric::Event::*;
         match event {
-            Done { qp, .. } | AtomicDone { qp, .. } | Received { qp, .. } | Immediate { qp, .. } | Stopped { qp, .. } => {
+            Done { qp, .. }
+            | AtomicDone { qp, .. }
+            | Received { qp, .. }
+            | Immediate { qp, .. }
+            | Stopped { qp, .. } => {
                 let token = WireToken::unpack(qp);
                 if let Some((client, env)) = self.woken(token.slot) {
                     client.fabric_event(env, token, event);

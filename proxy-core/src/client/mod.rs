@@ -43,7 +43,10 @@ enum Pending<M> {
     /// The region is complete but for its registration.
     Register(Box<resources::NewRegion<M>>),
     /// Waits for peers' pieces, and then for the fabric.
-    Deregister { region: u32, with_fabric: bool },
+    Deregister {
+        region: u32,
+        with_fabric: bool,
+    },
     DestroyQp(u32),
     Listen(u32),
 }
@@ -190,10 +193,13 @@ impl<W: World> Client<W> {
     /// When to read from the client again, if not now.
     #[inline]
     fn held_back(&mut self, env: &Env<W>) -> Option<Instant> {
-        let overfull = |handle: &mut u32| self.qps.table.get(*handle).is_some_and(|qp| work::is_overfull(env, qp));
+        let overfull = |handle: &mut u32| {
+            self.qps.table.get(*handle).is_some_and(|qp| work::is_overfull(env, qp))
+        };
         self.overfull.take_if(|handle| !overfull(handle));
         let most = env.settings.limits.requests_per_client.saturating_add(TURN);
-        if self.overfull.is_some() || self.holdings.pending > most || self.holdings.link.congested() {
+        if self.overfull.is_some() || self.holdings.pending > most || self.holdings.link.congested()
+        {
             return Some(env.now + RECHECK);
         }
         self.paces[0].wait(env.now).max(self.paces[1].wait(env.now))
@@ -210,7 +216,13 @@ impl<W: World> Client<W> {
                 return count > 0;
             }
             let Holdings { link, regions, srqs, pending, .. } = &mut self.holdings;
-            let intake = &mut work::Intake { qps: &mut self.qps, regions, srqs, pending, overfull: &mut self.overfull };
+            let intake = &mut work::Intake {
+                qps: &mut self.qps,
+                regions,
+                srqs,
+                pending,
+                overfull: &mut self.overfull,
+            };
             let trouble = match link.next() {
                 None => return count > 0,
                 Some(Incoming::Post(post)) => intake.post(env, &post, &mut self.paces),
@@ -239,7 +251,10 @@ impl<W: World> Client<W> {
     fn request(&mut self, env: &mut Env<W>, request: Request<W::Memory>) {
         if self.pending.is_some() {
             // Links hold requests back. One that does not has a client that is out of step.
-            return self.dismiss(env, Error::new(ErrorCode::Invalid, "a request came before the last reply"));
+            return self.dismiss(
+                env,
+                Error::new(ErrorCode::Invalid, "a request came before the last reply"),
+            );
         }
         // Work that came first is under way before the request can end or flush it.
         self.drive(env);
@@ -256,13 +271,18 @@ impl<W: World> Client<W> {
 
     /// Where it leaves something pending, the reply is not used.
     fn carry_out(&mut self, env: &mut Env<W>, request: Request<W::Memory>) -> Result<Reply, Error> {
-        let starts = matches!(request, Request::Listen { .. } | Request::Connect { .. } | Request::Accept { .. });
+        let starts = matches!(
+            request,
+            Request::Listen { .. } | Request::Connect { .. } | Request::Accept { .. }
+        );
         if starts && self.life == Life::Dismissed {
             return Err(Error::new(ErrorCode::ShuttingDown, "the daemon is stopping"));
         }
         let done = |()| Reply::Done;
         match request {
-            Request::Open { device, port, path, plain } => self.open(env, &device, port, path, plain),
+            Request::Open { device, port, path, plain } => {
+                self.open(env, &device, port, path, plain)
+            }
             Request::Query => self.query(env),
             Request::CreateDomain { kind } => self.create_domain(env, kind).map(Reply::Handle),
             Request::DestroyDomain { domain } => self.destroy_domain(env, domain).map(done),
@@ -270,11 +290,13 @@ impl<W: World> Client<W> {
                 self.register(env, domain, (addr, len), access, backing, key)
             }
             Request::Deregister { region } => self.deregister(region).map(done),
-            Request::CreateSrq { domain, depth } => self.create_srq(env, domain, depth).map(Reply::Handle),
-            Request::DestroySrq { srq } => self.destroy_srq(env, srq).map(done),
-            Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp } => {
-                self.create_qp(env, domain, (send_depth, receive_depth), srq, card_qp).map(Reply::Handle)
+            Request::CreateSrq { domain, depth } => {
+                self.create_srq(env, domain, depth).map(Reply::Handle)
             }
+            Request::DestroySrq { srq } => self.destroy_srq(env, srq).map(done),
+            Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp } => self
+                .create_qp(env, domain, (send_depth, receive_depth), srq, card_qp)
+                .map(Reply::Handle),
             Request::DestroyQp { qp } => {
                 self.with_qp(env, qp, |qp, cx| qp.close(cx))?;
                 self.pending = Some(Pending::DestroyQp(qp));
@@ -285,7 +307,9 @@ impl<W: World> Client<W> {
             }
             Request::Unlisten { listener } => self.unlisten(env, listener).map(done),
             Request::Connect { qp, dialect, target, service, private, timeout } => self
-                .with_qp(env, qp, |qp, cx| qp.connect(cx, dialect, (target, service), private, timeout))?
+                .with_qp(env, qp, |qp, cx| {
+                    qp.connect(cx, dialect, (target, service), private, timeout)
+                })?
                 .map(done),
             Request::Ready { qp } => self.with_qp(env, qp, |qp, cx| qp.ready(cx)).map(done),
             Request::Accept { request, qp, private, card_qp } => {
@@ -302,7 +326,12 @@ impl<W: World> Client<W> {
     }
 
     #[inline]
-    fn with_qp<T>(&mut self, env: &mut Env<W>, handle: u32, act: impl FnOnce(&mut Qp<W::Memory>, &mut Cx<W>) -> T) -> Result<T, Error> {
+    fn with_qp<T>(
+        &mut self,
+        env: &mut Env<W>,
+        handle: u32,
+        act: impl FnOnce(&mut Qp<W::Memory>, &mut Cx<W>) -> T,
+    ) -> Result<T, Error> {
         let qp = self.qps.touch(handle).ok_or_else(|| unknown("queue pair", handle))?;
         Ok(act(qp, &mut Cx { env, client: &mut self.holdings }))
     }
@@ -340,7 +369,8 @@ impl<W: World> Client<W> {
         // What waits in the link of a client that is held back is no reason to spin.
         let until = self.held_back(env).filter(|_| !self.holdings.link.hung_up());
         until.into_iter().for_each(|at| self.alarm.set(env, at, self.holdings.slot, 0));
-        let may = (quiet || (until.is_some() && !self.collect_copies())) && self.qps.ready.is_empty();
+        let may =
+            (quiet || (until.is_some() && !self.collect_copies())) && self.qps.ready.is_empty();
         if !may {
             self.holdings.link.resume();
         }
@@ -387,11 +417,13 @@ impl<W: World> Client<W> {
                 env.quotas.unpin(self.holdings.identity.uid, len);
             }
         }
-        self.pending.take_if(|pending| with_fabric.is_none() && !matches!(pending, Pending::Register(_)));
+        self.pending
+            .take_if(|pending| with_fabric.is_none() && !matches!(pending, Pending::Register(_)));
         if env.settings.log_counters {
             let Identity { id, name, .. } = &self.holdings.identity;
             let counted = self.holdings.counters.each().filter(|(.., value)| *value > 0);
-            let list: Vec<_> = counted.map(|(name, _, value)| format!("{name} = {value}")).collect();
+            let list: Vec<_> =
+                counted.map(|(name, _, value)| format!("{name} = {value}")).collect();
             tracing::info!("counters of client {id} ({name:?}): {}", list.join(", "));
         }
     }
@@ -444,5 +476,8 @@ fn check_room<T>(table: &Table<T>, limit: u32, what: &str) -> Result<(), Error> 
     if table.len() < limit && table.has_room() {
         return Ok(());
     }
-    Err(Error::new(ErrorCode::Limit, format!("the daemon's limit of {limit} {what} per client is reached")))
+    Err(Error::new(
+        ErrorCode::Limit,
+        format!("the daemon's limit of {limit} {what} per client is reached"),
+    ))
 }

@@ -31,19 +31,31 @@ fn invalid<T>(text: impl Into<String>) -> Result<T, Error> {
 }
 
 impl<W: World> Client<W> {
-    pub(super) fn open(&mut self, env: &Env<W>, device: &str, number: u8, mut path: PathOptions, plain: bool) -> Result<Reply, Error> {
+    pub(super) fn open(
+        &mut self,
+        env: &Env<W>,
+        device: &str,
+        number: u8,
+        mut path: PathOptions,
+        plain: bool,
+    ) -> Result<Reply, Error> {
         if self.opened.is_some() {
             return invalid("the client has opened a port already");
         }
         let mut named = env.ports.iter().filter(|port| {
             port.link_layer == LinkLayer::Tcp
-                || ((device.is_empty() || port.device == device) && (number == 0 || port.number == number))
+                || ((device.is_empty() || port.device == device)
+                    && (number == 0 || port.number == number))
         });
         let Some(port) = named.find(|port| port.active) else {
             let state = |active| if active { "active" } else { "down" };
-            let ports = env.ports.iter().map(|p| format!("{} port {} ({})", p.device, p.number, state(p.active)));
+            let ports = env
+                .ports
+                .iter()
+                .map(|p| format!("{} port {} ({})", p.device, p.number, state(p.active)));
             let known = ports.reduce(|a, b| format!("{a}, {b}")).unwrap_or("none yet".into());
-            let wanted = if device.is_empty() { String::new() } else { format!(" on device {device:?}") };
+            let wanted =
+                if device.is_empty() { String::new() } else { format!(" on device {device:?}") };
             let text = format!("the daemon has no active port{wanted}; its ports: {known}");
             return Err(Error::new(ErrorCode::NoDevice, text));
         };
@@ -51,7 +63,8 @@ impl<W: World> Client<W> {
         path.traffic_class = settings.traffic_class.unwrap_or(path.traffic_class);
         path.service_level = settings.service_level.unwrap_or(path.service_level);
         path.mtu_forced |= settings.mtu.is_some();
-        path.mtu = settings.mtu.or((path.mtu > 0).then_some(path.mtu)).unwrap_or(port.mtu).min(port.mtu);
+        path.mtu =
+            settings.mtu.or((path.mtu > 0).then_some(path.mtu)).unwrap_or(port.mtu).min(port.mtu);
         self.opened = Some((port.id, path));
         self.holdings.plain = plain;
         self.query(env)
@@ -59,7 +72,8 @@ impl<W: World> Client<W> {
 
     pub(super) fn query(&self, env: &Env<W>) -> Result<Reply, Error> {
         let (port, path) = self.opened()?;
-        let port = env.port(port).cloned().ok_or(Error::new(ErrorCode::NoDevice, "the port is gone"))?;
+        let port =
+            env.port(port).cloned().ok_or(Error::new(ErrorCode::NoDevice, "the port is gone"))?;
         let settings = &env.settings;
         Ok(Reply::Opened(Box::new(Opened {
             listen: settings.listen,
@@ -100,7 +114,10 @@ impl<W: World> Client<W> {
     pub(super) fn destroy_domain(&mut self, env: &mut Env<W>, handle: u32) -> Result<(), Error> {
         let Domain { fabric, users, .. } = *self.domain(handle)?;
         if users > 0 {
-            return Err(Error::new(ErrorCode::Busy, format!("the domain still has {users} regions and queues")));
+            return Err(Error::new(
+                ErrorCode::Busy,
+                format!("the domain still has {users} regions and queues"),
+            ));
         }
         self.domains.remove(handle);
         self.holdings.staging.forget(env, self.holdings.link.staging(), fabric);
@@ -121,7 +138,9 @@ impl<W: World> Client<W> {
         let regions = &self.holdings.regions;
         check_room(&regions.table, env.settings.limits.regions_per_client, "regions")?;
         if len == 0 || addr.checked_add(len).is_none() {
-            return invalid(format!("a region of {len} bytes at {addr:#x} is empty or wraps around"));
+            return invalid(format!(
+                "a region of {len} bytes at {addr:#x} is empty or wraps around"
+            ));
         }
         let key = match key {
             KeyChoice::Client(key) if key == 0 || regions.has_key(domain, key) => {
@@ -136,8 +155,12 @@ impl<W: World> Client<W> {
             },
         };
         match backing {
-            Backing::Window(start) if start.checked_add(len).is_none() => invalid("the window wraps around"),
-            Backing::Window(_) if kind == Kind::Host && !(access - Access::LOCAL_WRITE).is_empty() => {
+            Backing::Window(start) if start.checked_add(len).is_none() => {
+                invalid("the window wraps around")
+            }
+            Backing::Window(_)
+                if kind == Kind::Host && !(access - Access::LOCAL_WRITE).is_empty() =>
+            {
                 let text = "in a direct domain, peers reach only shared memory: allocate or adopt \
                             it as shared, or use a staged domain";
                 Err(Error::new(ErrorCode::Unsupported, text))
@@ -147,23 +170,32 @@ impl<W: World> Client<W> {
                 Ok(self.add_region(Region::new(domain, (addr, len), access, key, store)))
             }
             Backing::Shared { memory, offset } => {
-                if offset > memory.size() || len > memory.size() - offset || offset % PAGE != addr % PAGE {
-                    return invalid("the region does not lie in its shared memory as its address says");
+                if offset > memory.size()
+                    || len > memory.size() - offset
+                    || offset % PAGE != addr % PAGE
+                {
+                    return invalid(
+                        "the region does not lie in its shared memory as its address says",
+                    );
                 }
                 env.quotas.pin(self.holdings.identity.uid, regions.shared_bytes, len)?;
                 // In a staged domain the fabric's key serves only the peer's proxy-in, which reads
                 // what we send. Peers' own requests go through our key.
                 let exposed = match kind {
-                    Kind::Host if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) => {
+                    Kind::Host
+                        if access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC) =>
+                    {
                         access | Access::LOCAL_WRITE
                     }
                     Kind::Host => access,
                     _ => Access::LOCAL_WRITE | Access::REMOTE_READ,
                 };
-                let what = Registration { domain: fabric, memory, offset, len, addr, access: exposed };
+                let what =
+                    Registration { domain: fabric, memory, offset, len, addr, access: exposed };
                 env.fabric.begin_register(self.holdings.slot as u64, what.clone());
                 let key = (kind != Kind::Host).then_some(key);
-                self.pending = Some(Pending::Register(Box::new(NewRegion { domain, access, key, what })));
+                self.pending =
+                    Some(Pending::Register(Box::new(NewRegion { domain, access, key, what })));
                 Ok(Reply::Done)
             }
         }
@@ -183,7 +215,9 @@ impl<W: World> Client<W> {
 
     /// The fabric has finished a registration.
     pub fn registered(&mut self, env: &mut Env<W>, result: Result<Registered, Error>) {
-        let Some(Pending::Register(new)) = self.pending.take_if(|p| matches!(p, Pending::Register(_))) else {
+        let Some(Pending::Register(new)) =
+            self.pending.take_if(|p| matches!(p, Pending::Register(_)))
+        else {
             return;
         };
         let NewRegion { domain, access, key, what } = *new;
@@ -191,12 +225,15 @@ impl<W: World> Client<W> {
         let reply = match result {
             Ok(fabric) if self.life != Life::Closed => {
                 self.holdings.regions.shared_bytes += len;
-                let (key, store) = (key.unwrap_or(fabric.key), Store::Shared { memory, offset, fabric, exposed });
+                let (key, store) =
+                    (key.unwrap_or(fabric.key), Store::Shared { memory, offset, fabric, exposed });
                 Ok(self.add_region(Region::new(domain, (addr, len), access, key, store)))
             }
             _ => {
                 env.quotas.unpin(self.holdings.identity.uid, len);
-                result.map(|fabric| env.fabric.begin_deregister(NOBODY, fabric.id)).map(|()| Reply::Done)
+                result
+                    .map(|fabric| env.fabric.begin_deregister(NOBODY, fabric.id))
+                    .map(|()| Reply::Done)
             }
         };
         self.finish_request(reply);
@@ -204,7 +241,8 @@ impl<W: World> Client<W> {
 
     pub(super) fn deregister(&mut self, handle: u32) -> Result<(), Error> {
         let regions = &mut self.holdings.regions;
-        let &Region { domain, key, posted, .. } = regions.table.get(handle).ok_or_else(|| unknown("region", handle))?;
+        let &Region { domain, key, posted, .. } =
+            regions.table.get(handle).ok_or_else(|| unknown("region", handle))?;
         if posted > 0 {
             let text = "posted requests still name the region: wait for them, or disconnect first";
             return Err(Error::new(ErrorCode::Busy, text));
@@ -250,7 +288,9 @@ impl<W: World> Client<W> {
                 }
                 if let Some(qp) = self.qps.table.remove(handle) {
                     self.leave_domain(qp.home.domain);
-                    if let Some(srq) = qp.receives.srq.and_then(|srq| self.holdings.srqs.get_mut(srq)) {
+                    if let Some(srq) =
+                        qp.receives.srq.and_then(|srq| self.holdings.srqs.get_mut(srq))
+                    {
                         srq.users -= 1;
                         srq.waiting.retain(|waiting| *waiting != handle);
                     }
@@ -269,21 +309,47 @@ impl<W: World> Client<W> {
         Ok(depth.max(1))
     }
 
-    pub(super) fn create_srq(&mut self, env: &mut Env<W>, domain: u32, depth: u32) -> Result<u32, Error> {
-        check_room(&self.holdings.srqs, env.settings.limits.qps_per_client, "shared receive queues")?;
+    pub(super) fn create_srq(
+        &mut self,
+        env: &mut Env<W>,
+        domain: u32,
+        depth: u32,
+    ) -> Result<u32, Error> {
+        check_room(
+            &self.holdings.srqs,
+            env.settings.limits.qps_per_client,
+            "shared receive queues",
+        )?;
         let depth = Self::check_depth(depth, self.max_receive_depth(env), "shared receive")?;
         let home = self.domain(domain)?;
-        let fabric = (home.kind == Kind::Host).then(|| env.fabric.create_srq(home.fabric, depth)).transpose()?;
+        let fabric = (home.kind == Kind::Host)
+            .then(|| env.fabric.create_srq(home.fabric, depth))
+            .transpose()?;
         home.users += 1;
         let (buffers, order, waiting) = Default::default();
-        Ok(self.holdings.srqs.insert(|_| Srq { domain, depth, users: 0, fabric, buffers, order, waiting }))
+        Ok(self.holdings.srqs.insert(|_| Srq {
+            domain,
+            depth,
+            users: 0,
+            fabric,
+            buffers,
+            order,
+            waiting,
+        }))
     }
 
     pub(super) fn destroy_srq(&mut self, env: &mut Env<W>, handle: u32) -> Result<(), Error> {
         if self.holdings.srqs.get(handle).is_some_and(|srq| srq.users > 0) {
-            return Err(Error::new(ErrorCode::Busy, "queue pairs still use the shared receive queue"));
+            return Err(Error::new(
+                ErrorCode::Busy,
+                "queue pairs still use the shared receive queue",
+            ));
         }
-        let mut srq = self.holdings.srqs.remove(handle).ok_or_else(|| unknown("shared receive queue", handle))?;
+        let mut srq = self
+            .holdings
+            .srqs
+            .remove(handle)
+            .ok_or_else(|| unknown("shared receive queue", handle))?;
         srq.fabric.into_iter().for_each(|id| env.fabric.destroy_srq(id));
         self.leave_domain(srq.domain);
         for buffer in srq.buffers.drain() {
@@ -302,8 +368,10 @@ impl<W: World> Client<W> {
     ) -> Result<u32, Error> {
         check_room(&self.qps.table, env.settings.limits.qps_per_client, "queue pairs")?;
         let send_depth = Self::check_depth(send_depth, MAX_DEPTH, "send")?;
-        let mut receive_depth = Self::check_depth(receive_depth, self.max_receive_depth(env), "receive")?;
-        let ((port, path), &mut Domain { fabric, kind, .. }) = (self.opened()?, self.domain(domain)?);
+        let mut receive_depth =
+            Self::check_depth(receive_depth, self.max_receive_depth(env), "receive")?;
+        let ((port, path), &mut Domain { fabric, kind, .. }) =
+            (self.opened()?, self.domain(domain)?);
         if self.holdings.plain {
             // The original gives its clients this much, whatever they ask for.
             receive_depth = receive_depth.max(env.settings.ring_slots);
@@ -315,7 +383,13 @@ impl<W: World> Client<W> {
         self.domain(domain)?.users += 1;
         let home = Home { domain, fabric, kind, port, path };
         Ok(self.qps.table.insert(|handle| {
-            Box::new(Qp::new(handle, home, card_qp, send_depth, Receives::new(handle, receive_depth, srq)))
+            Box::new(Qp::new(
+                handle,
+                home,
+                card_qp,
+                send_depth,
+                Receives::new(handle, receive_depth, srq),
+            ))
         }))
     }
 }

@@ -41,7 +41,14 @@ pub(super) struct Intake<'a, M> {
 }
 
 fn homeless(qp: u32, id: u64, opcode: Opcode) -> Box<Trouble> {
-    Box::new(Trouble::Homeless(Completion { id, value: 0, qp, len: 0, opcode, status: Status::FLUSHED }))
+    Box::new(Trouble::Homeless(Completion {
+        id,
+        value: 0,
+        qp,
+        len: 0,
+        opcode,
+        status: Status::FLUSHED,
+    }))
 }
 
 impl<M: crate::Memory> Intake<'_, M> {
@@ -55,14 +62,21 @@ impl<M: crate::Memory> Intake<'_, M> {
     #[cold]
     fn over_limit<W: World>(env: &Env<W>, qp: u32) -> Box<Trouble> {
         let limit = env.settings.limits.requests_per_client;
-        let detail = format!("the daemon's limit of {limit} pending requests per client is reached");
+        let detail =
+            format!("the daemon's limit of {limit} pending requests per client is reached");
         Box::new(Trouble::Fatal(qp, Fault::new("taking the request", Status::GENERAL, detail)))
     }
 
     #[inline]
-    pub fn post<W: World<Memory = M>>(&mut self, env: &Env<W>, post: &Post, paces: &mut [Pace; 2]) -> Result<(), Box<Trouble>> {
+    pub fn post<W: World<Memory = M>>(
+        &mut self,
+        env: &Env<W>,
+        post: &Post,
+        paces: &mut [Pace; 2],
+    ) -> Result<(), Box<Trouble>> {
         let admitted = self.admit(env);
-        let qp = self.qps.touch(post.qp).ok_or_else(|| homeless(post.qp, post.id, post.op.opcode()))?;
+        let qp =
+            self.qps.touch(post.qp).ok_or_else(|| homeless(post.qp, post.id, post.op.opcode()))?;
         let (settings, late) = (&env.settings, qp.is_closing());
         let len = qp.out.push(self.regions, qp.home.domain, settings.max_message, post, late);
         paces[0].spend(env.now, len.into(), settings.limits.bytes_per_second);
@@ -74,18 +88,27 @@ impl<M: crate::Memory> Intake<'_, M> {
     }
 
     #[inline]
-    pub fn receive<W: World<Memory = M>>(&mut self, env: &mut Env<W>, receive: &Receive) -> Result<(), Box<Trouble>> {
+    pub fn receive<W: World<Memory = M>>(
+        &mut self,
+        env: &mut Env<W>,
+        receive: &Receive,
+    ) -> Result<(), Box<Trouble>> {
         let admitted = self.admit(env);
         let handle = match receive.queue {
             ReceiveQueue::Qp(handle) => handle,
-            ReceiveQueue::Shared(handle) => return self.shared_receive(env, handle, receive, admitted),
+            ReceiveQueue::Shared(handle) => {
+                return self.shared_receive(env, handle, receive, admitted);
+            }
         };
-        let qp = self.qps.touch(handle).ok_or_else(|| homeless(handle, receive.id, Opcode::Receive))?;
+        let qp =
+            self.qps.touch(handle).ok_or_else(|| homeless(handle, receive.id, Opcode::Receive))?;
         let direct = qp.home.kind == Kind::Host;
-        let mut buffer = Buffer::new(self.regions, qp.home.domain, direct, receive.id, receive.segments);
+        let mut buffer =
+            Buffer::new(self.regions, qp.home.domain, direct, receive.id, receive.segments);
         let mut why = "its memory is not in a region that this domain can receive into";
         if qp.receives.srq.is_some() || qp.home.kind == Kind::SameSocket {
-            (buffer.status, why) = (Status::LOCAL_OPERATION, "the queue pair has no receive queue of its own");
+            (buffer.status, why) =
+                (Status::LOCAL_OPERATION, "the queue pair has no receive queue of its own");
         } else if qp.receives.len() >= qp.receives.depth as usize && !qp.is_closing() {
             (buffer.status, why) = (Status::LOCAL_OPERATION, "the receive queue is full");
         }
@@ -97,13 +120,28 @@ impl<M: crate::Memory> Intake<'_, M> {
         match status {
             Status::SUCCESS if admitted => Ok(()),
             Status::SUCCESS => Err(Self::over_limit(env, handle)),
-            _ => Err(Box::new(Trouble::Fatal(handle, Fault::new("checking a receive", status, why)))),
+            _ => {
+                Err(Box::new(Trouble::Fatal(handle, Fault::new("checking a receive", status, why))))
+            }
         }
     }
 
-    fn shared_receive<W: World>(&mut self, env: &mut Env<W>, handle: u32, receive: &Receive, admitted: bool) -> Result<(), Box<Trouble>> {
-        let srq = self.srqs.get_mut(handle).ok_or_else(|| homeless(0, receive.id, Opcode::Receive))?;
-        let mut buffer = Buffer::new(self.regions, srq.domain, srq.fabric.is_some(), receive.id, receive.segments);
+    fn shared_receive<W: World>(
+        &mut self,
+        env: &mut Env<W>,
+        handle: u32,
+        receive: &Receive,
+        admitted: bool,
+    ) -> Result<(), Box<Trouble>> {
+        let srq =
+            self.srqs.get_mut(handle).ok_or_else(|| homeless(0, receive.id, Opcode::Receive))?;
+        let mut buffer = Buffer::new(
+            self.regions,
+            srq.domain,
+            srq.fabric.is_some(),
+            receive.id,
+            receive.segments,
+        );
         if srq.buffers.len() >= srq.depth as usize {
             buffer.status = Status::LOCAL_OPERATION;
         }

@@ -91,13 +91,17 @@ impl Engine {
                 Entry { wr, slot, cut: 0, started: false }
             });
             let made = match self.refusing {
-                true => Ok(Piece { receives: false, ..entry.piece(Action::Nothing, Status::FLUSHED) }),
+                true => {
+                    Ok(Piece { receives: false, ..entry.piece(Action::Nothing, Status::FLUSHED) })
+                }
                 false => self.next_piece(cx, at, entry),
             };
             let piece = match made {
                 Ok(piece) => piece,
                 Err(Halt::Wait(stall)) => {
-                    stall.into_iter().for_each(|why| at.traffic.stall(&mut cx.client.counters, why));
+                    stall
+                        .into_iter()
+                        .for_each(|why| at.traffic.stall(&mut cx.client.counters, why));
                     break;
                 }
                 Err(Halt::Fail(status, why)) => self.refuse_entry(cx, entry, status, &why),
@@ -115,7 +119,13 @@ impl Engine {
     }
 
     #[cold]
-    fn refuse_entry<W: World>(&mut self, cx: &mut Cx<W>, entry: &Entry, status: Status, why: &str) -> Piece {
+    fn refuse_entry<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        entry: &Entry,
+        status: Status,
+        why: &str,
+    ) -> Piece {
         let (wr, (source, _)) = (&entry.wr, entry.source());
         let detail = format!(
             "{why}; WR slot {}, opcode {}, {} bytes, source {:#x}, destination {:#x} with key {:#x}",
@@ -135,7 +145,12 @@ impl Engine {
 
     /// Checks an entry against the request that it continues, and claims its receive.
     #[inline]
-    fn start<W: World>(&mut self, cx: &mut Cx<W>, at: &mut Surroundings<W>, entry: &mut Entry) -> Result<(), Halt> {
+    fn start<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        at: &mut Surroundings<W>,
+        entry: &mut Entry,
+    ) -> Result<(), Halt> {
         let invalid = Status::REMOTE_INVALID_REQUEST;
         let code = entry.wr.opcode.get();
         let extension = matches!(code, opcode::READ | opcode::COMPARE_SWAP | opcode::FETCH_ADD);
@@ -164,7 +179,8 @@ impl Engine {
             return Err(Halt::Wait(Some(Stall::Receive)));
         }
         entry.started = true;
-        self.message = (!entry.wr.flags().contains(Flags::LAST)).then_some(Message { send, len: total });
+        self.message =
+            (!entry.wr.flags().contains(Flags::LAST)).then_some(Message { send, len: total });
         let extent = self.extent(entry).max(total.into());
         if let Some(buffer) = at.receives.taken.back_mut().filter(|_| entry.uses_receive()) {
             if !send {
@@ -185,7 +201,13 @@ impl Engine {
     }
 
     #[inline]
-    fn target<W: World>(&self, cx: &mut Cx<W>, entry: &Entry, len: u32, need: Access) -> Result<Span, Halt> {
+    fn target<W: World>(
+        &self,
+        cx: &mut Cx<W>,
+        entry: &Entry,
+        len: u32,
+        need: Access,
+    ) -> Result<Span, Halt> {
         let addr = entry.wr.remote_addr.get().saturating_add(entry.cut.into());
         let remote = Remote { addr, key: entry.wr.remote_key.get() };
         match cx.client.regions.find(self.domain, remote, self.extent(entry), len, need) {
@@ -195,7 +217,12 @@ impl Engine {
     }
 
     #[inline]
-    fn next_piece<W: World>(&mut self, cx: &mut Cx<W>, at: &mut Surroundings<W>, entry: &mut Entry) -> Result<Piece, Halt> {
+    fn next_piece<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        at: &mut Surroundings<W>,
+        entry: &mut Entry,
+    ) -> Result<Piece, Halt> {
         if !entry.started {
             self.start(cx, at, entry)?;
         }
@@ -208,7 +235,9 @@ impl Engine {
                 self.atomic(cx, entry, Atomic::CompareSwap { expected: first, new: second })?
             }
             _ if most == 0 => Action::Nothing,
-            opcode::READ => Action::Push(self.target(cx, entry, most, Access::REMOTE_READ)?, source),
+            opcode::READ => {
+                Action::Push(self.target(cx, entry, most, Access::REMOTE_READ)?, source)
+            }
             opcode::SEND => {
                 let buffer = at.receives.taken.back();
                 match buffer.and_then(|buffer| parts(&buffer.spans, buffer.len, most).next()) {
@@ -237,7 +266,12 @@ impl Engine {
         Ok(piece)
     }
 
-    fn atomic<W: World>(&self, cx: &mut Cx<W>, entry: &Entry, atomic: Atomic) -> Result<Action, Halt> {
+    fn atomic<W: World>(
+        &self,
+        cx: &mut Cx<W>,
+        entry: &Entry,
+        atomic: Atomic,
+    ) -> Result<Action, Halt> {
         if !entry.wr.remote_addr.get().is_multiple_of(8) {
             return fail(Status::REMOTE_INVALID_REQUEST, "the address is not a multiple of 8");
         }
@@ -245,7 +279,12 @@ impl Engine {
     }
 
     #[inline]
-    fn stage<W: World>(&mut self, cx: &mut Cx<W>, span: Span, piece: &mut Piece) -> Result<(), Halt> {
+    fn stage<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        span: Span,
+        piece: &mut Piece,
+    ) -> Result<(), Halt> {
         let lease = Staging::take(cx, &mut self.share, Use::Inbound, span.len);
         piece.lease = lease.or_else(|error| fail(Status::REMOTE_OPERATION, error.message))?;
         piece.lease.map(drop).ok_or(Halt::Wait(Some(Stall::Staging)))

@@ -43,7 +43,8 @@ impl ProxyIn {
         let retired = self.engine.as_ref().map_or(0, |engine| engine.retired_entries);
         let expected = self.arrived.wrapping_add(1) as u16 & end;
         if slot != expected || self.arrived.wrapping_sub(retired) >= end.into() {
-            let detail = format!("the peer wrote WR slot {slot} out of turn; the next is {expected}");
+            let detail =
+                format!("the peer wrote WR slot {slot} out of turn; the next is {expected}");
             return Err(Fault::new("proxy-in", Status::BAD_RESPONSE, detail));
         }
         self.arrived = self.arrived.wrapping_add(1);
@@ -58,7 +59,8 @@ impl ProxyIn {
     /// Does all that can be done now. A fault is returned once, after the peer has been told.
     #[inline]
     pub fn run<W: World>(&mut self, cx: &mut Cx<W>, at: &mut Surroundings<W>) -> Result<(), Fault> {
-        let Some(engine) = self.engine.as_mut().filter(|e| e.retired_entries != self.arrived) else {
+        let Some(engine) = self.engine.as_mut().filter(|e| e.retired_entries != self.arrived)
+        else {
             return Ok(());
         };
         loop {
@@ -164,7 +166,13 @@ pub struct Engine {
 }
 
 impl Engine {
-    pub fn open(qp: u32, domain: u32, share: Share, wc_ring: PeerRing, extended: bool) -> Box<Self> {
+    pub fn open(
+        qp: u32,
+        domain: u32,
+        share: Share,
+        wc_ring: PeerRing,
+        extended: bool,
+    ) -> Box<Self> {
         Box::new(Self {
             qp,
             domain,
@@ -235,8 +243,19 @@ impl Engine {
     }
 
     #[inline]
-    fn post<W: World>(&mut self, cx: &mut Cx<W>, wire: &mut Wire, op: Op, payload: Payload, lazy: bool) -> u64 {
-        wire.post(&mut *cx.env.fabric, Poster::ProxyIn, &Work { op, payload, solicited: false, lazy });
+    fn post<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        wire: &mut Wire,
+        op: Op,
+        payload: Payload,
+        lazy: bool,
+    ) -> u64 {
+        wire.post(
+            &mut *cx.env.fabric,
+            Poster::ProxyIn,
+            &Work { op, payload, solicited: false, lazy },
+        );
         self.posted += 1;
         self.posted
     }
@@ -245,7 +264,8 @@ impl Engine {
     #[inline]
     fn note_wc_tail(&mut self, tail: u32) {
         let distance = |to: u16| to.wrapping_sub(self.wc_tail) & self.wc_ring.info().end;
-        if tail <= self.wc_ring.info().end.into() && distance(tail as u16) <= distance(self.wc_head) {
+        if tail <= self.wc_ring.info().end.into() && distance(tail as u16) <= distance(self.wc_head)
+        {
             self.wc_tail = tail as u16;
         }
     }
@@ -269,7 +289,8 @@ impl Engine {
                 break;
             }
             let status = self.failed.unwrap_or(piece.status);
-            let first_failure = !status.is_ok() && (status != Status::FLUSHED || self.failed.is_none());
+            let first_failure =
+                !status.is_ok() && (status != Status::FLUSHED || self.failed.is_none());
             let wanted = Flags::from_bits_truncate(piece.answer.flags.get()).wants_answer();
             let due = piece.ends_entry && (wanted || first_failure);
             let ring_full = self.wc_head.wrapping_add(1) & self.wc_ring.info().end == self.wc_tail;
@@ -294,7 +315,8 @@ impl Engine {
                 }
             } else {
                 if first_failure && status != Status::FLUSHED && piece.receives {
-                    let buffer = at.receives.taken.front_mut().filter(|buffer| buffer.status.is_ok());
+                    let buffer =
+                        at.receives.taken.front_mut().filter(|buffer| buffer.status.is_ok());
                     buffer.into_iter().for_each(|buffer| buffer.status = Status::LOCAL_PROTECTION);
                 }
                 self.failed = Some(if ends_entry { Status::FLUSHED } else { status });

@@ -19,7 +19,8 @@ impl Engine {
         let in_order = cx.client.link.copies_in_order();
         while let Some(piece) = self.pieces.get(self.placed).filter(|p| p.after <= self.done) {
             let middle = matches!(piece.action, Action::Place(_)) && !piece.first && !piece.last;
-            let follows_its_own = || self.placed.checked_sub(1).is_none_or(|at| !self.pieces[at].last);
+            let follows_its_own =
+                || self.placed.checked_sub(1).is_none_or(|at| !self.pieces[at].last);
             let may_overlap = piece.lease.is_some() && (in_order || (middle && follows_its_own()));
             if self.copies > 0 && !may_overlap {
                 return;

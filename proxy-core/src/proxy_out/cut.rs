@@ -56,7 +56,10 @@ fn plan<W: World>(cx: &Cx<W>, route: &Route, request: &Request, offset: u32) -> 
     };
     if shared && route.inlines(rest) {
         (rest, None)
-    } else if route.ring.is_some() && exposed(span, Access::REMOTE_READ) && (!whole || request.spans.len() == 1) {
+    } else if route.ring.is_some()
+        && exposed(span, Access::REMOTE_READ)
+        && (!whole || request.spans.len() == 1)
+    {
         (if whole { rest } else { span.len }, None)
     } else {
         (if whole { rest } else { segment }, Some(Use::Source))
@@ -76,7 +79,8 @@ impl ProxyOut {
                     (status, _) => Some((status, "")),
                 };
                 if let Some((status, why)) = fault {
-                    return self.fail(self.cutting, Fault::new("checking the request", status, why));
+                    return self
+                        .fail(self.cutting, Fault::new("checking the request", status, why));
                 }
                 if request.fence && self.reads > 0 {
                     return;
@@ -94,7 +98,8 @@ impl ProxyOut {
                     Ok(Some(lease)) => *piece.lease.insert(lease),
                     Ok(None) => return traffic.stall(&mut cx.client.counters, Stall::Staging),
                     Err(error) => {
-                        let fault = Fault::new("staging the request", Status::GENERAL, error.message);
+                        let fault =
+                            Fault::new("staging the request", Status::GENERAL, error.message);
                         return self.fail(self.cutting, fault);
                     }
                 };

@@ -154,7 +154,14 @@ impl ProxyOut {
 
     /// Checks and queues a request, and returns its length. A `late` one will only be flushed.
     #[inline]
-    pub fn push<M>(&mut self, regions: &mut Regions<M>, domain: u32, max_message: u32, post: &Post, late: bool) -> u32 {
+    pub fn push<M>(
+        &mut self,
+        regions: &mut Regions<M>,
+        domain: u32,
+        max_message: u32,
+        post: &Post,
+        late: bool,
+    ) -> u32 {
         let &Post { id, op, signaled, fence, solicited, .. } = post;
         let mut request = Request {
             id,
@@ -203,12 +210,17 @@ impl ProxyOut {
     }
 
     fn copy_token(&self, index: usize) -> CopyToken {
-        CopyToken { qp: self.qp, inbound: false, piece: self.first_piece.wrapping_add(index as u32) }
+        CopyToken {
+            qp: self.qp,
+            inbound: false,
+            piece: self.first_piece.wrapping_add(index as u32),
+        }
     }
 
     /// Marks a request as the one that failed, unless an earlier one has.
     fn fail(&mut self, index: usize, fault: Fault) {
-        let earlier = |(number, _): &(u32, _)| number.wrapping_sub(self.first_request) as usize <= index;
+        let earlier =
+            |(number, _): &(u32, _)| number.wrapping_sub(self.first_request) as usize <= index;
         if self.fault.as_ref().is_some_and(earlier) {
             return;
         }
@@ -249,7 +261,11 @@ impl ProxyOut {
         }
         let answered = self.first_piece.wrapping_add(self.delivered as u32);
         let count = (entry.slot.get().wrapping_sub(answered) & end) as usize;
-        if !in_order || entry.slot.get() > end || count == 0 || self.delivered + count > self.transmitted {
+        if !in_order
+            || entry.slot.get() > end
+            || count == 0
+            || self.delivered + count > self.transmitted
+        {
             let detail = format!("WC slot {slot} answers WR slot {}, out of turn", entry.slot);
             return Err(Fault::new(stage, Status::BAD_RESPONSE, detail));
         }
@@ -260,14 +276,19 @@ impl ProxyOut {
             let status = u8::try_from(entry.status.get()).map_or(Status::GENERAL, Status);
             let detail = if status == Status::FLUSHED { "the peer is disconnecting" } else { "" };
             let vendor_error = entry.vendor_error.get();
-            self.fail_undelivered(&Fault { vendor_error, ..Fault::new(PEER_STAGE, status, detail) });
+            self.fail_undelivered(&Fault {
+                vendor_error,
+                ..Fault::new(PEER_STAGE, status, detail)
+            });
         }
         Ok(())
     }
 
     pub fn copied(&mut self, token: CopyToken, result: Result<(), i32>) {
         let index = token.index(self.first_piece);
-        let Some(piece) = self.pieces.get_mut(index).filter(|piece| piece.copies > 0) else { return };
+        let Some(piece) = self.pieces.get_mut(index).filter(|piece| piece.copies > 0) else {
+            return;
+        };
         piece.copies -= 1;
         self.copies -= 1;
         self.landing_copies -= u32::from(index < self.landed);
@@ -280,7 +301,13 @@ impl ProxyOut {
 
     /// Does all that can be done now.
     #[inline]
-    pub fn run<W: World>(&mut self, cx: &mut Cx<W>, route: &Route, wire: &mut Wire, traffic: &mut Traffic) -> Result<(), Fault> {
+    pub fn run<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        route: &Route,
+        wire: &mut Wire,
+        traffic: &mut Traffic,
+    ) -> Result<(), Fault> {
         if self.requests.is_empty() {
             return Ok(());
         }
@@ -365,8 +392,11 @@ impl ProxyOut {
         let Some(request) = self.requests.front() else {
             return format!("{counts}; peer's WR ring {ring}");
         };
-        let local: Vec<_> =
-            request.spans.iter().map(|s| format!("region {:#x} at {:#x}", s.region, s.at)).collect();
+        let local: Vec<_> = request
+            .spans
+            .iter()
+            .map(|s| format!("region {:#x} at {:#x}", s.region, s.at))
+            .collect();
         let local = if local.is_empty() { "inline".into() } else { local.join(" and ") };
         let remote = match request.op {
             Op::Send => "the peer's receive".into(),
@@ -376,7 +406,9 @@ impl ProxyOut {
         };
         let (source, destination) = if request.reads() { (remote, local) } else { (local, remote) };
         let (opcode, len) = (request.op.opcode(), request.len);
-        format!("{counts}; peer's WR ring {ring}; {opcode:?} of {len} bytes, source {source}, destination {destination}")
+        format!(
+            "{counts}; peer's WR ring {ring}; {opcode:?} of {len} bytes, source {source}, destination {destination}"
+        )
     }
 
     /// Stops waiting for staging.

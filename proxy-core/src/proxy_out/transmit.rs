@@ -26,12 +26,20 @@ fn piece_op(op: Op, piece: &Piece) -> Op {
 
 impl ProxyOut {
     #[inline]
-    pub(super) fn transmit<W: World>(&mut self, cx: &mut Cx<W>, route: &Route, wire: &mut Wire, traffic: &mut Traffic) {
+    pub(super) fn transmit<W: World>(
+        &mut self,
+        cx: &mut Cx<W>,
+        route: &Route,
+        wire: &mut Wire,
+        traffic: &mut Traffic,
+    ) {
         let mut long = [0; MAX_INLINE];
-        while let Some(&piece) = self.pieces.get(self.transmitted).filter(|piece| piece.copies == 0) {
+        while let Some(&piece) = self.pieces.get(self.transmitted).filter(|piece| piece.copies == 0)
+        {
             let index = self.request_index(&piece);
             let request = &self.requests[index];
-            let after_failure = |(number, _): &(u32, _)| piece.request.wrapping_sub(*number) as i32 >= 0;
+            let after_failure =
+                |(number, _): &(u32, _)| piece.request.wrapping_sub(*number) as i32 >= 0;
             if self.fault.as_ref().is_some_and(after_failure) {
                 return;
             }
@@ -48,7 +56,8 @@ impl ProxyOut {
                 false => &[][..],
                 true if len <= SMALL => &request.small[..len],
                 true => {
-                    std::io::Read::read_exact(&mut self.inline, &mut long[..len]).expect("queued with it");
+                    std::io::Read::read_exact(&mut self.inline, &mut long[..len])
+                        .expect("queued with it");
                     &long[..len]
                 }
             };
@@ -73,7 +82,15 @@ impl ProxyOut {
         }
     }
 
-    fn post_entry<W: World>(&self, cx: &mut Cx<W>, route: &Route, ring: PeerRing, wire: &mut Wire, piece: &Piece, inline: &[u8]) {
+    fn post_entry<W: World>(
+        &self,
+        cx: &mut Cx<W>,
+        route: &Route,
+        ring: PeerRing,
+        wire: &mut Wire,
+        piece: &Piece,
+        inline: &[u8],
+    ) {
         let request = &self.requests[self.request_index(piece)];
         let number = self.first_piece.wrapping_add(self.transmitted as u32);
         let mut entry = describe(request, piece, route.extended);
@@ -91,7 +108,8 @@ impl ProxyOut {
                 None => {
                     let mut at = 0;
                     for span in parts(&request.spans, piece.offset, piece.len) {
-                        let (memory, offset) = client.regions.memory(span).expect("planned as shared");
+                        let (memory, offset) =
+                            client.regions.memory(span).expect("planned as shared");
                         memory.read(offset, &mut into[at..][..span.len as usize]);
                         at += span.len as usize;
                     }
@@ -130,7 +148,13 @@ impl ProxyOut {
 }
 
 #[inline]
-fn post_direct<W: World>(cx: &mut Cx<W>, wire: &mut Wire, request: &Request, piece: &Piece, inline: &[u8]) {
+fn post_direct<W: World>(
+    cx: &mut Cx<W>,
+    wire: &mut Wire,
+    request: &Request,
+    piece: &Piece,
+    inline: &[u8],
+) {
     let mut sges = Sges::new();
     match piece.lease {
         Some(lease) => sges.push(cx.client.staging.sge(lease, piece.len)),

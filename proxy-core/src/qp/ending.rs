@@ -44,7 +44,9 @@ impl<M: Memory> Qp<M> {
     /// Logs a fault, and keeps it as the cause of the end.
     pub(super) fn report<W: World>(&mut self, cx: &mut Cx<W>, fault: &Fault) {
         let client = &cx.client.identity;
-        let Some(connection) = self.connection.as_deref_mut().filter(|c| c.error.is_none()) else { return };
+        let Some(connection) = self.connection.as_deref_mut().filter(|c| c.error.is_none()) else {
+            return;
+        };
         let route = connection.paths.map(|paths| paths.route);
         let outbound = route.map(|route| self.out.describe(&route)).unwrap_or_default();
         let inbound = connection.inbound.engine.as_ref().map(|engine| engine.describe());
@@ -73,16 +75,27 @@ impl<M: Memory> Qp<M> {
     }
 
     /// Fails a handshake from our side.
-    pub(super) fn abandon<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, phase: Phase, cause: String) {
+    pub(super) fn abandon<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        phase: Phase,
+        cause: String,
+    ) {
         let Some(connection) = &self.connection else { return };
-        let (outcome, peer, private) = (Outcome::Broken, connection.name.clone(), PrivateData::new());
+        let (outcome, peer, private) =
+            (Outcome::Broken, connection.name.clone(), PrivateData::new());
         let error = ConnectError { outcome, phase, peer, cause, private };
         limited!(cx.env, failure, warn, "{error}");
         self.stop(cx, Some(Box::new((error, None))));
     }
 
-    pub(super) fn stop<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, handshake: Option<Handshake>) {
-        let running = |connection: &&mut Connection<M>| !matches!(connection.stage, Stage::Stopping(_));
+    pub(super) fn stop<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        handshake: Option<Handshake>,
+    ) {
+        let running =
+            |connection: &&mut Connection<M>| !matches!(connection.stage, Stage::Stopping(_));
         let Some(connection) = self.connection.as_deref_mut().filter(running) else { return };
         connection.stage = Stage::Stopping(handshake);
         cx.env.release(connection.owner);
@@ -97,11 +110,13 @@ impl<M: Memory> Qp<M> {
 
     /// Takes a connection that is not simply up one step further towards its end.
     pub(super) fn wind_down<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>) {
-        let Some(connection) = self.connection.as_deref_mut() else { return };
+        let Some(connection) = self.connection.as_deref() else { return };
         let now = cx.env.now;
         let wake = match (&connection.stage, connection.lost.clone()) {
             (Stage::Stopping(_), _) => None,
-            (Stage::Leaving(_) | Stage::Draining { asked: true, .. }, Some(_)) if self.is_placed() => {
+            (Stage::Leaving(_) | Stage::Draining { asked: true, .. }, Some(_))
+                if self.is_placed() =>
+            {
                 self.stop(cx, None);
                 None
             }
@@ -134,7 +149,9 @@ impl<M: Memory> Qp<M> {
                 self.out.fail_undelivered(&Fault { status: Status::RETRIES_EXCEEDED, ..fault });
                 self.stop(cx, None);
             }
-            Some(Connection { active: true, .. }) => self.abandon(cx, Phase::SendingRtu, fault.detail),
+            Some(Connection { active: true, .. }) => {
+                self.abandon(cx, Phase::SendingRtu, fault.detail)
+            }
             _ => self.abandon(cx, Phase::AwaitingRtu, fault.detail),
         }
     }
@@ -172,7 +189,11 @@ impl<M: Memory> Qp<M> {
         None
     }
 
-    fn keep_leaving<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, until: Instant) -> Option<Instant> {
+    fn keep_leaving<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        until: Instant,
+    ) -> Option<Instant> {
         let connection = self.connection.as_deref()?;
         if until <= cx.env.now {
             self.stop(cx, None);
@@ -206,7 +227,8 @@ impl<M: Memory> Qp<M> {
         self.ended = true;
         self.flush(cx);
         let qp = self.handle;
-        cx.client.counters.connections_broken += u64::from(connection.open && connection.error.is_some());
+        cx.client.counters.connections_broken +=
+            u64::from(connection.open && connection.error.is_some());
         tracing::debug!(target: "cm", "client {} is disconnected from {}", cx.client.identity.id, connection.name);
         cx.client.link.event(match connection.stage {
             Stage::Stopping(Some(handshake)) => {

@@ -102,7 +102,11 @@ enum Stage {
     Completing,
     Connected,
     /// Finishing accepted work before the DREQ, or before the DREP if the peer `asked`.
-    Draining { asked: bool, progress: u64, since: Instant },
+    Draining {
+        asked: bool,
+        progress: u64,
+        since: Instant,
+    },
     /// The DREQ is out. The queue pairs live on until this time, for the peer to drain.
     Leaving(Instant),
     /// Waiting until neither the fabric nor a copy uses the client's memory.
@@ -112,14 +116,14 @@ enum Stage {
 /// A failed handshake, and the reject that caused it.
 type Handshake = Box<(ConnectError, Option<Box<[u8; 256]>>)>;
 
-impl<M> Connection<M> {
-    fn wire(&mut self, role: Role) -> Option<&mut Wire> {
-        self.wires[role as usize].as_mut()
-    }
-}
-
 impl<M: crate::Memory> Qp<M> {
-    pub fn new(handle: u32, home: Home, card_qp: Option<QpAddr>, send_depth: u32, receives: Receives) -> Self {
+    pub fn new(
+        handle: u32,
+        home: Home,
+        card_qp: Option<QpAddr>,
+        send_depth: u32,
+        receives: Receives,
+    ) -> Self {
         Self {
             handle,
             home,
@@ -143,7 +147,10 @@ impl<M: crate::Memory> Qp<M> {
     pub fn is_closing(&self) -> bool {
         self.connection.as_ref().map_or(self.ended, |connection| {
             connection.leave_when_open
-                || matches!(connection.stage, Stage::Draining { .. } | Stage::Leaving(_) | Stage::Stopping(_))
+                || matches!(
+                    connection.stage,
+                    Stage::Draining { .. } | Stage::Leaving(_) | Stage::Stopping(_)
+                )
         })
     }
 
@@ -170,7 +177,8 @@ impl<M: crate::Memory> Qp<M> {
         let Some(connection) = self.connection.as_deref_mut() else { return };
         let Some(paths) = &connection.paths else { return };
         let mut refused = Ok(());
-        if let Some(wire) = paths.inbound.and_then(|role| connection.wires[role as usize].as_mut()) {
+        if let Some(wire) = paths.inbound.and_then(|role| connection.wires[role as usize].as_mut())
+        {
             if self.home.kind == Kind::Host {
                 self.receives.hand_over(&mut *cx.env.fabric, wire.id);
                 while connection.open && !self.receives.taken.is_empty() {
@@ -178,7 +186,9 @@ impl<M: crate::Memory> Qp<M> {
                 }
             } else if let Some(rings) = &connection.rings {
                 let (receives, traffic) = (&mut self.receives, &mut connection.traffic);
-                refused = connection.inbound.run(cx, &mut Surroundings { rings, wire, receives, traffic });
+                refused = connection
+                    .inbound
+                    .run(cx, &mut Surroundings { rings, wire, receives, traffic });
             }
         }
         let wire = connection.wires[paths.out as usize].as_mut();
@@ -217,7 +227,8 @@ impl<M: crate::Memory> Qp<M> {
             _ if connection.active => "connecting",
             _ => "accepting",
         };
-        let name = |rings: Option<bool>| rings.map_or("", |rings| if rings { "rings" } else { "direct" });
+        let name =
+            |rings: Option<bool>| rings.map_or("", |rings| if rings { "rings" } else { "direct" });
         let (traffic, unaided) = (&connection.traffic, self.unaided_bytes(env));
         Some(ConnectionStatus {
             client,

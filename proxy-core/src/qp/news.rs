@@ -40,7 +40,9 @@ impl<M: Memory> Qp<M> {
     /// Opens the gate. This is the only place that does.
     fn open<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, in_rtu: Option<RingInfo>) {
         let Some(connection) = self.connection.as_deref_mut() else { return };
-        let (Stage::Completing, Some(paths)) = (&connection.stage, connection.paths) else { return };
+        let (Stage::Completing, Some(paths)) = (&connection.stage, connection.paths) else {
+            return;
+        };
         if self.home.kind.uses_rings() {
             // Any other RTU holds an echo of our own ring.
             let from_rtu = !connection.active && paths.peer_kind == Kind::Host;
@@ -48,8 +50,10 @@ impl<M: Memory> Qp<M> {
                 Ok(ring) => ring,
                 Err(error) => return self.abandon(cx, Phase::AwaitingRtu, error.to_string()),
             };
-            let (share, extended) = (Share::new(self.handle, self.home.fabric), paths.route.extended);
-            connection.inbound.engine = Some(Engine::open(self.handle, self.home.domain, share, ring, extended));
+            let (share, extended) =
+                (Share::new(self.handle, self.home.fabric), paths.route.extended);
+            connection.inbound.engine =
+                Some(Engine::open(self.handle, self.home.domain, share, ring, extended));
         }
         connection.open = true;
         connection.stage = Stage::Connected;
@@ -69,12 +73,23 @@ impl<M: Memory> Qp<M> {
         if !connection.open && !std::mem::replace(&mut connection.paused, true) {
             cx.client.counters.paused_before_rtu += 1;
             connection.traffic.stall(&mut cx.client.counters, Stall::Rtu);
-            limited!(cx.env, pause, warn, "data from {} came before its RTU, and waits for it", connection.name);
+            limited!(
+                cx.env,
+                pause,
+                warn,
+                "data from {} came before its RTU, and waits for it",
+                connection.name
+            );
         }
     }
 
     #[inline]
-    pub fn fabric_event<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, role: Role, event: fabric::Event) {
+    pub fn fabric_event<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        role: Role,
+        event: fabric::Event,
+    ) {
         let Some(connection) = self.connection.as_deref_mut() else { return };
         let Some(wire) = &mut connection.wires[role as usize] else { return };
         let (count, value) = match event {
@@ -89,16 +104,22 @@ impl<M: Memory> Qp<M> {
                     let bytes = if immediate.is_none() { len.into() } else { 0 };
                     connection.traffic.moved(&mut cx.client.counters, true, bytes);
                 } else if status != Status::FLUSHED {
-                    connection.fault = Some(Fault::new("receiving", status, format!("{len} bytes came")));
+                    connection.fault =
+                        Some(Fault::new("receiving", status, format!("{len} bytes came")));
                 }
-                return if connection.open {} else { self.pause(cx) };
+                return if connection.open {
+                } else {
+                    self.pause(cx)
+                };
             }
             fabric::Event::Stopped { status, vendor_error, cause, .. } => {
                 wire.stopped = true;
                 // An access error of proxy-in's read is not the fault of any request of ours.
-                let ours = wire.oldest() != Some(Poster::ProxyIn) && connection.paths.is_some_and(|p| p.out == role);
+                let ours = wire.oldest() != Some(Poster::ProxyIn)
+                    && connection.paths.is_some_and(|p| p.out == role);
                 let fault = Fault { vendor_error, ..Fault::new("the fabric", status, cause) };
-                if matches!(status, Status::FLUSHED | Status::RETRIES_EXCEEDED) || !connection.open {
+                if matches!(status, Status::FLUSHED | Status::RETRIES_EXCEEDED) || !connection.open
+                {
                     connection.lost.get_or_insert((cx.env.now + FAREWELL, fault));
                 } else if !(ours && self.out.fail_undelivered(&fault)) {
                     connection.fault.get_or_insert(fault);
@@ -131,7 +152,13 @@ impl<M: Memory> Qp<M> {
                 self.out.answered(&paths.route, slot, &rings.wc(slot))
             }
             _ => {
-                limited!(cx.env, stray, warn, "ignored ring immediate {data:02x?} from {}", connection.name);
+                limited!(
+                    cx.env,
+                    stray,
+                    warn,
+                    "ignored ring immediate {data:02x?} from {}",
+                    connection.name
+                );
                 return;
             }
         };
@@ -147,7 +174,9 @@ impl<M: Memory> Qp<M> {
     pub fn copied(&mut self, token: CopyToken, result: Result<(), i32>) {
         if !token.inbound {
             self.out.copied(token, result);
-        } else if let Some(engine) = self.connection.as_mut().and_then(|c| c.inbound.engine.as_mut()) {
+        } else if let Some(engine) =
+            self.connection.as_mut().and_then(|c| c.inbound.engine.as_mut())
+        {
             engine.copied(token, result);
         }
     }

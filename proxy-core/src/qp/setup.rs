@@ -38,7 +38,8 @@ impl Needs {
     /// `peer` is `None` until the REP, and then we prepare for any answer.
     fn of(kind: Kind, dialect: Dialect, peer: Option<&Offer>) -> Self {
         let peer_rings = peer.is_none_or(|peer| peer.kind.uses_rings());
-        let one_qp = |peer: &Offer| peer.kind == Kind::Host && peer.features.contains(Features::ONE_QP);
+        let one_qp =
+            |peer: &Offer| peer.kind == Kind::Host && peer.features.contains(Features::ONE_QP);
         let wires = match kind {
             _ if dialect != Dialect::Mcm => return Self { wires: [true, false], rings: false },
             Kind::Host => [true, !peer.is_some_and(one_qp)],
@@ -78,14 +79,20 @@ fn reads_out(peer: &Peer, port: &PortInfo) -> u8 {
 }
 
 impl<M: Memory> Qp<M> {
-    fn check<W: World>(&self, cx: &Cx<W>, dialect: Dialect, private: &PrivateData) -> Result<PortInfo, Error> {
+    fn check<W: World>(
+        &self,
+        cx: &Cx<W>,
+        dialect: Dialect,
+        private: &PrivateData,
+    ) -> Result<PortInfo, Error> {
         if self.connection.is_some() {
             return Err(Error::new(ErrorCode::Invalid, "the queue pair already has a connection"));
         }
         check_dialect(dialect, self.home.kind)?;
         if private.len() > dialect.max_private_data() {
             let (name, most) = (dialect.name(), dialect.max_private_data());
-            let text = format!("{} bytes of private data: {name} carries at most {most}", private.len());
+            let text =
+                format!("{} bytes of private data: {name} carries at most {most}", private.len());
             return Err(Error::new(ErrorCode::Invalid, text));
         }
         let port = cx.env.port(self.home.port).filter(|port| port.active).cloned();
@@ -93,7 +100,13 @@ impl<M: Memory> Qp<M> {
     }
 
     /// Creates the connection's record, queue pairs and rings.
-    fn prepare<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, dialect: Dialect, peer: Option<&Peer>, name: String) -> Result<Box<Connection<M>>, Error> {
+    fn prepare<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        dialect: Dialect,
+        peer: Option<&Peer>,
+        name: String,
+    ) -> Result<Box<Connection<M>>, Error> {
         let mut connection = Box::new(Connection {
             owner: cx.env.new_owner(cx.client.slot, Holder::Qp(self.handle)),
             dialect,
@@ -123,15 +136,19 @@ impl<M: Memory> Qp<M> {
         }
     }
 
-    fn furnish<W: World<Memory = M>>(&self, cx: &mut Cx<W>, connection: &mut Connection<M>, needs: Needs) -> Result<(), Error> {
+    fn furnish<W: World<Memory = M>>(
+        &self,
+        cx: &mut Cx<W>,
+        connection: &mut Connection<M>,
+        needs: Needs,
+    ) -> Result<(), Error> {
         let (settings, home) = (&cx.env.settings, &self.home);
         let device_depth = cx.env.port(home.port).map_or(0, |port| port.limits.max_qp_wr).max(16);
         for role in [Role::Rx, Role::Tx].into_iter().filter(|role| needs.wires[*role as usize]) {
             let shared = self.receives.srq.and_then(|srq| cx.client.srqs.get(srq)?.fabric);
             let receives = match (home.kind, role) {
-                (Kind::Host, Role::Rx) => {
-                    shared.map_or(fabric::Receives::Own(self.receives.depth), fabric::Receives::Shared)
-                }
+                (Kind::Host, Role::Rx) => shared
+                    .map_or(fabric::Receives::Own(self.receives.depth), fabric::Receives::Shared),
                 _ => fabric::Receives::Immediates(settings.ring_slots.min(device_depth)),
             };
             let spec = QpSpec {
@@ -145,13 +162,18 @@ impl<M: Memory> Qp<M> {
         }
         if needs.rings {
             let (slots, has_wr) = (settings.ring_slots, home.kind.uses_rings());
-            connection.rings = Some(Rings::create(&mut *cx.env.fabric, home.fabric, slots, has_wr)?);
+            connection.rings =
+                Some(Rings::create(&mut *cx.env.fabric, home.fabric, slots, has_wr)?);
         }
         Ok(())
     }
 
     /// Undoes `prepare`, before the connection service has heard of it.
-    fn discard<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, mut connection: Box<Connection<M>>) {
+    fn discard<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        mut connection: Box<Connection<M>>,
+    ) {
         Self::dismantle(&mut connection, cx.env);
         cx.env.owners.remove(&connection.owner.id);
         self.receives.take_back();
@@ -163,7 +185,14 @@ impl<M: Memory> Qp<M> {
         cx.client.connections += 1;
     }
 
-    fn offer<W: World>(&self, cx: &Cx<W>, connection: &Connection<M>, port: &PortInfo, gid: Gid, private: PrivateData) -> Offer {
+    fn offer<W: World>(
+        &self,
+        cx: &Cx<W>,
+        connection: &Connection<M>,
+        port: &PortInfo,
+        gid: Gid,
+        private: PrivateData,
+    ) -> Offer {
         let address = |role: Role| {
             let wire = connection.wires[role as usize].as_ref()?;
             Some(QpAddr { lid: port.lid, gid, qpn: wire.qpn })
@@ -176,7 +205,8 @@ impl<M: Memory> Qp<M> {
         let (rx, tx) = (card.or(address(Role::Rx)), address(Role::Tx));
         let mcm = connection.dialect == Dialect::Mcm;
         // Plain MIX conveys no access rights, so its clients' memory is open to writes alone.
-        let served = if cx.client.plain { Features::empty() } else { Features::READ | Features::ATOMICS };
+        let served =
+            if cx.client.plain { Features::empty() } else { Features::READ | Features::ATOMICS };
         Offer {
             kind: self.home.kind,
             rx: rx.or(tx).unwrap_or_default(),
@@ -186,25 +216,44 @@ impl<M: Memory> Qp<M> {
             segment_log2: cx.env.settings.segment_size.ilog2() as u8,
             wr_ring: connection.rings.as_ref().and_then(Rings::wr_info),
             wc_ring: connection.rings.as_ref().map(Rings::wc_info),
-            features: if mcm { Features::EXTENDED_RINGS | Features::ONE_QP | served } else { Features::empty() },
+            features: if mcm {
+                Features::EXTENDED_RINGS | Features::ONE_QP | served
+            } else {
+                Features::empty()
+            },
             private,
         }
     }
 
     /// Pairs our queue pairs with the peer's, and drops what this peer does not need.
-    fn pair<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, connection: &mut Connection<M>, peer: &Peer, port: &PortInfo, gid: Gid) -> Result<(), PathError> {
+    fn pair<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        connection: &mut Connection<M>,
+        peer: &Peer,
+        port: &PortInfo,
+        gid: Gid,
+    ) -> Result<(), PathError> {
         let (kind, theirs) = (self.home.kind, &peer.offer);
         let needs = Needs::of(kind, peer.dialect, Some(theirs));
         for (wire, needed) in connection.wires.iter_mut().zip(needs.wires) {
-            wire.take_if(|_| !needed).into_iter().for_each(|wire| cx.env.fabric.destroy_qp(wire.id));
+            wire.take_if(|_| !needed)
+                .into_iter()
+                .for_each(|wire| cx.env.fabric.destroy_qp(wire.id));
         }
         if let Some(rings) = connection.rings.take_if(|_| !needs.rings) {
             rings.destroy(&mut *cx.env.fabric);
         }
 
         let phase = if connection.active { Phase::ReadingReply } else { Phase::ReadingRequest };
-        let bad_ring = |error: mcm_proto::ring::BadRing| PathError { phase, cause: error.to_string() };
-        let ring = theirs.kind.uses_rings().then(|| PeerRing::wr(theirs.wr_ring)).transpose().map_err(bad_ring)?;
+        let bad_ring =
+            |error: mcm_proto::ring::BadRing| PathError { phase, cause: error.to_string() };
+        let ring = theirs
+            .kind
+            .uses_rings()
+            .then(|| PeerRing::wr(theirs.wr_ring))
+            .transpose()
+            .map_err(bad_ring)?;
         // An active host describes its WC ring only in the RTU.
         if kind.uses_rings() && (connection.active || theirs.kind != Kind::Host) {
             PeerRing::wc(theirs.wc_ring).map_err(bad_ring)?;
@@ -267,9 +316,14 @@ impl<M: Memory> Qp<M> {
         let name = match target {
             Target::Ip(addr) => format!("{addr} service {service}"),
             Target::Raw(_) if dialect == Dialect::Scm => {
-                return Err(Error::new(ErrorCode::Invalid, "an scm peer is named by its IP address"));
+                return Err(Error::new(
+                    ErrorCode::Invalid,
+                    "an scm peer is named by its IP address",
+                ));
             }
-            Target::Raw(Addr { qp, .. }) => format!("lid {} qp {:#x} service {service}", qp.lid, qp.qpn),
+            Target::Raw(Addr { qp, .. }) => {
+                format!("lid {} qp {:#x} service {service}", qp.lid, qp.qpn)
+            }
         };
         let connection = self.prepare(cx, dialect, None, name)?;
         let offer = self.offer(cx, &connection, &port, port.route(dialect).gid, private);
@@ -279,7 +333,13 @@ impl<M: Memory> Qp<M> {
         Ok(())
     }
 
-    pub fn accept<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, request: RequestId, peer: &Peer, private: PrivateData) -> Result<(), Error> {
+    pub fn accept<W: World<Memory = M>>(
+        &mut self,
+        cx: &mut Cx<W>,
+        request: RequestId,
+        peer: &Peer,
+        private: PrivateData,
+    ) -> Result<(), Error> {
         let port = self.check(cx, peer.dialect, &private)?;
         let mut connection = self.prepare(cx, peer.dialect, Some(peer), peer.name.clone())?;
         let gid = port.gid_towards(peer.offer.tx.gid);
@@ -298,7 +358,8 @@ impl<M: Memory> Qp<M> {
 
     /// The peer has accepted.
     pub(super) fn replied<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>, peer: &Peer) {
-        let waiting = |connection: &mut Box<Connection<M>>| matches!(connection.stage, Stage::Connecting);
+        let waiting =
+            |connection: &mut Box<Connection<M>>| matches!(connection.stage, Stage::Connecting);
         let Some(mut connection) = self.connection.take_if(waiting) else { return };
         let paired = match cx.env.port(self.home.port).cloned() {
             Some(port) => self.pair(cx, &mut connection, peer, &port, port.route(peer.dialect).gid),
@@ -307,7 +368,9 @@ impl<M: Memory> Qp<M> {
         let (owner, info) = (connection.owner, connection.peer.clone());
         let connection = self.connection.insert(connection);
         match (paired, info) {
-            (Err(PathError { phase, cause }), _) => cx.env.command(Command::Fail { owner, phase, cause }),
+            (Err(PathError { phase, cause }), _) => {
+                cx.env.command(Command::Fail { owner, phase, cause })
+            }
             (Ok(()), Some(peer)) if cx.client.plain => {
                 connection.stage = Stage::Replied;
                 cx.client.link.event(Event::Replied { qp: self.handle, peer });
