@@ -9,6 +9,7 @@ use proxy_io::gateway::Keys;
 
 use crate::admin::{DrainArgs, StatusArgs};
 pub use crate::config::ConfigArgs;
+use crate::daemon::DaemonArgs;
 use crate::manual::Document;
 
 /// An RDMA proxy for processes that cannot drive the network adapter.
@@ -18,7 +19,7 @@ use crate::manual::Document;
 #[command(name = "mpxyd", version, args_conflicts_with_subcommands = true)]
 pub struct Cli {
     #[command(flatten)]
-    config: ConfigArgs,
+    daemon: DaemonArgs,
     #[command(subcommand)]
     command: Option<Command>,
 }
@@ -87,7 +88,7 @@ pub fn main() -> ExitCode {
     let cli = Cli::parse();
     let result = match cli.command {
         Some(command) => command.run(),
-        None => Cli::command().print_help().map_err(Into::into),
+        None => cli.daemon.run(),
     };
     let Err(error) = result else { return ExitCode::SUCCESS };
     if !reader_left(&error) {

@@ -7,6 +7,7 @@
 pub mod admin;
 pub mod cli;
 pub mod config;
+mod daemon;
 mod manual;
 pub mod status;
 mod tools;

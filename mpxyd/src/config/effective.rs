@@ -67,6 +67,15 @@ impl Config {
         millis(self.hello_timeout_ms)
     }
 
+    /// The settings that differ from the defaults, on one line.
+    pub fn changes(&self) -> String {
+        let changed = KEYS.iter().filter_map(|key| {
+            let (value, (default, _)) = ((key.show)(self), (key.check)(key.default)?);
+            (value != default).then(|| format!("{} {}", key.name, syntax::quote(value)))
+        });
+        changed.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "none".into())
+    }
+
     /// Checks what no single key can tell.
     pub fn validate(&self) -> anyhow::Result<()> {
         ensure!(

@@ -1,8 +1,9 @@
 //! The daemon's state as `status --json` prints it. Fields are only ever added.
 
+pub(crate) mod metrics;
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use mcm_proto::{Addr, Dialect, LinkLayer, PortInfo};
 pub use proxy_core::status::{ClientStatus, ConnectionStatus};
@@ -11,6 +12,9 @@ pub use text::render;
 
 /// Rises only if a field changes its meaning.
 pub const FORMAT: u32 = 1;
+
+/// A counter's name, meaning and value.
+pub(crate) type Counter = (&'static str, &'static str, u64);
 
 /// One look at a daemon.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,12 +93,13 @@ impl From<&PortInfo> for PortStatus {
 }
 
 impl Status {
-    /// Leaves only the clients of `uid`, and their connections.
-    pub fn restrict_to(&mut self, uid: u32) {
-        let all = self.clients.len();
-        self.clients.retain(|client| client.uid == uid);
-        self.hidden_clients += all - self.clients.len();
-        let own: std::collections::HashSet<u64> = self.clients.iter().map(|c| c.id).collect();
-        self.connections.retain(|connection| own.contains(&connection.client));
+    /// What a user who is neither root nor the daemon's may see.
+    pub fn seen_by(&self, uid: u32) -> Self {
+        let mut seen = self.clone();
+        seen.clients.retain(|client| client.uid == uid);
+        seen.hidden_clients += self.clients.len() - seen.clients.len();
+        let own: HashSet<u64> = seen.clients.iter().map(|client| client.id).collect();
+        seen.connections.retain(|connection| own.contains(&connection.client));
+        seen
     }
 }

@@ -1,0 +1,71 @@
+//! The worker threads, as the control thread sees them.
+
+use std::io;
+use std::sync::Arc;
+use std::thread;
+
+use mio::Poll;
+use proxy_core::{Quotas, Settings};
+use proxy_io::Network;
+
+use crate::config::Config;
+use crate::daemon::mail::{self, Order, Outbox, Report};
+use crate::daemon::process::affinity;
+use crate::daemon::worker::{self, Core, Worker};
+
+/// The way to each worker.
+pub struct Workers(Vec<Outbox<Order>>);
+
+impl Workers {
+    /// Starts the threads.
+    pub fn start(
+        config: &Config,
+        settings: &Arc<Settings>,
+        network: &mut dyn Network,
+        reports: &Outbox<Report>,
+    ) -> io::Result<Self> {
+        let quotas = Arc::new(Quotas::new(settings));
+        let ports = network.ports();
+        let plan = affinity::Plan::new(config, &ports);
+        let start = |index| {
+            let poll = Poll::new()?;
+            let (outbox, orders) = mail::channel(poll.registry(), worker::MAIL)?;
+            let fabric = network.worker(index, poll.registry())?;
+            let (settings, quotas, ports) = (settings.clone(), quotas.clone(), ports.clone());
+            let (reports, always_poll) = (reports.another(), config.mcm_op_poll);
+            let (cpus, seed) = (plan.cpus(index), getrandom::u64().map_err(io::Error::other)?);
+            thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                // First, so that the worker's memory is on its own NUMA node.
+                affinity::pin(&cpus);
+                let mut core = Core::new(index, settings, quotas, fabric, seed);
+                core.set_ports(ports);
+                if let Err(error) = (Worker { core, poll, orders, reports, always_poll }).run() {
+                    tracing::error!("the event loop failed: {error}");
+                    std::process::exit(1);
+                }
+            })?;
+            Ok(outbox)
+        };
+        (0..config.worker_count()).map(start).collect::<io::Result<_>>().map(Self)
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Queues an order for one.
+    pub fn tell(&mut self, worker: usize, order: Order) {
+        self.0[worker].push(order);
+    }
+
+    /// Queues an order for each.
+    pub fn tell_all(&mut self, order: impl Fn() -> Order) {
+        self.0.iter_mut().for_each(|outbox| outbox.push(order()));
+    }
+
+    /// Delivers what is queued.
+    pub fn flush(&mut self) {
+        self.0.iter_mut().for_each(Outbox::flush);
+    }
+}
