@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::Arc;
 use std::thread;
+use std::time::Instant;
 
 use mio::Poll;
 use proxy_core::{Quotas, Settings};
@@ -37,7 +38,7 @@ impl Workers {
             thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 // First, so that the worker's memory is on its own NUMA node.
                 affinity::pin(&cpus);
-                let mut core = Core::new(index, settings, quotas, fabric, seed);
+                let mut core = Core::new(Instant::now(), index, settings, quotas, fabric, seed);
                 core.set_ports(ports);
                 if let Err(error) = (Worker { core, poll, orders, reports, always_poll }).run() {
                     tracing::error!("the event loop failed: {error}");
