@@ -140,13 +140,17 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
 
     /// Closes the clients of a port whose device is gone.
     pub fn port_lost(&mut self, now: Instant, port: PortId) {
-        self.env.now = now;
         for slot in self.clients_of(port) {
             let why =
                 Error::new(ErrorCode::NoDevice, "the device is gone; attach again once it is back");
-            self.wake(slot);
-            self.clients[slot].dismiss(&mut self.env, why);
+            self.dismiss(now, slot, why);
         }
+    }
+
+    /// Closes the client in `slot`, and tells it why.
+    pub fn dismiss(&mut self, now: Instant, slot: usize, why: Error) {
+        self.env.now = now;
+        self.woken(slot).into_iter().for_each(|(client, env)| client.dismiss(env, why.clone()));
     }
 
     /// Takes news from the connection service.

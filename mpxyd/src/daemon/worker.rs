@@ -5,9 +5,10 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token};
+use mix_proto::model::{Error, ErrorCode};
 use proxy_core::{Identity, Output};
 use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
-use tracing::{debug, error};
+use tracing::debug;
 
 use super::mail::{Inbox, Order, Outbox, Report};
 
@@ -168,12 +169,12 @@ impl Worker {
     }
 
     fn attach(&mut self, now: Instant, identity: Identity, link: Box<dyn LinkDriver>) {
-        let id = identity.id;
         let slot = self.core.attach(now, identity, link);
         let first = Token(slot * TOKENS_PER_LINK);
         let registry = self.poll.registry();
         if let Some(Err(error)) = self.core.link_mut(slot).map(|l| l.register(registry, first)) {
-            error!("cannot watch the sockets of client {id}: {error}");
+            let why = format!("the daemon cannot watch another client: {error}");
+            self.core.dismiss(now, slot, Error::new(ErrorCode::NoResources, why));
         }
     }
 }

@@ -27,12 +27,22 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(config: &Config, network: Box<dyn Network>, registry: &Registry) -> io::Result<Self> {
+    pub fn new(
+        config: &Config,
+        network: Box<dyn Network>,
+        registry: &Registry,
+    ) -> io::Result<Self> {
         let seed = getrandom::u64().map_err(io::Error::other)?;
         let mut service = Service::new(config.service_settings(network.listen()), seed);
         service.set_ports(network.ports());
         let sockets = Sockets::new(registry, tokens::SCM)?;
-        Ok(Self { service, network, sockets, network_events: Vec::new(), stream_events: Vec::new() })
+        Ok(Self {
+            service,
+            network,
+            sockets,
+            network_events: Vec::new(),
+            stream_events: Vec::new(),
+        })
     }
 
     /// Serves an event of the network or of an SCM socket.

@@ -103,7 +103,13 @@ impl Desk {
     }
 
     /// Begins a session.
-    pub fn open(&mut self, now: Instant, registry: &Registry, asker: Asker, stream: Box<dyn Stream>) {
+    pub fn open(
+        &mut self,
+        now: Instant,
+        registry: &Registry,
+        asker: Asker,
+        stream: Box<dyn Stream>,
+    ) {
         let user = if let Asker::Admin(uid) = asker { Some(uid) } else { None };
         let session = Session { stream, asker, stage: Stage::Asking(Vec::new()) };
         let (token, session) = self.sessions.insert(now, user, session);

@@ -53,7 +53,11 @@ pub fn out_of_descriptors() -> Error {
 }
 
 impl Lobby {
-    pub fn new(mut listener: UnixListener, registry: &Registry, timeout: Duration) -> io::Result<Self> {
+    pub fn new(
+        mut listener: UnixListener,
+        registry: &Registry,
+        timeout: Duration,
+    ) -> io::Result<Self> {
         registry.register(&mut listener, tokens::CLIENT_SOCKET, Interest::READABLE)?;
         let capacity = (descriptor_limit() / 8).clamp(RESERVE as u64, 1024) as usize;
         let mut lobby = Self {
@@ -138,7 +142,8 @@ impl Lobby {
                     visitor.greeting.refuse(&out_of_descriptors());
                 }
                 // Those who have arrived are about to give their descriptors back.
-                let pause = if self.arrivals.is_empty() { ACCEPT_RETRY } else { Duration::from_millis(1) };
+                let pause =
+                    if self.arrivals.is_empty() { ACCEPT_RETRY } else { Duration::from_millis(1) };
                 self.accept_at = Some(now + pause);
                 if self.log_limit.allow(now).is_some() {
                     warn!("cannot accept a client: {error}");

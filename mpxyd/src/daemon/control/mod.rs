@@ -103,12 +103,21 @@ pub struct Control {
 
 impl Control {
     /// Opens the fabric and the metrics port, and starts the workers.
-    pub fn start(config: &Config, listener: UnixListener, signals: SignalFd) -> anyhow::Result<Self> {
+    pub fn start(
+        config: &Config,
+        listener: UnixListener,
+        signals: SignalFd,
+    ) -> anyhow::Result<Self> {
         let (poll, started) = (Poll::new()?, Instant::now());
         let registry = poll.registry();
-        registry.register(&mut SourceFd(&signals.as_raw_fd()), tokens::SIGNALS, Interest::READABLE)?;
+        registry.register(
+            &mut SourceFd(&signals.as_raw_fd()),
+            tokens::SIGNALS,
+            Interest::READABLE,
+        )?;
         let mut network = fabric::open(config, registry)?;
-        let desk = Desk::new(config.metrics_listen, registry).context("cannot use metrics_listen")?;
+        let desk =
+            Desk::new(config.metrics_listen, registry).context("cannot use metrics_listen")?;
         let budget = fabric::staging_budget(&*network);
         let settings = Arc::new(config.core_settings(network.listen(), budget));
         let (outbox, reports) = mail::channel(registry, tokens::MAIL)?;
@@ -147,7 +156,8 @@ impl Control {
                 self.dispatch(now, event, &mut reload);
             }
             let due = self.advance(now);
-            if matches!(self.state, State::Stopping(end) if self.roster.count() == 0 || now >= end) {
+            if matches!(self.state, State::Stopping(end) if self.roster.count() == 0 || now >= end)
+            {
                 self.finish(now);
                 return Ok(());
             }

@@ -37,7 +37,8 @@ impl Survey {
         if self.began.is_some() || self.next.is_empty() || self.not_before > Some(now) {
             return false;
         }
-        (self.current, self.began, self.missing) = (std::mem::take(&mut self.next), Some(now), workers);
+        (self.current, self.began, self.missing) =
+            (std::mem::take(&mut self.next), Some(now), workers);
         true
     }
 

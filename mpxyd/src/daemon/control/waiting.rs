@@ -42,7 +42,8 @@ impl<T> Waiting<T> {
     /// Takes out the oldest of the user who has the most, so that a flood displaces only itself.
     pub fn evict(&mut self) -> Option<T> {
         let most = self.per_user.values().max()?;
-        let (token, _) = self.entries.iter().find(|(_, e)| self.per_user.get(&e.user) == Some(most))?;
+        let (token, _) =
+            self.entries.iter().find(|(_, e)| self.per_user.get(&e.user) == Some(most))?;
         self.remove(*token)
     }
 

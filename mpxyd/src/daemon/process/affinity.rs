@@ -31,7 +31,8 @@ impl Plan {
     /// Follows `mcm_affinity` on this host. Locality counts only if all adapters share a node.
     pub fn new(config: &Config, ports: &[PortInfo]) -> Self {
         let set = sched_getaffinity(THIS_THREAD).unwrap_or_default();
-        let inherited: Vec<_> = (0..CpuSet::count()).filter(|c| set.is_set(*c) == Ok(true)).collect();
+        let inherited: Vec<_> =
+            (0..CpuSet::count()).filter(|c| set.is_set(*c) == Ok(true)).collect();
         let node = ports.first().and_then(|port| port.limits.numa_node);
         let list = node
             .filter(|_| ports.iter().all(|port| port.limits.numa_node == node))

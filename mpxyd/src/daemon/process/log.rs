@@ -100,7 +100,8 @@ fn append_to(path: &Path) -> io::Result<File> {
 /// Whether systemd has connected standard error to the journal.
 fn stderr_is_journal() -> bool {
     let Ok(stream) = std::env::var("JOURNAL_STREAM") else { return false };
-    nix::sys::stat::fstat(io::stderr()).is_ok_and(|s| stream == format!("{}:{}", s.st_dev, s.st_ino))
+    nix::sys::stat::fstat(io::stderr())
+        .is_ok_and(|s| stream == format!("{}:{}", s.st_dev, s.st_ino))
 }
 
 /// The targets to try, best first. Standard error comes after them.

@@ -33,7 +33,8 @@ pub fn descriptor_limit() -> u64 {
 /// Opens a log or a lock. In a directory that anyone may write, such as `/tmp`, another user could
 /// have planted a link or a file of their own there, so only a plain file of ours will do.
 fn open_own(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
-    let public = path.parent().and_then(|dir| dir.metadata().ok()).is_some_and(|m| m.mode() & 2 != 0);
+    let public =
+        path.parent().and_then(|dir| dir.metadata().ok()).is_some_and(|m| m.mode() & 2 != 0);
     if public {
         options.custom_flags((OFlag::O_NOFOLLOW | OFlag::O_NONBLOCK).bits());
     }

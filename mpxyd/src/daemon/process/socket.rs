@@ -93,7 +93,8 @@ pub fn open(
     inherited: Option<UnixListener>,
 ) -> anyhow::Result<(mio::net::UnixListener, SocketFile)> {
     let path = config.socket();
-    let set_mode = inherited.is_none() || config.socket_mode.is_some() || config.socket_group.is_some();
+    let set_mode =
+        inherited.is_none() || config.socket_mode.is_some() || config.socket_group.is_some();
     let (listener, file) = match inherited {
         Some(listener) => (listener, SocketFile(None)),
         None => {
