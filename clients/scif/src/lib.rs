@@ -280,3 +280,13 @@ pub unsafe extern "C" fn scif_poll(
     // SAFETY: the caller gives that many.
     unsafe { libc::poll(epds, count.into(), timeout) }
 }
+
+// Programs ask for each call at this version. The directive must be in the module of the calls.
+#[cfg(all(symbol_versions, not(test)))]
+std::arch::global_asm!(
+    ".irp name, open, close, bind, listen, connect, accept, send, recv, register, unregister, \
+     mmap, munmap, readfrom, writeto, vreadfrom, vwriteto, fence_mark, fence_wait, fence_signal, \
+     get_nodeIDs, poll",
+    r".symver scif_\name, scif_\name@@@SCIF_0.0",
+    ".endr",
+);
