@@ -168,15 +168,6 @@ mod tests {
     use super::*;
     use crate::config::parse;
 
-    const MEND: &str = "differs from the table of keys; run etc/regenerate";
-
-    #[test]
-    fn the_shipped_file_and_the_reference_list_every_key() {
-        assert!(include_str!("../../etc/mpxyd.conf") == config_file(), "mpxyd.conf {MEND}");
-        let reference = include_str!("../../docs/configuration.md");
-        assert!(reference.ends_with(&key_tables()), "configuration.md {MEND}");
-    }
-
     #[test]
     fn the_shipped_file_means_the_same_with_its_keys_uncommented() {
         let file = config_file();

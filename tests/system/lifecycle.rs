@@ -116,6 +116,23 @@ fn check_config_prints_sorted_settings_and_warns_of_typos() {
 }
 
 #[test]
+fn the_shipped_documents_match_the_keys_and_the_command_line() {
+    for (path, args) in [
+        ("etc/mpxyd.conf", ["generate", "config"]),
+        ("docs/configuration.md", ["generate", "keys"]),
+        ("packaging/generated/mpxyd.8", ["generate", "man8"]),
+        ("packaging/generated/mpxyd.conf.5", ["generate", "man5"]),
+        ("packaging/generated/completion.bash", ["completions", "bash"]),
+        ("packaging/generated/completion.zsh", ["completions", "zsh"]),
+        ("packaging/generated/completion.fish", ["completions", "fish"]),
+    ] {
+        let shipped = fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let fresh = run(mpxyd().args(args)).succeeds().stdout;
+        assert!(!fresh.is_empty() && shipped.ends_with(&fresh), "{path} is stale: run etc/regenerate");
+    }
+}
+
+#[test]
 fn keygen_makes_a_private_key_and_replaces_nothing() {
     let site = Site::new("listen 192.0.2.1\nkey_file key");
     let key = site.0.path("key");
