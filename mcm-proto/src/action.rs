@@ -39,7 +39,7 @@ pub enum StreamAction {
     /// Answered by `Connected` or `Failed`.
     Connect { stream: StreamId, to: SocketAddr },
     /// Write the bytes with one call.
-    Send { stream: StreamId, bytes: Packet },
+    Send { stream: StreamId, bytes: Vec<u8> },
     /// Close a stream or a listener.
     Close { stream: StreamId },
 }

@@ -233,7 +233,8 @@ impl Message {
             rx,
             tx,
             mtu: if self.mtu <= 5 { self.mtu } else { 0 },
-            reads_in: Some(self.rd_in),
+            // The original never applies `rd_in`, and its daemon leaves it 0 in a REQ.
+            reads_in: (!self.features().is_empty()).then_some(self.rd_in),
             segment_log2: self.seg_sz,
             wr_ring: self.wr.get(),
             wc_ring: self.wc.get(),

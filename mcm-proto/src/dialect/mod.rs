@@ -7,7 +7,7 @@ mod mcm;
 pub(crate) mod scm;
 mod ucm;
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use crate::{Addr, Dialect, Malformed, Offer, Op, Packet, PrivateData, QpAddr, Route};
 
@@ -62,10 +62,17 @@ impl Inbound {
     /// Equal for copies of one REQ, and different for a new REQ between the same two ports.
     pub fn fingerprint(&self) -> u64 {
         let qps = self.offer.as_ref().map(|offer| (offer.rx.qpn, offer.tx.qpn)).ok();
-        let mut hasher = DefaultHasher::new();
-        (self.sender_id, qps, &self.private).hash(&mut hasher);
-        hasher.finish()
+        hash((self.sender_id, qps))
     }
+
+    /// Equal for messages with the same private data.
+    pub fn data_fingerprint(&self) -> u64 {
+        hash(&self.private)
+    }
+}
+
+fn hash(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }
 
 /// Both ends of a REQ that travels as a datagram.

@@ -10,7 +10,9 @@ use crate::{Action, Notice, Op, Outcome, Phase, RequestId, RingInfo};
 
 /// How long a closed connection is remembered if its peer may reuse the port at once. A REQ that
 /// is mistaken for a repeat in this time succeeds when it is sent again.
-const SHORT_LINGER: Duration = Duration::from_secs(1);
+const SHORT_TIME_WAIT: Duration = Duration::from_secs(1);
+/// The same for a rejected request: long enough for such a peer to repeat its REQ once.
+const SHORT_REJECTED: Duration = Duration::from_secs(7);
 
 impl Service {
     pub(super) fn establish(&mut self, record: &mut Record, wc_ring: Option<RingInfo>) {
@@ -100,8 +102,9 @@ impl Service {
         self.hang_up(record);
         (record.owner, record.listener, record.deadline) = (None, None, None);
         let mut linger = self.settings.linger;
-        if next == State::TimeWait && record.dialect.reuses_ports() && !record.sibling {
-            linger = linger.min(SHORT_LINGER);
+        if record.dialect.reuses_ports() && !record.sibling {
+            linger =
+                linger.min(if next == State::TimeWait { SHORT_TIME_WAIT } else { SHORT_REJECTED });
         }
         record.enter(if record.key().is_some() { next } else { State::Gone }, Some(now + linger));
     }

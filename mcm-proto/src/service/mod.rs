@@ -145,7 +145,7 @@ impl Service {
                 Some(Action::Send { port: key.port, dialect: key.dialect, to: *to, bytes })
             }
             Carrier::Stream(call) => call.stream.map(|stream| {
-                let bytes = scm::encode(&record.draft, op, call.padded);
+                let bytes = scm::encode(&record.draft, op, call.padded).to_vec();
                 Action::Stream(StreamAction::Send { stream, bytes })
             }),
         });

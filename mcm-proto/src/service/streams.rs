@@ -251,13 +251,13 @@ impl Service {
         }
         if record.state == State::Requested {
             // Two late bytes show that the REQ was padded, and its data therefore misread.
-            if record.fingerprint == m.fingerprint() {
+            if record.fingerprint == m.data_fingerprint() {
                 return;
             }
             self.withdraw(record);
             record.id = self.next_id();
         }
-        record.fingerprint = m.fingerprint();
+        record.fingerprint = m.data_fingerprint();
         scm::answer(&mut record.draft, m);
         if let Some(call) = record.call() {
             call.padded = frame.old;
