@@ -1,8 +1,10 @@
 //! What the host says about its adapters and its locked-memory limit. Needs no RDMA library.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 
+use mcm_proto::Gid;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 /// Where the kernel lists RDMA devices.
@@ -46,4 +48,68 @@ fn own_status(field: &str) -> Option<String> {
     let status = fs::read_to_string("/proc/self/status").ok()?;
     let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
     Some(value.trim().to_owned())
+}
+
+/// An entry of a port's GID table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GidEntry {
+    /// Its place in the table.
+    pub index: u8,
+    /// Its value; never zero.
+    pub gid: Gid,
+    /// Whether it is for RoCE v2, which routers forward.
+    pub v2: bool,
+}
+
+/// Sorts a RoCE port's GIDs, best first: RoCE v2, then the `listen` address, then IPv4, then other
+/// routable addresses.
+pub fn rank_gids(gids: &mut [GidEntry], listen: IpAddr) {
+    gids.sort_by_key(|entry| {
+        let ip = entry.gid.ip();
+        let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        (!entry.v2, ip != listen.to_canonical(), ip.is_ipv6(), link_local, entry.index)
+    });
+}
+
+/// Whether the `device` setting, `name` or `name:port`, includes a port or, for `None`, a device.
+pub fn is_selected(setting: Option<&str>, device: &str, port: Option<u8>) -> bool {
+    let Some(setting) = setting else { return true };
+    match setting.split_once(':') {
+        None => setting == device,
+        Some((name, number)) => {
+            name == device && port.is_none_or(|port| number.parse() == Ok(port))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_v2_gid_of_the_listen_address_comes_first() {
+        let table = ["fe80::1", "2001:db8::1", "10.0.0.1", "10.0.1.1"].repeat(2);
+        let entry = |(index, ip): (u8, &str)| GidEntry {
+            index,
+            gid: ip.parse::<IpAddr>().unwrap().into(),
+            v2: index >= 4,
+        };
+        let mut gids: Vec<_> = (0..).zip(table).map(entry).collect();
+        let mut order = |listen: &str| {
+            rank_gids(&mut gids, listen.parse().unwrap());
+            gids.iter().take(5).map(|entry| entry.index).collect::<Vec<_>>()
+        };
+        assert_eq!(order("10.0.1.1"), [7, 6, 5, 4, 3]);
+        assert_eq!(order("2001:db8::1"), [5, 6, 7, 4, 1]);
+        assert_eq!(order("127.0.0.1"), [6, 7, 5, 4, 2]);
+    }
+
+    #[test]
+    fn the_device_setting_names_a_device_or_one_port() {
+        assert!(is_selected(None, "mlx5_0", Some(1)));
+        assert!(is_selected(Some("mlx5_0"), "mlx5_0", Some(2)));
+        assert!(is_selected(Some("mlx5_0:2"), "mlx5_0", None));
+        assert!(!is_selected(Some("mlx5_0:2"), "mlx5_0", Some(1)));
+        assert!(!is_selected(Some("mlx5_0"), "mlx5_1", None));
+    }
 }

@@ -5,6 +5,8 @@ mod loopback;
 mod options;
 mod soft;
 pub mod tcp;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 
 pub use host::verbs_adapter_present;
 pub use options::Options;

@@ -1,0 +1,46 @@
+//! Shared receive queues.
+
+use std::sync::Arc;
+use std::{io, ptr};
+
+use mix_proto::model::MAX_SEGMENTS;
+use rdma_mummy_sys as ffi;
+
+use super::queue_pair::receive_request;
+use super::{Domain, Handle, Sge, check, check_destroyed, explain};
+
+/// A shared receive queue.
+pub struct SharedQueue {
+    pub(super) handle: Handle<ffi::ibv_srq>,
+    _domain: Arc<Domain>,
+}
+
+impl SharedQueue {
+    /// Creates one.
+    pub fn new(domain: &Arc<Domain>, depth: u32) -> io::Result<Arc<Self>> {
+        let attr = ffi::ibv_srq_attr { max_wr: depth, max_sge: MAX_SEGMENTS as u32, srq_limit: 0 };
+        let mut attributes = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
+        // SAFETY: the domain exists.
+        let queue = unsafe { ffi::ibv_create_srq(domain.handle.get(), &mut attributes) };
+        let handle = Handle::new(queue).map_err(|error| {
+            explain("create a shared receive queue", Some(u64::from(depth) * 128), &error)
+        })?;
+        Ok(Arc::new(Self { handle, _domain: domain.clone() }))
+    }
+
+    /// Posts a receive.
+    pub fn post(&self, id: u64, sges: &[Sge]) -> io::Result<()> {
+        let mut request = receive_request(id, sges);
+        // SAFETY: the queue exists, the request is only read, and the adapter checks the keys.
+        check(unsafe {
+            ffi::ibv_post_srq_recv(self.handle.get(), &mut request, &mut ptr::null_mut())
+        })
+    }
+}
+
+impl Drop for SharedQueue {
+    fn drop(&mut self) {
+        // SAFETY: its queue pairs have gone, as each held it.
+        check_destroyed("shared receive queue", unsafe { ffi::ibv_destroy_srq(self.handle.get()) });
+    }
+}
