@@ -6,6 +6,7 @@ use mix_proto::model::{Error, ErrorCode};
 use proxy_core::Identity;
 use proxy_io::LinkDriver;
 use proxy_io::link::local::{Hello, Role};
+use proxy_io::link::plain;
 use tracing::{debug, warn};
 
 use super::desk::Asker;
@@ -25,11 +26,11 @@ impl Control {
             self.refused(now, &identity, &why.message);
             return greeting.refuse(&why);
         }
-        if hello.role != Role::Rings {
-            let why = Error::new(ErrorCode::Unsupported, "this daemon serves only ring clients");
-            return greeting.refuse(&why);
-        }
         match greeting.welcome(&self.settings) {
+            Ok(channel) if hello.role == Role::Plain => {
+                let link = plain::link(channel, self.settings.clone(), self.cards.profile.clone());
+                self.attach(identity, link);
+            }
             Ok(channel) => self.attach(identity, channel.into_ring_link()),
             Err(error) => self.refused(now, &identity, &error.to_string()),
         }

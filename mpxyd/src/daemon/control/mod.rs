@@ -3,6 +3,7 @@
 
 mod admission;
 mod answers;
+mod cards;
 mod connections;
 mod desk;
 mod lobby;
@@ -30,6 +31,7 @@ use proxy_io::Network;
 use sd_notify::NotifyState;
 use tracing::{info, warn};
 
+use self::cards::Cards;
 use self::connections::Connections;
 use self::desk::Desk;
 use self::lobby::Lobby;
@@ -51,6 +53,7 @@ mod tokens {
     pub const SIGNALS: Token = Token(1);
     pub const CLIENT_SOCKET: Token = Token(2);
     pub const METRICS: Token = Token(3);
+    pub const SCIF: Token = Token(4);
     pub const GREETINGS: Range<usize> = 1 << 56..2 << 56;
     pub const SESSIONS: Range<usize> = 2 << 56..3 << 56;
     pub const SCM: Range<usize> = 3 << 56..4 << 56;
@@ -91,6 +94,7 @@ pub struct Control {
     connections: Connections,
     workers: Workers,
     lobby: Lobby,
+    cards: Cards,
     roster: Roster,
     desk: Desk,
     survey: Survey,
@@ -124,6 +128,7 @@ impl Control {
         let workers = Workers::start(config, &settings, &mut *network, &outbox)
             .context("cannot start the workers")?;
         Ok(Self {
+            cards: Cards::open(config, &settings, &*network, registry),
             connections: Connections::new(config, network, registry)?,
             lobby: Lobby::new(listener, registry, config.hello_timeout())?,
             roster: Roster::new(workers.count(), config.max_clients_per_user),
@@ -180,6 +185,7 @@ impl Control {
                     }
                 }
             }
+            tokens::SCIF => self.cards.ready(),
             token if token == tokens::CLIENT_SOCKET || tokens::GREETINGS.contains(&token.0) => {
                 self.lobby.ready(now, self.poll.registry(), token);
             }
@@ -212,6 +218,7 @@ impl Control {
         for (visitor, hello) in self.lobby.poll(now, self.poll.registry()) {
             self.admit(now, visitor, hello);
         }
+        self.admit_cards(now);
         for question in self.desk.poll(now, self.poll.registry()) {
             self.consider(question);
         }
@@ -227,6 +234,7 @@ impl Control {
         let due = [
             connections_due,
             self.lobby.deadline(),
+            self.cards.deadline(),
             self.desk.deadline(),
             self.survey.deadline(),
             self.watchdog.as_ref().and_then(Watchdog::deadline),
