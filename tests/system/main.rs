@@ -1,3 +1,4 @@
 //! Whole-system tests: real daemons and real client processes.
 
 pub mod harness;
+mod plain;
