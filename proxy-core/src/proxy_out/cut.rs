@@ -35,8 +35,7 @@ fn plan<W: World>(cx: &Cx<W>, route: &Route, request: &Request, offset: u32) -> 
     if rest == 0 || (shared && route.ring.is_none()) {
         return (rest, None);
     }
-    let settings = &cx.env.settings;
-    let segment = rest.min(settings.segment_size);
+    let segment = rest.min(cx.env.settings.segment_size);
     let exposed = |span, need| cx.client.regions.exposed(span, need).is_some();
     let Some(span) = parts(&request.spans, offset, segment).next() else {
         return (rest, (!route.inlines(rest)).then_some(Use::Source));
@@ -49,9 +48,7 @@ fn plan<W: World>(cx: &Cx<W>, route: &Route, request: &Request, offset: u32) -> 
             return (span.len, (!in_place).then_some(Use::Landing));
         }
         Op::Send => route.ring.is_none() || !route.extended,
-        Op::WriteImm(..) if route.ring.is_none() => {
-            settings.staging_budget.is_none_or(|budget| u64::from(request.len) <= budget / 4)
-        }
+        Op::WriteImm(..) => route.ring.is_none() && !request.split,
         _ => false,
     };
     if shared && route.inlines(rest) {
@@ -97,6 +94,10 @@ impl ProxyOut {
                 let lease = match Staging::take(cx, &mut self.share, purpose, len) {
                     Ok(Some(lease)) => *piece.lease.insert(lease),
                     Ok(None) => return traffic.stall(&mut cx.client.counters, Stall::Staging),
+                    Err(_) if matches!(request.op, Op::WriteImm(..)) && !request.split => {
+                        self.requests[self.cutting].split = true;
+                        continue;
+                    }
                     Err(error) => {
                         let fault =
                             Fault::new("staging the request", Status::GENERAL, error.message);

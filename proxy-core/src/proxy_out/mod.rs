@@ -32,6 +32,8 @@ pub struct Request {
     signaled: bool,
     fence: bool,
     solicited: bool,
+    /// It is too long to be staged whole.
+    split: bool,
     /// Why it cannot succeed, if that is known.
     status: Status,
     /// An atomic's result, or a failure's vendor error.
@@ -173,6 +175,7 @@ impl ProxyOut {
             signaled,
             fence,
             solicited,
+            split: false,
             status: Status::SUCCESS,
             value: 0,
         };

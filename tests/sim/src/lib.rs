@@ -1,0 +1,14 @@
+//! Several daemons and their clients in one thread, on the real core and the real connection
+//! service, with a pretend fabric, pretend links and a virtual clock. A seed decides the order of
+//! everything that could happen next, so it replays a run exactly.
+//!
+//! A worker runs only when a real one would be awake, so a lost wake-up shows as a hang.
+
+pub mod endpoint;
+pub mod fabric;
+pub mod host;
+pub mod link;
+pub mod memory;
+pub mod net;
+pub mod random;
+pub mod world;

@@ -1,0 +1,229 @@
+//! A pretend link: queues each way, and a copy engine that the simulation steps.
+
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use mix_proto::model::{
+    Completion, CopyJob, CopyKind, Data, Error, Event, Op, Post, Receive, ReceiveQueue, Reply,
+    Request, Segment,
+};
+use proxy_core::{Incoming, Link, Memory};
+
+use crate::memory::Bytes;
+
+/// A work request that owns its data.
+#[derive(Clone, Debug)]
+pub struct Work {
+    pub id: u64,
+    pub op: Op,
+    pub inline: Option<Vec<u8>>,
+    pub segments: Vec<Segment>,
+    pub signaled: bool,
+    pub fence: bool,
+}
+
+impl Work {
+    pub fn new(id: u64, op: Op, segments: &[Segment]) -> Self {
+        Self { id, op, inline: None, segments: segments.to_vec(), signaled: true, fence: false }
+    }
+
+    pub fn inline(id: u64, op: Op, bytes: &[u8]) -> Self {
+        Self { inline: Some(bytes.to_vec()), ..Self::new(id, op, &[]) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Submission {
+    Post(u32, Work),
+    Receive(ReceiveQueue, u64, Vec<Segment>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Heard {
+    Reply(Result<Reply, Error>),
+    Event(Event),
+    Completion(Completion),
+}
+
+/// What the client and the daemon share.
+pub struct Channel {
+    pub work: VecDeque<Submission>,
+    pub requests: VecDeque<Request<Bytes>>,
+    pub heard: VecDeque<Heard>,
+    /// The client's ordinary memory; a window address is an offset in it.
+    pub window: Bytes,
+    staging: Bytes,
+    pub copies: VecDeque<(u64, CopyJob)>,
+    copied: VecDeque<(u64, Result<(), i32>)>,
+    pub copies_started: usize,
+    pub in_order: bool,
+    /// The copy engine is stuck, as in a page fault.
+    pub frozen: bool,
+    pub congested: bool,
+    pub dead: bool,
+    /// The daemon has let go of the link.
+    pub closed: bool,
+    resting: bool,
+    pub doorbell: bool,
+}
+
+impl Channel {
+    pub fn new(window: u64, staging: u64) -> Self {
+        let (work, requests, heard, copies, copied) = Default::default();
+        Self {
+            work,
+            requests,
+            heard,
+            window: Bytes::new(window),
+            staging: Bytes::new(staging),
+            copies,
+            copied,
+            copies_started: 0,
+            in_order: true,
+            frozen: false,
+            congested: false,
+            dead: false,
+            closed: false,
+            resting: false,
+            doorbell: false,
+        }
+    }
+
+    /// Wakes the daemon if it has asked for that.
+    pub fn ring(&mut self) {
+        self.doorbell |= std::mem::take(&mut self.resting);
+    }
+
+    /// Finishes the copy at `index`, or fails it.
+    pub fn copy(&mut self, index: usize, fail: bool) {
+        let (token, CopyJob { kind, window, staging, len }) = self.copies.remove(index).unwrap();
+        let valid = !fail && window.saturating_add(len.into()) <= self.window.size();
+        match kind {
+            _ if !valid => {}
+            CopyKind::Fetch => self.staging.place_from(staging, &self.window, window, len as usize),
+            CopyKind::Place | CopyKind::PlaceLast => {
+                self.window.place_from(window, &self.staging, staging, len as usize);
+            }
+            CopyKind::Atomic(atomic) => {
+                self.staging.place(staging, &self.window.atomic(window, atomic).to_ne_bytes());
+            }
+        }
+        self.copied.push_back((token, if valid { Ok(()) } else { Err(14) }));
+        self.ring();
+    }
+}
+
+pub struct SimLink {
+    channel: Rc<RefCell<Channel>>,
+    staging: Bytes,
+    current: Option<Submission>,
+    replying: bool,
+    unsent: Vec<Heard>,
+}
+
+impl SimLink {
+    pub fn new(channel: &Rc<RefCell<Channel>>) -> Self {
+        let staging = channel.borrow().staging.clone();
+        Self {
+            channel: channel.clone(),
+            staging,
+            current: None,
+            replying: false,
+            unsent: Vec::new(),
+        }
+    }
+}
+
+impl Drop for SimLink {
+    fn drop(&mut self) {
+        self.channel.borrow_mut().closed = true;
+    }
+}
+
+impl Link for SimLink {
+    type Memory = Bytes;
+
+    fn next(&mut self) -> Option<Incoming<'_, Bytes>> {
+        let mut channel = self.channel.borrow_mut();
+        if channel.dead {
+            return Some(Incoming::Closed(None));
+        }
+        self.current = channel.work.pop_front();
+        Some(match &self.current {
+            Some(Submission::Post(qp, work)) => Incoming::Post(Post {
+                qp: *qp,
+                id: work.id,
+                op: work.op,
+                data: work.inline.as_deref().map_or(Data::Segments(&work.segments), Data::Inline),
+                signaled: work.signaled,
+                fence: work.fence,
+                solicited: false,
+            }),
+            Some(Submission::Receive(queue, id, segments)) => {
+                Incoming::Receive(Receive { queue: *queue, id: *id, segments })
+            }
+            None if self.replying => return None,
+            None => {
+                let request = channel.requests.pop_front()?;
+                self.replying = true;
+                Incoming::Request(request)
+            }
+        })
+    }
+
+    fn hung_up(&self) -> bool {
+        self.channel.borrow().dead
+    }
+
+    fn reply(&mut self, reply: Result<Reply, Error>) {
+        assert!(std::mem::take(&mut self.replying), "a reply without a request");
+        self.unsent.push(Heard::Reply(reply));
+    }
+
+    fn event(&mut self, event: Event) {
+        self.unsent.push(Heard::Event(event));
+    }
+
+    fn complete(&mut self, completion: &Completion) {
+        self.unsent.push(Heard::Completion(*completion));
+    }
+
+    fn congested(&self) -> bool {
+        self.channel.borrow().congested
+    }
+
+    fn staging(&self) -> &Bytes {
+        &self.staging
+    }
+
+    fn copy(&mut self, token: u64, job: &CopyJob) {
+        assert!(job.len > 0, "an empty copy");
+        let channel = &mut *self.channel.borrow_mut();
+        channel.copies.push_back((token, *job));
+        channel.copies_started += 1;
+    }
+
+    fn copied(&mut self) -> Option<(u64, Result<(), i32>)> {
+        self.channel.borrow_mut().copied.pop_front()
+    }
+
+    fn copies_in_order(&self) -> bool {
+        self.channel.borrow().in_order
+    }
+
+    fn flush(&mut self) {
+        self.channel.borrow_mut().heard.extend(self.unsent.drain(..));
+    }
+
+    fn rest(&mut self) -> bool {
+        let channel = &mut *self.channel.borrow_mut();
+        channel.resting = true;
+        let no_request = self.replying || channel.requests.is_empty();
+        no_request && channel.work.is_empty() && channel.copied.is_empty() && !channel.dead
+    }
+
+    fn resume(&mut self) {
+        self.channel.borrow_mut().resting = false;
+    }
+}

@@ -1,0 +1,429 @@
+//! The daemons, the datagrams between them, the clock, and the choice of what happens next.
+
+use std::cell::{RefCell, RefMut};
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use mcm_proto::{
+    Action, Command, DeviceLimits, Dialect, Gid, LinkLayer, Notice, Owner, PortId, PortInfo, Route,
+    Service, ServiceSettings, Target,
+};
+use proxy_core::status::{Counters, Snapshot};
+use proxy_core::{Identity, Output, Quotas, Settings, Worker};
+
+use crate::fabric::SimFabric;
+use crate::link::{Channel, SimLink};
+use crate::net::{self, Net};
+
+const WORKERS: usize = 2;
+
+pub struct Thread {
+    pub worker: Worker<SimFabric, SimLink>,
+    seat: usize,
+    asleep: bool,
+    commands: VecDeque<Command>,
+    notices: VecDeque<(Owner, Notice)>,
+    /// How often it has run.
+    pub passes: u64,
+}
+
+pub struct Daemon {
+    pub port: PortInfo,
+    pub settings: Arc<Settings>,
+    pub quotas: Arc<Quotas>,
+    pub service: Service,
+    pub threads: Vec<Thread>,
+    pub alive: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Datagram {
+    pub due: Instant,
+    pub dialect: Dialect,
+    /// A LID, which is a machine's number plus one.
+    pub to: u16,
+    pub bytes: Vec<u8>,
+}
+
+impl Datagram {
+    fn word(&self, at: usize) -> u16 {
+        u16::from_be_bytes([self.bytes[at], self.bytes[at + 1]])
+    }
+
+    pub fn is(&self, op: mcm_proto::Op) -> bool {
+        self.word(2) == op as u16
+    }
+
+    pub fn service(&self) -> u16 {
+        self.word(6)
+    }
+}
+
+/// What happens to datagrams, in percent.
+#[derive(Clone, Copy, Default)]
+pub struct Weather {
+    pub lost: u8,
+    pub repeated: u8,
+    pub delayed: u8,
+    /// Extensions are struck out, so each daemon takes the other for an original.
+    pub plain: bool,
+    /// This op is put aside, in [`World::withheld`].
+    pub withhold: Option<mcm_proto::Op>,
+}
+
+pub struct Attached {
+    pub daemon: usize,
+    thread: usize,
+    slot: usize,
+    pub channel: Rc<RefCell<Channel>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Run(usize, usize),
+    Command(usize, usize),
+    Notice(usize, usize),
+    Timer(usize),
+    Datagram(usize),
+    Copy(usize),
+    Net(net::Step),
+}
+
+pub struct World {
+    pub now: Instant,
+    pub rng: fastrand::Rng,
+    pub net: Rc<RefCell<Net>>,
+    pub daemons: Vec<Daemon>,
+    pub clients: Vec<Attached>,
+    pub weather: Weather,
+    pub datagrams: Vec<Datagram>,
+    /// Those withheld, and those to machines that have no daemon.
+    pub withheld: Vec<Datagram>,
+    /// The services whose daemons have been handed an RTU.
+    pub rtus: Vec<u16>,
+    /// The chance of each kind of step. Lopsided ones fill queues that even ones never would.
+    pub weights: [u32; 8],
+    steps: Vec<(Step, u32)>,
+}
+
+pub fn port_of(machine: usize) -> PortInfo {
+    let gid = Gid([machine as u8 + 1; 16]);
+    PortInfo {
+        id: PortId(0),
+        device: "sim0".into(),
+        number: 1,
+        link_layer: LinkLayer::InfiniBand,
+        active: true,
+        lid: machine as u16 + 1,
+        gid,
+        stock_gid: gid,
+        gids: vec![gid],
+        mcm_qpn: 0x12,
+        ucm_qpn: 0x13,
+        mtu: 5,
+        limits: DeviceLimits {
+            max_qp_wr: 16384,
+            max_reads_in: 16,
+            max_reads_out: 16,
+            atomics: true,
+            ..DeviceLimits::default()
+        },
+    }
+}
+
+impl World {
+    /// One daemon for each of `settings`.
+    pub fn new(seed: u64, settings: &[Settings]) -> Self {
+        let (now, net, mut rng) = (Instant::now(), Rc::default(), fastrand::Rng::with_seed(seed));
+        let daemon = |(machine, settings): (usize, &Settings)| {
+            let (port, quotas) = (port_of(machine), Arc::new(Quotas::new(settings)));
+            let settings = Arc::new(settings.clone());
+            let mut service = Service::new(ServiceSettings::default(), rng.u64(..));
+            service.set_ports(vec![port.clone()]);
+            let thread = |index| {
+                let fabric = Box::new(SimFabric::new(&net, machine));
+                let seat = fabric.seat;
+                let mut worker =
+                    Worker::new(now, index, settings.clone(), quotas.clone(), fabric, rng.u64(..));
+                worker.set_ports(vec![port.clone()]);
+                let (commands, notices) = Default::default();
+                Thread { worker, seat, asleep: true, commands, notices, passes: 0 }
+            };
+            let threads = (0..WORKERS as u16).map(thread).collect();
+            Daemon { port, settings, quotas, service, threads, alive: true }
+        };
+        let daemons = settings.iter().enumerate().map(daemon).collect();
+        let (clients, weather, datagrams, withheld, rtus, steps) = Default::default();
+        Self {
+            now,
+            rng,
+            net,
+            daemons,
+            clients,
+            weather,
+            datagrams,
+            withheld,
+            rtus,
+            weights: [1; 8],
+            steps,
+        }
+    }
+
+    /// Attaches a client that has `window` bytes of ordinary memory.
+    pub fn attach(&mut self, daemon: usize, window: u64) -> usize {
+        let id = self.clients.len();
+        let staging = self.daemons[daemon].settings.staging_size();
+        let (channel, thread) =
+            (Rc::new(RefCell::new(Channel::new(window, staging))), self.rng.usize(..WORKERS));
+        let identity =
+            Identity { id: id as u64, name: "sim".into(), link: "local", ..Identity::default() };
+        let at = &mut self.daemons[daemon].threads[thread];
+        let slot = at.worker.attach(self.now, identity, Box::new(SimLink::new(&channel)));
+        at.asleep = false;
+        self.clients.push(Attached { daemon, thread, slot, channel });
+        id
+    }
+
+    pub fn channel(&self, client: usize) -> RefMut<'_, Channel> {
+        self.clients[client].channel.borrow_mut()
+    }
+
+    pub fn kill_client(&mut self, client: usize) {
+        let mut channel = self.channel(client);
+        (channel.dead, channel.doorbell) = (true, true);
+    }
+
+    /// The machine falls silent.
+    pub fn kill_daemon(&mut self, daemon: usize) {
+        self.daemons[daemon].alive = false;
+        let net = &mut *self.net.borrow_mut();
+        for qp in net.qps.values_mut().filter(|qp| net.seats[qp.fabric].machine == daemon) {
+            qp.stopped = true;
+        }
+        for client in self.clients.iter().filter(|client| client.daemon == daemon) {
+            client.channel.borrow_mut().dead = true;
+        }
+    }
+
+    pub fn shut_down(&mut self, daemon: usize) {
+        for thread in &mut self.daemons[daemon].threads {
+            thread.worker.shut_down(self.now);
+            thread.asleep = false;
+        }
+    }
+
+    pub fn snapshot(&self, daemon: usize) -> Snapshot {
+        let mut all = Snapshot::default();
+        for one in self.daemons[daemon].threads.iter().map(|thread| thread.worker.snapshot()) {
+            all.clients.extend(one.clients);
+            all.connections.extend(one.connections);
+            all.counters += one.counters;
+        }
+        all
+    }
+
+    pub fn counters(&self, daemon: usize) -> Counters {
+        self.snapshot(daemon).counters
+    }
+
+    pub fn passes(&self, daemon: usize) -> u64 {
+        self.daemons[daemon].threads.iter().map(|thread| thread.passes).sum()
+    }
+
+    /// Lists what can happen now, and returns when more can.
+    fn list(&mut self) -> Option<Instant> {
+        let (now, steps, weights) = (self.now, &mut self.steps, self.weights);
+        let mut next = None::<Instant>;
+        let mut due = |at: Option<Instant>| {
+            next = next.into_iter().chain(at.filter(|at| *at > now)).min();
+            at.is_some_and(|at| at <= now)
+        };
+        steps.clear();
+        for (index, client) in self.clients.iter().enumerate() {
+            let rung = std::mem::take(&mut client.channel.borrow_mut().doorbell);
+            if rung && !client.channel.borrow().closed {
+                let thread = &mut self.daemons[client.daemon].threads[client.thread];
+                thread.worker.wake(client.slot);
+                thread.asleep = false;
+            }
+            let channel = client.channel.borrow();
+            if !channel.copies.is_empty() && !channel.frozen && !channel.dead {
+                steps.push((Step::Copy(index), weights[0]));
+            }
+        }
+        let net = &mut *self.net.borrow_mut();
+        for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
+            if due(daemon.service.poll_deadline()) {
+                steps.push((Step::Timer(index), weights[1]));
+            }
+            for (number, thread) in daemon.threads.iter().enumerate() {
+                if due(thread.worker.poll_deadline())
+                    || !thread.asleep
+                    || !net.seats[thread.seat].events.is_empty()
+                {
+                    steps.push((Step::Run(index, number), weights[2 + index % 2]));
+                }
+                if !thread.commands.is_empty() {
+                    steps.push((Step::Command(index, number), weights[1]));
+                }
+                if !thread.notices.is_empty() {
+                    steps.push((Step::Notice(index, number), weights[4]));
+                }
+            }
+        }
+        for (index, datagram) in self.datagrams.iter().enumerate() {
+            if due(Some(datagram.due)) {
+                steps.push((Step::Datagram(index), weights[5]));
+            }
+        }
+        let weight = |step| weights[6 + usize::from(matches!(step, net::Step::Execute(_)))];
+        due(net.steps(now, |step| steps.push((Step::Net(step), weight(step)))));
+        next
+    }
+
+    /// Lets one thing happen, moving the clock on if it must, but not past `until`. Returns false
+    /// if nothing can.
+    pub fn step(&mut self, until: Instant) -> bool {
+        loop {
+            match self.list() {
+                _ if !self.steps.is_empty() => break,
+                Some(next) if next <= until => self.now = next,
+                _ => return false,
+            }
+        }
+        self.now += Duration::from_micros(self.rng.u64(1..8));
+        let mut pick = self.rng.u32(..self.steps.iter().map(|(_, weight)| weight).sum::<u32>());
+        let chosen = self
+            .steps
+            .iter()
+            .find(|(_, weight)| pick.checked_sub(*weight).map(|rest| pick = rest).is_none());
+        self.take(chosen.unwrap().0);
+        true
+    }
+
+    /// Runs for a span of virtual time.
+    pub fn run_for(&mut self, span: Duration) {
+        let until = self.now + span;
+        let steps = (0..5_000_000).take_while(|_| self.step(until)).count();
+        assert!(steps < 5_000_000, "something spins");
+        self.now = self.now.max(until);
+    }
+
+    /// Runs until only long timers are left.
+    pub fn settle(&mut self) {
+        self.run_for(Duration::from_millis(100));
+    }
+
+    fn take(&mut self, step: Step) {
+        let now = self.now;
+        match step {
+            Step::Run(daemon, number) => {
+                let thread = &mut self.daemons[daemon].threads[number];
+                thread.passes += 1;
+                thread.asleep = !thread.worker.run(now) && thread.worker.rest();
+                while let Some(output) = thread.worker.poll_output() {
+                    if let Output::Cm(command) = output {
+                        thread.commands.push_back(command);
+                    }
+                }
+            }
+            Step::Command(daemon, number) => {
+                let Daemon { service, threads, .. } = &mut self.daemons[daemon];
+                service.handle_command(now, threads[number].commands.pop_front().unwrap());
+                self.act(daemon);
+            }
+            Step::Notice(daemon, number) => {
+                let thread = &mut self.daemons[daemon].threads[number];
+                let (owner, notice) = thread.notices.pop_front().unwrap();
+                thread.worker.handle_notice(now, owner, notice);
+                thread.asleep = false;
+            }
+            Step::Timer(daemon) => {
+                self.daemons[daemon].service.handle_timeout(now);
+                self.act(daemon);
+            }
+            Step::Datagram(index) => {
+                let datagram = self.datagrams.swap_remove(index);
+                let machine = usize::from(datagram.to).wrapping_sub(1);
+                let Some(daemon) = self.daemons.get_mut(machine).filter(|daemon| daemon.alive)
+                else {
+                    return self.withheld.push(datagram);
+                };
+                self.rtus.extend(datagram.is(mcm_proto::Op::Rtu).then(|| datagram.service()));
+                daemon.service.handle_datagram(
+                    now,
+                    PortId(0),
+                    datagram.dialect,
+                    None,
+                    &datagram.bytes,
+                );
+                self.act(machine);
+            }
+            Step::Copy(client) => {
+                let channel = &mut *self.clients[client].channel.borrow_mut();
+                let index =
+                    if channel.in_order { 0 } else { self.rng.usize(..channel.copies.len()) };
+                channel.copy(index, false);
+            }
+            Step::Net(step) => self.net.borrow_mut().take(step),
+        }
+    }
+
+    fn act(&mut self, index: usize) {
+        while let Some(action) = self.daemons[index].service.poll_action() {
+            let daemon = &mut self.daemons[index];
+            match action {
+                Action::Notice { owner, notice } => {
+                    daemon.threads[usize::from(owner.worker)].notices.push_back((owner, notice));
+                }
+                Action::Send { dialect, to, bytes, .. } => self.send(dialect, to, &bytes),
+                Action::Resolve { token, target: Target::Raw(addr), .. } => {
+                    daemon.service.handle_resolved(self.now, token, Ok(addr.qp));
+                }
+                other => panic!("the simulation has no sockets: {other:?}"),
+            }
+        }
+    }
+
+    pub fn send(&mut self, dialect: Dialect, to: Route, bytes: &[u8]) {
+        let mut datagram = Datagram { due: self.now, dialect, to: to.lid, bytes: bytes.to_vec() };
+        let Weather { lost, repeated, delayed, plain, withhold } = self.weather;
+        if plain && dialect == Dialect::Mcm {
+            datagram.bytes[28..31].fill(0);
+        }
+        if withhold.is_some_and(|op| datagram.is(op)) {
+            return self.withheld.push(datagram);
+        }
+        let copies = u8::from(self.rng.u8(..100) >= lost) + u8::from(self.rng.u8(..100) < repeated);
+        for _ in 0..copies {
+            let late = if self.rng.u8(..100) < delayed { 1 << self.rng.u32(..22) } else { 0 };
+            self.datagrams
+                .push(Datagram { due: self.now + Duration::from_micros(late), ..datagram.clone() });
+        }
+    }
+
+    /// Closes every client, and checks that nothing at all is left in the daemons that live.
+    pub fn close_and_check_for_leaks(&mut self) {
+        self.weather = Weather { plain: self.weather.plain, ..Weather::default() };
+        (0..self.clients.len()).for_each(|client| self.kill_client(client));
+        self.run_for(Duration::from_secs(100_000));
+        for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
+            assert_eq!(self.net.borrow().objects(index), 0, "fabric objects have leaked");
+            assert_eq!(daemon.quotas.registered_bytes(), 0, "memory has leaked");
+            assert_eq!(
+                daemon.service.connections() + daemon.service.lingering(),
+                0,
+                "records have leaked"
+            );
+            for Thread { worker, .. } in &daemon.threads {
+                assert_eq!(
+                    (worker.client_count(), worker.poll_deadline()),
+                    (0, None),
+                    "a client has leaked"
+                );
+            }
+        }
+    }
+}
