@@ -116,7 +116,11 @@ impl Device {
             for (dialect, datagrams) in [(Dialect::Mcm, mcm), (Dialect::Ucm, ucm)] {
                 more |= datagrams.poll(|arrival| {
                     let (qpn, gid) = arrival.from;
-                    let route = |gid| Route { gid, lid: options.lids.lid_of(gid.ip()), qpn };
+                    let route = |gid| {
+                        let ours = port.info.gids.contains(&gid);
+                        let lid = if ours { port.info.lid } else { options.lids.lid_of(gid.ip()) };
+                        Route { gid, lid, qpn }
+                    };
                     let (from, bytes) = (gid.filter(|_| roce).map(route), arrival.bytes);
                     events.push(NetworkEvent::Datagram {
                         port: port.info.id,

@@ -66,7 +66,9 @@ impl VerbsFabric {
         }
         let status = completion.status();
         queue.heard = true;
-        queue.sends.complete(number, status.is_ok(), queue.token, bounce, &mut self.news);
+        let misaligned =
+            queue.sends.complete(number, status.is_ok(), queue.token, bounce, &mut self.news);
+        let status = if misaligned { Status::REMOTE_INVALID_REQUEST } else { status };
         if !status.is_ok() {
             (queue.send_failed, queue.connected) = (true, false);
             let Some(ending) = self.begin_stop(key, FLUSHED) else { return };

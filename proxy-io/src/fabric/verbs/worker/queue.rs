@@ -71,10 +71,14 @@ impl Queue {
     }
 }
 
+/// Soft-RoCE takes 7 retries to mean for ever.
+const MAX_RETRIES: u8 = 6;
+
 /// The client's ACK timer, cut so that all retries fit in a third of `peer_timeout`. Adapters may
 /// take twice as long as they are told to, and the last third is for the probe to be sent.
 fn ack_timer(options: &PathOptions, peer_timeout: Duration) -> u8 {
-    let one_try = peer_timeout.as_nanos() / 3 / (u128::from(options.ack_retry.min(7)) + 1);
+    let one_try =
+        peer_timeout.as_nanos() / 3 / (u128::from(options.ack_retry.min(MAX_RETRIES)) + 1);
     let longest = (one_try / 4096).max(2).ilog2().min(31) as u8;
     // 0 means for ever.
     if options.ack_timer == 0 { longest } else { options.ack_timer.min(longest) }
@@ -190,7 +194,11 @@ impl VerbsFabric {
             mtu: if path.mtu == 0 { info.mtu } else { path.mtu.min(info.mtu) },
             reads_in: path.reads_in.max(1).min(info.limits.max_reads_in),
             reads_out: path.reads_out.max(1).min(info.limits.max_reads_out),
-            timers: PathOptions { ack_timer, ..queue.options },
+            timers: PathOptions {
+                ack_timer,
+                ack_retry: queue.options.ack_retry.min(MAX_RETRIES),
+                ..queue.options
+            },
         };
         let Link { to, qpn, mtu, reads_in, reads_out, .. } = &link;
         pair.ready_to_receive(&link).map_err(|error| {
@@ -335,7 +343,7 @@ mod tests {
             let options = PathOptions { ack_timer, ..PathOptions::default() };
             super::ack_timer(&options, Duration::from_secs(seconds))
         };
-        // 8 tries of 4.096 µs × 2^18 take 8.6 s, which outlasts a short partition.
+        // 7 tries of 4.096 µs × 2^18 take 7.5 s, which outlasts a short partition.
         assert_eq!([timer(20, 30), timer(0, 30), timer(14, 30)], [18, 18, 14]);
         assert_eq!([timer(20, 600), timer(20, 0)], [20, 1]);
     }

@@ -23,6 +23,9 @@ enum Role {
     Atomic,
     /// An empty write of our own, which the caller hears nothing of.
     Probe,
+    /// A probe in place of a misaligned atomic. Some drivers refuse to post those, which would fail
+    /// the requests before it too.
+    Misaligned,
 }
 
 struct Queued {
@@ -46,6 +49,8 @@ pub struct Sends {
     oldest: u32,
     /// How many at the end of `posted` are not signalled.
     silent: u32,
+    /// Whether a request is bound to fail, so that none after it may be sent.
+    sealed: bool,
 }
 
 impl Sends {
@@ -61,6 +66,7 @@ impl Sends {
             posted: VecDeque::new(),
             oldest: 0,
             silent: 0,
+            sealed: false,
         }
     }
 
@@ -92,16 +98,28 @@ impl Sends {
     /// Queues a request of the caller's.
     #[inline]
     pub fn push(&mut self, op: Op, data: SendData, solicited: bool, lazy: bool) {
-        let role = if matches!(op, Op::Atomic(..)) { Role::Atomic } else { Role::Plain };
+        let role = match op {
+            _ if self.sealed => return,
+            Op::Atomic(at, _) if !at.addr.is_multiple_of(8) => {
+                self.sealed = true;
+                return self.push_empty_write(Role::Misaligned);
+            }
+            Op::Atomic(..) => Role::Atomic,
+            _ => Role::Plain,
+        };
         let request = SendRequest { id: 0, op, data, signaled: false, solicited };
         self.queued.push(Queued { request, lazy, role });
     }
 
     /// Queues an empty write, which any peer acknowledges without looking at key or address.
     pub fn push_probe(&mut self) {
+        self.push_empty_write(Role::Probe);
+    }
+
+    fn push_empty_write(&mut self, role: Role) {
         let (op, data) = (Op::Write(Remote::default()), self.stash(&[]));
         let request = SendRequest { id: 0, op, data, signaled: false, solicited: false };
-        self.queued.push(Queued { request, lazy: false, role: Role::Probe });
+        self.queued.push(Queued { request, lazy: false, role });
     }
 
     /// Forgets what has not been posted.
@@ -177,7 +195,8 @@ impl Sends {
     }
 
     /// Reports the requests before the one with this `number` as done, and that one if `through`.
-    /// A queue completes in order, and every failed request gets a completion.
+    /// A queue completes in order, and every failed request gets a completion. Returns true if it
+    /// came to a misaligned atomic.
     #[inline]
     pub fn complete(
         &mut self,
@@ -186,15 +205,16 @@ impl Sends {
         qp: u64,
         bounce: &mut Bounce,
         events: &mut Vec<Event>,
-    ) {
+    ) -> bool {
         let count = (number.wrapping_sub(self.oldest) & INDEX_MASK) as usize + usize::from(through);
         if count > self.posted.len() {
-            return;
+            return false;
         }
         self.oldest = self.oldest.wrapping_add(count as u32);
         for (role, slot) in self.posted.drain(..count) {
             match (role, slot, events.last_mut()) {
                 (Role::Probe, ..) => {}
+                (Role::Misaligned, ..) => return true,
                 (Role::Atomic, Some(slot), _) => {
                     events.push(Event::AtomicDone { qp, value: bounce.word(slot) });
                 }
@@ -205,6 +225,7 @@ impl Sends {
                 bounce.give_back(slot);
             }
         }
+        false
     }
 
     /// Frees the slots of a queue pair that has been destroyed.
