@@ -193,11 +193,12 @@ impl Engine {
         Ok(())
     }
 
-    /// The length of the whole request where the entry states it, so that one which does not fit
-    /// is refused before any of it lands.
+    /// The length of the whole request if the entry states it, else the entry's own, so that what
+    /// does not fit is refused before any of it lands.
     #[inline]
     fn extent(&self, entry: &Entry) -> u64 {
-        if self.extended && entry.cut == 0 { entry.wr.total_len.get() } else { 0 }
+        let stated = if self.extended { entry.wr.total_len.get() } else { 0 };
+        if entry.cut == 0 { stated.max(entry.wr.payload_len().unwrap_or(0).into()) } else { 0 }
     }
 
     #[inline]

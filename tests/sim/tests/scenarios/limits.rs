@@ -1,0 +1,154 @@
+//! Quotas, rates, locked memory, and what shared memory saves.
+
+use std::time::Duration;
+
+use mcm_proto::Kind;
+use mix_proto::model::{Access, ErrorCode, Event, Op, Request, Status};
+use mpxy_sim::endpoint::{Setup, pattern};
+use mpxy_sim::link::{Heard, Work};
+use mpxy_sim::world::World;
+use proxy_core::{Limits, Settings};
+
+use crate::{End, MIB, cards, endings};
+
+#[test]
+fn shared_memory_is_never_staged() {
+    for kinds in [
+        [Kind::FullOffload; 2],
+        [Kind::Host; 2],
+        [Kind::Host, Kind::FullOffload],
+        [Kind::FullOffload, Kind::Host],
+    ] {
+        let mut world = World::new(1, &[Settings::default(), Settings::default()]);
+        let (mut a, mut b) = End::pair(&mut world, kinds.map(Setup::of));
+        [&mut a, &mut b]
+            .into_iter()
+            .for_each(|end| end.area = end.client.register(&mut world, true, 4 << 20));
+        b.receive(&world, 1, 0, MIB);
+        let sent = a.post(&world, 1, Op::Send, 0, MIB);
+        let written = a.post(&world, 2, Op::Write(b.area.remote(2 << 20)), 2 << 20, MIB);
+        (1..=2).for_each(|id| _ = a.succeeds(&mut world, id));
+        assert!(b.area.holds(0, &sent) && b.area.holds(2 << 20, &written));
+        assert_eq!(world.counters(0).bytes_staged + world.counters(1).bytes_staged, 0);
+        assert_eq!(world.counters(0).ring_entries_out == 0, kinds[1] == Kind::Host);
+    }
+}
+
+#[test]
+fn each_memory_limit_refuses_and_recovers() {
+    let limits = Limits::default();
+    for (limits, words) in [
+        (Limits { memory_per_client: 10_000, ..limits.clone() }, "per client is 10000"),
+        (Limits { pinned_per_user: 10_000, ..limits.clone() }, "per user is 10000"),
+        (Limits { pinned_total: 10_000, ..limits.clone() }, "in all is 10000"),
+        (Limits { regions_per_client: 1, ..limits }, "1 regions per client"),
+    ] {
+        let mut world = World::new(1, &[Settings { limits, ..Settings::default() }]);
+        let mut client = world.open(0, Setup::of(Kind::Host));
+        let first = client.register(&mut world, true, 8192);
+        let error = client.try_register(&mut world, true, 8192, Access::all()).err().unwrap();
+        assert!(error.code == ErrorCode::Limit && error.message.contains(words), "{error}");
+        world.request(client.id, Request::Deregister { region: first.region }).unwrap();
+        client.register(&mut world, true, 8192);
+        assert_eq!(world.counters(0).refusals, 1);
+    }
+}
+
+#[test]
+fn too_many_pending_requests_end_the_connection_with_the_reason() {
+    let (mut world, a, _) = cards(&Settings {
+        limits: Limits { requests_per_client: 10, ..Limits::default() },
+        ..Settings::default()
+    });
+    (0..11).for_each(|id| a.client.post(&world, a.qp, Work::inline(id, Op::Send, b"x")));
+    let Event::Disconnected { error: Some(error), .. } = a.client.event(&mut world) else {
+        panic!()
+    };
+    assert!(error.message.contains("limit of 10 pending requests"), "{error}");
+    assert_eq!(endings(&a.client.heard(&world)).len(), 11);
+}
+
+#[test]
+fn rates_slow_a_client_down() {
+    for limits in [
+        Limits { bytes_per_second: 100_000, ..Limits::default() },
+        Limits { operations_per_second: 100, ..Limits::default() },
+    ] {
+        let (mut world, a, b) = cards(&Settings { limits, ..Settings::default() });
+        let start = world.now;
+        (0..200).for_each(|id| drop(a.post(&world, id, Op::Write(b.area.remote(0)), 0, 1000)));
+        (0..200).for_each(|id| _ = a.succeeds(&mut world, id));
+        assert!((1850..2000).contains(&(world.now - start).as_millis()), "{:?}", world.now - start);
+    }
+}
+
+#[test]
+fn many_clients_share_a_small_locked_memory_limit() {
+    let settings = Settings {
+        staging_budget: Some(512 << 10),
+        ring_slots: 16,
+        pool_size: 1 << 20,
+        max_message: MIB,
+        ..Settings::default()
+    };
+    let mut world = World::new(1, &[settings.clone(), settings]);
+    world.net.borrow_mut().memlock = Some(600 << 10);
+    let pairs: Vec<_> =
+        (0..6).map(|_| End::pair(&mut world, [Setup::of(Kind::FullOffload); 2])).collect();
+    let both_ways = || pairs.iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+    both_ways().for_each(|(from, to)| {
+        drop(from.post(&world, 1, Op::Write(to.area.remote(2 << 20)), 0, MIB))
+    });
+    for (from, to) in both_ways() {
+        from.succeeds(&mut world, 1);
+        assert!(to.area.holds(2 << 20, &pattern(1, MIB as usize)));
+    }
+    world.close_and_check_for_leaks();
+}
+
+#[test]
+fn what_cannot_be_staged_whole_is_split_or_fails_with_the_cause() {
+    let mut world = World::new(1, &[Settings::default(), Settings::default()]);
+    let (a, b) = End::pair(&mut world, [Setup::of(Kind::FullOffload), Setup::of(Kind::Host)]);
+    world.net.borrow_mut().memlock = Some(1 << 20);
+    (1..=2).for_each(|id| b.receive(&world, id, 0, 2 * MIB));
+    let data = a.post(&world, 1, Op::WriteImm(b.area.remote(0), [0; 4]), 0, 2 * MIB);
+    a.succeeds(&mut world, 1);
+    assert!(b.area.holds(0, &data));
+    a.post(&world, 2, Op::Send, 0, 2 * MIB);
+    assert_eq!(a.client.completion(&mut world).status, Status::GENERAL);
+    let Event::Disconnected { error: Some(error), .. } = a.client.event(&mut world) else {
+        panic!()
+    };
+    assert!(error.message.contains("memlock"), "{error}");
+}
+
+#[test]
+fn a_client_that_does_not_read_is_not_read_from_and_costs_little() {
+    let (mut world, a, b) = cards(&Settings::default());
+    world.channel(a.client.id).congested = true;
+    a.post(&world, 1, Op::Write(b.area.remote(0)), 0, 8);
+    let passes = world.passes(0);
+    world.run_for(Duration::from_secs(1));
+    assert!(b.area.is_untouched() && world.passes(0) - passes < 200);
+    world.channel(a.client.id).congested = false;
+    a.succeeds(&mut world, 1);
+}
+
+#[test]
+fn a_daemon_that_stops_drains_first() {
+    let (mut world, a, b) = cards(&Settings::default());
+    let data = a.post(&world, 1, Op::Write(b.area.remote(0)), 0, 3 * MIB);
+    while world.channel(a.client.id).copies_started == 0 {
+        world.step(world.now);
+    }
+    world.shut_down(0);
+    world.settle();
+    let heard = a.client.heard(&world);
+    assert!(
+        endings(&heard) == [(1, Status::SUCCESS)]
+            && matches!(heard[2], Heard::Event(Event::Closing(_)))
+    );
+    assert!(b.area.holds(0, &data) && world.channel(a.client.id).closed);
+    assert_eq!(b.client.event(&mut world), Event::Disconnected { qp: b.qp, error: None });
+}
