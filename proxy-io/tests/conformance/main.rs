@@ -6,6 +6,7 @@ mod control;
 mod data;
 mod faults;
 mod rig;
+mod soft;
 
 macro_rules! tests {
     ($($module:ident::$case:ident,)*) => {

@@ -40,7 +40,7 @@ pub struct Side {
     pub port: PortInfo,
     pub domain: DomainId,
     pub news: VecDeque<Event>,
-    poll: Poll,
+    pub poll: Poll,
 }
 
 /// Registered memory, at an address that is not the daemon's own.

@@ -37,6 +37,7 @@ impl SoftFabric {
         {
             let deadline = self.clock() + self.site.peer_timeout;
             self.retiring.push_back((deadline, region, key));
+            self.retimed = true;
         }
     }
 

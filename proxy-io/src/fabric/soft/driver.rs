@@ -235,7 +235,8 @@ impl FabricDriver for SoftFabric {
     fn rest(&mut self) -> bool {
         self.hot = None;
         self.release_acks(true);
-        self.readers.is_empty()
+        !std::mem::take(&mut self.retimed)
+            && self.readers.is_empty()
             && self.writers.is_empty()
             && self.cx.events.is_empty()
             && self.mailbox.rest()
@@ -256,6 +257,7 @@ impl FabricDriver for SoftFabric {
         if self.next_sweep.is_none() && !self.watched.is_empty() {
             self.next_sweep = Some(now + self.sweep_period());
         }
+        self.retimed = false;
         let deadline = self.deadlines.first().map(|(deadline, _)| *deadline);
         let recall = self.retiring.front().map(|(deadline, ..)| *deadline);
         let news = (!self.cx.events.is_empty()).then_some(now);

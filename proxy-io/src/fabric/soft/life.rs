@@ -35,6 +35,7 @@ impl SoftFabric {
         if let Some(old) = replace(&mut self.qps[slot].deadline, deadline) {
             self.deadlines.remove(&(old, slot));
         }
+        self.retimed |= deadline.is_some();
         self.deadlines.extend(deadline.map(|deadline| (deadline, slot)));
     }
 

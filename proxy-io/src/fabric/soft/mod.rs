@@ -92,6 +92,8 @@ pub(crate) struct SoftFabric {
     hot: Option<usize>,
     /// `flush` was called since the last `poll`.
     flushed: bool,
+    /// A timer has been set that the last `tick` did not know of.
+    retimed: bool,
     /// Something moved that `poll` has not reported.
     moved: bool,
 }
@@ -127,6 +129,7 @@ impl SoftFabric {
             retiring: VecDeque::new(),
             hot: None,
             flushed: false,
+            retimed: false,
             moved: false,
         })
     }
