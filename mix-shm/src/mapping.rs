@@ -1,5 +1,6 @@
 //! Mapped memory that another process may change at any time.
 
+use std::any::Any;
 use std::ffi::CStr;
 use std::io;
 use std::num::NonZeroUsize;
@@ -72,6 +73,7 @@ pub struct Mapping {
     shared: bool,
     keep_pages: bool,
     pieces: Vec<Piece>,
+    held: Option<Box<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: it owns its address range, and all access goes through raw pointers and atomics.
@@ -100,6 +102,7 @@ impl Mapping {
             shared: false,
             keep_pages: false,
             pieces: Vec::new(),
+            held: None,
         })
     }
 
@@ -133,6 +136,11 @@ impl Mapping {
     /// Closes its descriptors. The memory stays mapped.
     pub fn close_files(&mut self) {
         self.pieces = Vec::new();
+    }
+
+    /// Keeps `value`, such as a share of a quota, until the memory is unmapped.
+    pub fn hold(&mut self, value: impl Any + Send + Sync) {
+        self.held = Some(Box::new(value));
     }
 
     /// Bytes in it.

@@ -1,14 +1,21 @@
-//! The local link's greeting and the ring extension.
-#![allow(missing_docs)]
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Rings = 1,
-    Plain = 2,
-    Admin = 3,
-}
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Hello {
-    pub version: u16,
-    pub role: Role,
-    pub name: String,
-}
+//! The local link's greeting and the ring extension, as `docs/protocol.md` describes them.
+//!
+//! Requests travel on the op stream, where descriptors can go with them. Everything else is a
+//! record in a shared ring, made of 64-bit words in the machine's byte order.
+
+mod greeting;
+mod notice;
+mod record;
+mod request;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+pub use greeting::{Extent, Hello, Layout, Role, VERSION, Welcome, control};
+pub use notice::{MAX_NOTICE_WORDS, Notice, encode_completion, encode_event, encode_reply};
+pub use record::{
+    JOB_WORDS, MAX_SUBMISSION_WORDS, Scratch, Submission, decode_job, decode_result, encode_job,
+    encode_post, encode_receive, encode_result, record_words,
+};
+pub use request::{Header, MAX_BODY, MAX_PIECES, WireRequest, decode_request, encode_request};
+pub use wire::Malformed;

@@ -1,0 +1,287 @@
+//! Connections, batches and shared receive queues.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::raw::{self, Post, QpOptions, ReceiveQueue, timed_out};
+use crate::{
+    Completion, ConnectOptions, Domain, Error, Event, Local, PeerInfo, Queue, Refused, Result,
+    ToTarget, Work,
+};
+
+/// What a connection is made of.
+#[derive(Clone, Debug)]
+pub struct ConnectionOptions {
+    depths: (u32, u32),
+    queue: Option<Queue>,
+    receives: Option<SharedReceives>,
+}
+
+impl Default for ConnectionOptions {
+    /// Depths of 256, and a queue of its own.
+    fn default() -> Self {
+        Self { depths: (256, 256), queue: None, receives: None }
+    }
+}
+
+impl ConnectionOptions {
+    /// Sets how many requests and receives may be outstanding, until their completions are taken.
+    pub fn depths(self, send: u32, receive: u32) -> Self {
+        Self { depths: (send, receive), ..self }
+    }
+
+    /// Sends its completions and events to a shared queue.
+    pub fn queue(self, queue: &Queue) -> Self {
+        Self { queue: Some(queue.clone()), ..self }
+    }
+
+    /// Takes its receives from a shared pool. It then reports to that pool's queue.
+    pub fn shared_receives(self, receives: &SharedReceives) -> Self {
+        Self { receives: Some(receives.clone()), ..self }
+    }
+}
+
+/// Receives that several connections draw from.
+#[derive(Clone, Debug)]
+pub struct SharedReceives(Arc<Srq>);
+
+#[derive(Debug)]
+struct Srq {
+    handle: u32,
+    queue: Queue,
+    domain: Domain,
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        let _ = self.domain.raw().destroy_srq(self.handle);
+    }
+}
+
+impl SharedReceives {
+    /// Posts a receive for whichever connection gets a message first.
+    #[inline]
+    pub fn receive<'a>(&self, id: u64, into: impl Into<Local<'a>>) -> Result<(), Refused> {
+        self.0.queue.receive(ReceiveQueue::Shared(self.0.handle), id, into.into(), true)
+    }
+}
+
+impl Domain {
+    fn queue_handle(&self, queue: &Queue) -> Result<u32> {
+        let ours = queue.inbox().client.is(self.raw());
+        ours.then_some(queue.inbox().handle).ok_or(Error::invalid("the queue is another client's"))
+    }
+
+    /// Creates a pool of up to `depth` receives, whose connections all report to `queue`.
+    pub fn shared_receives(&self, depth: u32, queue: &Queue) -> Result<SharedReceives> {
+        let handle = self.raw().create_srq(self.handle(), depth, self.queue_handle(queue)?)?;
+        Ok(SharedReceives(Arc::new(Srq { handle, queue: queue.clone(), domain: self.clone() })))
+    }
+
+    /// Creates a connection that is not connected yet: post receives, then connect or accept.
+    pub fn connection(&self, options: &ConnectionOptions) -> Result<Connection> {
+        let ConnectionOptions { depths: (send_depth, receive_depth), queue, receives } =
+            options.clone();
+        let shared = receives.as_ref().map(|receives| receives.0.queue.clone()).or(queue);
+        let own_queue = shared.is_none();
+        let queue = shared.map_or_else(|| self.client().queue(), Ok)?;
+        let [send_queue, receive_queue, event_queue] = [self.queue_handle(&queue)?; 3];
+        let srq = receives.as_ref().map(|receives| receives.0.handle);
+        let options =
+            QpOptions { send_depth, receive_depth, srq, send_queue, receive_queue, event_queue };
+        let qp = self.raw().create_qp(self.handle(), &options)?;
+        Ok(Connection { qp, queue, own_queue, _receives: receives, domain: self.clone() })
+    }
+}
+
+/// A reliable connection to one peer. Dropping it ends it at once.
+#[derive(Debug)]
+pub struct Connection {
+    qp: u32,
+    pub(super) queue: Queue,
+    own_queue: bool,
+    _receives: Option<SharedReceives>,
+    domain: Domain,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let _ = self.raw().destroy_qp(self.qp);
+        self.domain.reap();
+    }
+}
+
+impl Connection {
+    #[inline]
+    pub(super) fn raw(&self) -> &raw::Client {
+        self.domain.raw()
+    }
+
+    /// What completions and events call it.
+    pub fn id(&self) -> u32 {
+        self.qp
+    }
+
+    /// Connects to whoever listens on `service` behind the daemon at `target`. A connection that
+    /// has failed or ended can connect again.
+    pub fn connect(
+        &self,
+        target: impl ToTarget,
+        service: u16,
+        options: &ConnectOptions,
+    ) -> Result<PeerInfo> {
+        self.start_connect(target, service, options)?;
+        self.wait_connected(None)
+    }
+
+    /// The same without waiting. It ends in [`Event::Established`] or [`Event::Ended`].
+    pub fn start_connect(
+        &self,
+        target: impl ToTarget,
+        service: u16,
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        self.raw().connect(self.qp, target.to_target()?, service, options)
+    }
+
+    /// Waits for the outcome of the handshake. It takes nothing from the queue.
+    pub fn wait_connected(&self, timeout: impl Into<Option<Duration>>) -> Result<PeerInfo> {
+        self.raw().wait_connected(self.qp, timeout.into())
+    }
+
+    /// Posts a request. Before the connection is established it waits; after its end it is flushed.
+    ///
+    /// # Errors
+    /// `QueueFull` at the queue's depth; `TooLong`; `Unsupported` for what the peer cannot do.
+    #[inline]
+    pub fn post(&self, work: Work<'_>) -> Result<(), Refused> {
+        self.submit(work, true)
+    }
+
+    #[inline]
+    fn submit(&self, work: Work<'_>, publish: bool) -> Result<(), Refused> {
+        let Work { op, local, id, signaled, fence } = work;
+        self.queue.lend(local, |client, data, tag| {
+            let signaled = signaled || tag != 0;
+            let post = Post { qp: self.qp, id, op, data, signaled, fence, solicited: false };
+            client.post_tagged(&post, tag, publish)
+        })
+    }
+
+    /// Posts a receive, for one send or one write with immediate; the latter needs only `()`.
+    #[inline]
+    pub fn receive<'a>(&self, id: u64, into: impl Into<Local<'a>>) -> Result<(), Refused> {
+        self.queue.receive(ReceiveQueue::Qp(self.qp), id, into.into(), true)
+    }
+
+    /// Begins a batch, which the daemon is shown at the latest when it is dropped.
+    #[inline]
+    pub fn batch(&self) -> Batch<'_> {
+        Batch(self)
+    }
+
+    /// The next completion, if there is one.
+    ///
+    /// # Errors
+    /// After the last completion, why the connection ended: `Disconnected` if in order. `Invalid`
+    /// if it reports to a shared queue. So it is with `wait` and `take`.
+    #[inline]
+    pub fn poll(&self) -> Result<Option<Completion>> {
+        self.next(Some(Duration::ZERO))
+    }
+
+    /// The next completion, or `TimedOut`.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Completion> {
+        self.next(timeout.into())?.ok_or_else(timed_out)
+    }
+
+    #[inline]
+    fn next(&self, timeout: Option<Duration>) -> Result<Option<Completion>> {
+        let mut next = None;
+        self.drain(1, timeout, |completion| next = Some(completion))?;
+        Ok(next)
+    }
+
+    /// Appends up to `max` completions, waiting for the first. `Ok(0)` on timeout.
+    pub fn take(
+        &self,
+        into: &mut Vec<Completion>,
+        max: usize,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<usize> {
+        self.drain(max, timeout.into(), |completion| into.push(completion))
+    }
+
+    pub(super) fn check_own_queue(&self) -> Result<()> {
+        let why = "this connection reports to a shared queue: take its completions there";
+        if self.own_queue { Ok(()) } else { Err(Error::invalid(why)) }
+    }
+
+    #[inline]
+    fn drain(
+        &self,
+        max: usize,
+        mut timeout: Option<Duration>,
+        mut sink: impl FnMut(Completion),
+    ) -> Result<usize> {
+        self.check_own_queue()?;
+        let (mut count, mut since) =
+            (0, timeout.filter(|time| !time.is_zero()).map(|_| Instant::now()));
+        loop {
+            let taken = self.queue.drain(max, timeout, Some(self.qp), |event| {
+                if let Event::Completed(completion) = event {
+                    count += 1;
+                    sink(completion);
+                }
+            })?;
+            if count > 0 || taken == 0 {
+                return Ok(count);
+            }
+            // They were only events.
+            let spent = since.replace(Instant::now()).map(|since| since.elapsed());
+            timeout = timeout.map(|time| time.saturating_sub(spent.unwrap_or_default()));
+        }
+    }
+
+    /// A descriptor for `epoll`. When it is readable, call [`Self::poll`] until that gives nothing.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.queue.descriptor()
+    }
+
+    /// Lets what was posted finish, disconnects, and waits for the end. Completions stay to be
+    /// taken. Fails with the cause if the connection broke instead.
+    pub fn disconnect(&self) -> Result<()> {
+        self.start_disconnect()?;
+        self.raw().wait_disconnected(self.qp, None)
+    }
+
+    /// The same without waiting. It ends in [`Event::Ended`].
+    pub fn start_disconnect(&self) -> Result<()> {
+        self.raw().disconnect(self.qp, false)
+    }
+}
+
+/// Requests that share one look at whether the daemon must be woken.
+#[derive(Debug)]
+pub struct Batch<'a>(&'a Connection);
+
+impl Batch<'_> {
+    /// As [`Connection::post`].
+    #[inline]
+    pub fn post(&mut self, work: Work<'_>) -> Result<(), Refused> {
+        self.0.submit(work, false)
+    }
+
+    /// As [`Connection::receive`].
+    #[inline]
+    pub fn receive<'a>(&mut self, id: u64, into: impl Into<Local<'a>>) -> Result<(), Refused> {
+        self.0.queue.receive(ReceiveQueue::Qp(self.0.qp), id, into.into(), false)
+    }
+}
+
+impl Drop for Batch<'_> {
+    fn drop(&mut self) {
+        self.0.raw().publish();
+    }
+}

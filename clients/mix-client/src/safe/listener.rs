@@ -1,0 +1,104 @@
+//! Listening, accepting and rejecting.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use super::queue::Inbox;
+use crate::raw::{self, Item, timed_out};
+use crate::{Connection, Domain, Error, ListenOptions, PeerInfo, Result};
+
+/// Takes the connection requests for one service. Dropping it refuses those that wait.
+#[derive(Debug)]
+pub struct Listener {
+    handle: u32,
+    pub(super) inbox: Inbox,
+}
+
+impl Domain {
+    /// Listens on `service`. SCM and UCM need a direct domain.
+    pub fn listen(&self, service: u16, options: &ListenOptions) -> Result<Listener> {
+        let inbox = Inbox::new(self.raw())?;
+        let handle = self.raw().listen(Some(self.handle()), service, options, inbox.handle)?;
+        Ok(Listener { handle, inbox })
+    }
+}
+
+impl Listener {
+    /// The next request, if there is one.
+    pub fn poll(&self) -> Result<Option<Incoming>> {
+        self.next(Some(Duration::ZERO))
+    }
+
+    /// The next request, or `TimedOut`.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Incoming> {
+        self.next(timeout.into())?.ok_or_else(timed_out)
+    }
+
+    fn next(&self, timeout: Option<Duration>) -> Result<Option<Incoming>> {
+        let (Inbox { client, handle, .. }, mut next) = (&self.inbox, None);
+        client.take_tagged(*handle, 1, timeout, None, |item, _| {
+            if let Item::Event(event) = item
+                && let raw::Event::Request { request, peer, .. } = *event
+            {
+                next = Some(Incoming { client: client.clone(), request, peer, answered: false });
+            }
+        })?;
+        Ok(next)
+    }
+
+    /// A descriptor for `epoll`, readable while a request waits. Do not read it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.inbox.descriptor()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        let _ = self.inbox.client.unlisten(self.handle);
+        while let Ok(Some(_refused)) = self.poll() {}
+    }
+}
+
+/// A peer that wants to connect. Dropping it refuses the peer as if nobody had listened.
+#[derive(Debug)]
+pub struct Incoming {
+    client: raw::Client,
+    request: u32,
+    peer: PeerInfo,
+    answered: bool,
+}
+
+impl Incoming {
+    /// Who it is, and its private data.
+    pub fn peer(&self) -> &PeerInfo {
+        &self.peer
+    }
+
+    /// Accepts it on an unconnected connection of the same client, and waits until that is
+    /// established. The peer gets `private`: at most 64 bytes in MCM, 68 in SCM and UCM.
+    pub fn accept(self, connection: &Connection, private: &[u8]) -> Result<PeerInfo> {
+        self.start_accept(connection, private)?;
+        connection.wait_connected(None)
+    }
+
+    /// The same without waiting. It ends in an event on the connection's queue.
+    pub fn start_accept(mut self, connection: &Connection, private: &[u8]) -> Result<()> {
+        if !connection.raw().is(&self.client) {
+            return Err(Error::invalid("the connection is another client's than the listener"));
+        }
+        self.client.accept(self.request, connection.id(), private).map(|()| self.answered = true)
+    }
+
+    /// Says no. The peer's error carries `private`.
+    pub fn reject(mut self, private: &[u8]) -> Result<()> {
+        self.client.reject(self.request, true, private).map(|()| self.answered = true)
+    }
+}
+
+impl Drop for Incoming {
+    fn drop(&mut self) {
+        if !self.answered {
+            let _ = self.client.reject(self.request, false, &[]);
+        }
+    }
+}

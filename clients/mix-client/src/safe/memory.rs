@@ -1,0 +1,358 @@
+//! Registered memory: owned buffers, and regions that peers may change.
+
+use std::io;
+use std::ops::{Deref, DerefMut, Range};
+use std::os::fd::{AsFd, AsRawFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+
+use mix_shm::{Mapping, PAGE, Piece, sealed_memfd};
+use nix::errno::Errno;
+use parking_lot::Mutex;
+
+use crate::raw::{self, Registered, Segment, SharedPiece};
+use crate::{Access, Domain, Error, MemoryKind, Remote, Result};
+
+/// What owns a region's bytes.
+#[derive(Debug)]
+#[expect(dead_code, reason = "they are held to be dropped")]
+pub(super) enum Storage {
+    Mapped(Mapping),
+    Heap(Vec<u8>),
+}
+
+#[derive(Debug)]
+struct Registration {
+    domain: Domain,
+    names: Registered,
+    start: NonNull<u8>,
+    len: usize,
+    storage: Option<Storage>,
+    registered: Mutex<bool>,
+}
+
+// SAFETY: `start` points into `storage`, which it owns; its users arrange the access to the bytes.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if let Some(storage) = self.storage.take().filter(|_| *self.registered.get_mut()) {
+            self.domain.retire(self.names.region, storage);
+        }
+    }
+}
+
+fn map(len: u64, kind: MemoryKind) -> io::Result<Mapping> {
+    let len = len.checked_next_multiple_of(PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
+    match kind {
+        MemoryKind::Ordinary => Mapping::private(len),
+        MemoryKind::Shared => {
+            Mapping::shared(vec![Piece { fd: sealed_memfd(c"mpxy-region", len)?, offset: 0, len }])
+        }
+    }
+}
+
+impl Domain {
+    /// Allocates zeroed memory that peers cannot name, for sends, receives and the local side of
+    /// reads and writes. Registering takes a round trip: allocate once, and split.
+    pub fn buffer(&self, len: usize, kind: MemoryKind) -> Result<Buffer> {
+        Ok(Buffer::whole(self.allocate(len.max(1), kind, Access::empty())?, len))
+    }
+
+    /// Registers the program's own bytes as a buffer of ordinary memory, without copying them.
+    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Buffer> {
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        if len == 0 {
+            return self.buffer(0, MemoryKind::Ordinary);
+        }
+        // SAFETY: the registration owns the bytes until the region is gone.
+        let names = unsafe { self.raw().register(self.handle(), start, len, Access::LOCAL_WRITE) }?;
+        Ok(Buffer::whole(self.keep(names, start, len, Storage::Heap(bytes)), len))
+    }
+
+    /// Allocates zeroed memory that peers may use as `access` says, and that local requests may
+    /// always read and write. In a direct domain, only shared memory takes remote rights.
+    pub fn region(&self, len: usize, kind: MemoryKind, access: Access) -> Result<Region> {
+        self.allocate(len, kind, access).map(Region)
+    }
+
+    fn allocate(&self, len: usize, kind: MemoryKind, access: Access) -> Result<Arc<Registration>> {
+        if len == 0 {
+            return Err(Error::invalid("a region cannot be empty"));
+        }
+        self.reap();
+        let mut mapping = map(len as u64, kind)
+            .map_err(|error| Error::resources(&format!("allocate {len} bytes"), error))?;
+        let (start, access) = (mapping.at(0, len), access | Access::LOCAL_WRITE);
+        let names = match mapping.pieces() {
+            [Piece { fd, offset, len: size }] => {
+                let pieces = [SharedPiece { fd: fd.as_fd(), offset: *offset, len: *size }];
+                self.raw().register_shared(
+                    self.handle(),
+                    start as u64,
+                    len as u64,
+                    access,
+                    &pieces,
+                    0,
+                )
+            }
+            // SAFETY: the registration owns the mapping until the region is gone.
+            _ => unsafe { self.raw().register(self.handle(), start, len, access) },
+        }?;
+        mapping.close_files();
+        Ok(self.keep(names, start, len, Storage::Mapped(mapping)))
+    }
+
+    fn keep(
+        &self,
+        names: Registered,
+        start: *mut u8,
+        len: usize,
+        storage: Storage,
+    ) -> Arc<Registration> {
+        let start = NonNull::new(start).expect("nothing is allocated at 0");
+        let (domain, storage, registered) = (self.clone(), Some(storage), Mutex::new(true));
+        Arc::new(Registration { domain, names, start, len, storage, registered })
+    }
+}
+
+/// Registered bytes with one owner. Posting moves the buffer into the library, and its completion
+/// gives it back, so it cannot be touched in flight:
+///
+/// ```compile_fail,E0382
+/// # use mix_client::*;
+/// fn misuse(connection: &Connection, mut buffer: Buffer) -> Result<()> {
+///     connection.post(Work::send(buffer))?;
+///     buffer[0] = 1;
+///     Ok(())
+/// }
+/// ```
+///
+/// Nor can a view of it outlive the post:
+///
+/// ```compile_fail,E0505
+/// # use mix_client::*;
+/// fn misuse(connection: &Connection, buffer: Buffer) -> Result<u8> {
+///     let view = &buffer[..];
+///     connection.receive(1, buffer)?;
+///     Ok(view[0])
+/// }
+/// ```
+///
+/// ```
+/// # use mix_client::*;
+/// fn right(connection: &Connection, buffer: Buffer) -> Result<u8> {
+///     connection.receive(1, buffer)?;
+///     Ok(connection.wait(None)?.ok()?.data()[0])
+/// }
+/// ```
+#[derive(Debug)]
+pub struct Buffer {
+    memory: Arc<Registration>,
+    offset: usize,
+    len: usize,
+    capacity: usize,
+}
+
+impl Buffer {
+    fn whole(memory: Arc<Registration>, len: usize) -> Self {
+        Self { memory, offset: 0, len, capacity: len }
+    }
+
+    /// The most that its length can be.
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Sets how many bytes it shows, sends and receives. The contents stay.
+    ///
+    /// # Panics
+    /// If `len` exceeds the capacity.
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.capacity, "{len} bytes exceed the buffer's {}", self.capacity);
+        self.len = len;
+    }
+
+    /// Gives the bytes from `at` on an owner of their own, with no new registration.
+    ///
+    /// # Panics
+    /// If `at` exceeds the length.
+    pub fn split_off(&mut self, at: usize) -> Self {
+        assert!(at <= self.len, "cannot split {} bytes at {at}", self.len);
+        let (offset, len, capacity) = (self.offset + at, self.len - at, self.capacity - at);
+        (self.len, self.capacity) = (at, at);
+        Self { memory: self.memory.clone(), offset, len, capacity }
+    }
+
+    /// Splits it into buffers of `size` bytes; the last may be shorter.
+    ///
+    /// # Panics
+    /// If `size` is 0.
+    pub fn into_chunks(mut self, size: usize) -> Vec<Self> {
+        let starts = (0..self.len).step_by(size).rev();
+        let mut chunks: Vec<_> = starts.map(|at| self.split_off(at)).collect();
+        chunks.reverse();
+        chunks
+    }
+
+    #[inline]
+    pub(super) fn slice(&self) -> Slice<'_> {
+        Slice { memory: &self.memory, offset: self.offset, len: self.len }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: these bytes are this buffer's alone, no peer may write them, and no request names
+        // them while the program has it.
+        unsafe { std::slice::from_raw_parts(self.memory.start.as_ptr().add(self.offset), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.memory.start.as_ptr().add(self.offset), self.len)
+        }
+    }
+}
+
+/// Registered memory that peers and requests may change at any time. It is reached by copies,
+/// atomics and descriptors, and hands out no `&[u8]`:
+///
+/// ```compile_fail,E0608
+/// fn misuse(region: &mix_client::Region) -> u8 {
+///     region[0]
+/// }
+/// ```
+///
+/// A copy that races with a write may see part of it; the write's last byte arrives last. Its
+/// methods panic on a range that is not inside. If requests still name it when the last clone is
+/// dropped, it is freed later, when its domain next allocates or loses a connection.
+#[derive(Clone, Debug)]
+pub struct Region(Arc<Registration>);
+
+/// Part of a [`Region`], as the local side of a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Slice<'a> {
+    memory: &'a Registration,
+    offset: usize,
+    len: usize,
+}
+
+impl Slice<'_> {
+    #[inline]
+    pub(super) fn segment(self, client: &raw::Client) -> Result<Segment> {
+        if !self.memory.domain.raw().is(client) {
+            return Err(Error::invalid("the memory was registered with another client"));
+        }
+        let len = u32::try_from(self.len).unwrap_or(u32::MAX);
+        Ok(Segment { region: self.memory.names.region, len, offset: self.offset as u64 })
+    }
+}
+
+impl Region {
+    /// Bytes in it.
+    pub fn size(&self) -> usize {
+        self.0.len
+    }
+
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> *mut u8 {
+        let size = self.size();
+        assert!(offset <= size && len <= size - offset, "{len} bytes at {offset} of {size}");
+        self.0.start.as_ptr().wrapping_add(offset)
+    }
+
+    /// What a peer needs to name the byte at `offset`.
+    pub fn remote(&self, offset: usize) -> Remote {
+        Remote { addr: self.at(offset, 0) as u64, key: self.0.names.key }
+    }
+
+    /// Names a range. Any number of requests can use it at once, signaled or not.
+    #[inline]
+    pub fn slice(&self, range: Range<usize>) -> Slice<'_> {
+        self.at(range.start, range.len());
+        Slice { memory: &self.0, offset: range.start, len: range.len() }
+    }
+
+    /// Copies bytes out.
+    #[inline]
+    pub fn read(&self, offset: usize, into: &mut [u8]) {
+        // Makes the compiler read anew each time.
+        fence(Ordering::Acquire);
+        // SAFETY: `at` checks the range, no reference points into it, and any bytes are valid.
+        unsafe { std::ptr::copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
+    }
+
+    /// Copies bytes in, the last one last.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) {
+        // SAFETY: as for `read`.
+        unsafe { mix_shm::place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
+    }
+
+    /// One byte. Once it shows a write's last byte, the rest of that write can be read.
+    #[inline]
+    pub fn byte(&self, offset: usize) -> u8 {
+        // SAFETY: `at` checks the range, which stays mapped while `self` is borrowed.
+        unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }.load(Ordering::Acquire)
+    }
+
+    /// The word at a multiple of 8. Local updates are atomic with peers' atomics, except where an
+    /// adapter does those: in a direct domain on verbs.
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset.is_multiple_of(8), "a word at {offset} is misaligned");
+        // SAFETY: as for `byte`, and the region starts on a page.
+        unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
+    }
+
+    /// One `read(2)` straight into the range. 0 is the end of the file.
+    pub fn read_from(&self, file: impl AsFd, range: Range<usize>) -> io::Result<usize> {
+        let (fd, to) = (file.as_fd().as_raw_fd(), self.at(range.start, range.len()));
+        // SAFETY: `at` checked the range.
+        retry(|| unsafe { libc::read(fd, to.cast(), range.len()) })
+    }
+
+    /// Writes all of the range straight to a file.
+    pub fn write_to(&self, file: impl AsFd, mut range: Range<usize>) -> io::Result<()> {
+        while !range.is_empty() {
+            let (fd, from) = (file.as_fd().as_raw_fd(), self.at(range.start, range.len()));
+            // SAFETY: `at` checked the range.
+            match retry(|| unsafe { libc::write(fd, from.cast(), range.len()) })? {
+                0 => return Err(io::ErrorKind::WriteZero.into()),
+                written => range.start += written,
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes it away from peers and requests: once this succeeds, only the program touches the
+    /// memory, and the key fails. Busy while a posted request names it.
+    pub fn deregister(&self) -> Result<()> {
+        let mut registered = self.0.registered.lock();
+        if *registered {
+            self.0.domain.raw().deregister(self.0.names.region)?;
+            *registered = false;
+        }
+        Ok(())
+    }
+}
+
+fn retry(mut call: impl FnMut() -> isize) -> io::Result<usize> {
+    loop {
+        match Errno::result(call()) {
+            Err(Errno::EINTR) => {}
+            result => return Ok(result? as usize),
+        }
+    }
+}

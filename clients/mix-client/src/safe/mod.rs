@@ -1,0 +1,19 @@
+//! The safe API. Each handle keeps what it needs alive, so they can be dropped in any order.
+
+mod connection;
+mod domain;
+mod listener;
+mod memory;
+mod queue;
+mod target;
+#[cfg(feature = "tokio")]
+mod tokio;
+mod work;
+
+pub use connection::{Batch, Connection, ConnectionOptions, SharedReceives};
+pub use domain::{Client, Domain};
+pub use listener::{Incoming, Listener};
+pub use memory::{Buffer, Region, Slice};
+pub use queue::{Completion, Event, Queue};
+pub use target::ToTarget;
+pub use work::{Local, Refused, Work};

@@ -1,0 +1,242 @@
+//! Where completions arrive, and where buffers stay while they are in flight.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use mix_proto::model::Segments;
+use parking_lot::Mutex;
+use slab::Slab;
+
+use super::work::Loan;
+use crate::raw::{self, Data, Item, Receive, ReceiveQueue, end_reason, timed_out};
+use crate::{Buffer, Error, ErrorKind, Local, Opcode, PeerInfo, Refused, Result, Status};
+
+/// The end of a request. A failure ends its connection, and what follows is flushed.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// As posted.
+    pub id: u64,
+    /// The [`crate::Connection::id`] of its connection; 0 for a receive flushed from a shared queue.
+    pub connection: u32,
+    /// What it was.
+    pub opcode: Opcode,
+    /// How it ended. Success means that the data is at the target.
+    pub status: Status,
+    /// Bytes moved.
+    pub len: usize,
+    /// An atomic's old value.
+    pub value: u64,
+    /// The request's buffer, or the first of several.
+    pub buffer: Option<Buffer>,
+    /// The others.
+    pub more_buffers: Vec<Buffer>,
+}
+
+impl Completion {
+    /// Itself if the request succeeded; otherwise an error, and its buffers are dropped.
+    #[inline]
+    pub fn ok(self) -> Result<Self> {
+        if self.status.is_ok() {
+            return Ok(self);
+        }
+        let message = format!("{:?} request {} failed: {}", self.opcode, self.id, self.status);
+        Err(Error::new(ErrorKind::Failed(self.status), message))
+    }
+
+    /// The immediate, if a write with one used this receive up.
+    pub fn immediate(&self) -> Option<u32> {
+        let arrived = self.opcode == Opcode::ReceiveImm && self.status.is_ok();
+        arrived.then(|| u32::from_be_bytes((self.value as u32).to_le_bytes()))
+    }
+
+    /// The bytes of `buffer` that were moved.
+    pub fn data(&self) -> &[u8] {
+        match &self.buffer {
+            Some(buffer) if self.opcode != Opcode::ReceiveImm => {
+                &buffer[..self.len.min(buffer.len())]
+            }
+            _ => &[],
+        }
+    }
+}
+
+/// What comes out of a [`Queue`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Event {
+    /// A request has ended.
+    Completed(Completion),
+    /// A handshake has succeeded. It comes before the connection's completions.
+    Established {
+        /// The connection's id.
+        connection: u32,
+        /// The other end.
+        peer: Box<PeerInfo>,
+    },
+    /// A handshake has failed or a connection is over. It comes after the flushes.
+    Ended {
+        /// The connection's id.
+        connection: u32,
+        /// Why; of the kind `Disconnected` if it ended in order.
+        reason: Error,
+    },
+}
+
+/// A raw queue, destroyed on drop.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    pub(super) client: raw::Client,
+    pub(super) handle: u32,
+    /// The descriptor's registration with the first runtime that waited on it.
+    #[cfg(feature = "tokio")]
+    pub(super) watched: std::sync::OnceLock<tokio::io::unix::AsyncFd<std::os::fd::RawFd>>,
+}
+
+impl Inbox {
+    pub(super) fn new(client: &raw::Client) -> Result<Self> {
+        Ok(Self {
+            handle: client.create_queue()?,
+            client: client.clone(),
+            #[cfg(feature = "tokio")]
+            watched: std::sync::OnceLock::new(),
+        })
+    }
+
+    pub(super) fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        let fd = self.client.descriptor(self.handle)?;
+        // SAFETY: it stays open until the queue is destroyed, which only our drop does.
+        Ok(unsafe { BorrowedFd::borrow_raw(fd) })
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        #[cfg(feature = "tokio")]
+        self.watched.take();
+        let _ = self.client.destroy_queue(self.handle);
+    }
+}
+
+/// The completions and events of any number of connections, in order.
+#[derive(Clone, Debug)]
+pub struct Queue(Arc<(Inbox, Mutex<Slab<Loan>>)>);
+
+impl Queue {
+    pub(super) fn new(client: &raw::Client) -> Result<Self> {
+        Ok(Self(Arc::new((Inbox::new(client)?, Mutex::default()))))
+    }
+
+    #[inline]
+    pub(super) fn inbox(&self) -> &Inbox {
+        &self.0.0
+    }
+
+    /// The next event, if there is one.
+    #[inline]
+    pub fn poll(&self) -> Result<Option<Event>> {
+        self.next(Some(Duration::ZERO))
+    }
+
+    /// The next event, or `TimedOut`.
+    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Event> {
+        self.next(timeout.into())?.ok_or_else(timed_out)
+    }
+
+    fn next(&self, timeout: Option<Duration>) -> Result<Option<Event>> {
+        let mut next = None;
+        self.drain(1, timeout, None, |event| next = Some(event))?;
+        Ok(next)
+    }
+
+    /// Appends up to `max` events, waiting for the first. `Ok(0)` on timeout; a zero timeout polls.
+    pub fn take(
+        &self,
+        into: &mut Vec<Event>,
+        max: usize,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<usize> {
+        self.drain(max, timeout.into(), None, |event| into.push(event))
+    }
+
+    /// A descriptor for `epoll`, readable while there is something to take. Do not read it.
+    pub fn descriptor(&self) -> Result<BorrowedFd<'_>> {
+        self.inbox().descriptor()
+    }
+
+    /// `sink` runs under the client's lock, so it must drop no buffer.
+    #[inline]
+    pub(super) fn drain(
+        &self,
+        max: usize,
+        timeout: Option<Duration>,
+        only: Option<u32>,
+        mut sink: impl FnMut(Event),
+    ) -> Result<usize> {
+        let Inbox { client, handle, .. } = self.inbox();
+        client.take_tagged(*handle, max, timeout, only, |item, tag| match item {
+            Item::Completion(raw::Completion { id, value, qp, len, opcode, status }) => {
+                let (buffer, more_buffers) = self.reclaim(tag).unwrap_or_default();
+                let (connection, len) = (qp, len as usize);
+                let completion =
+                    Completion { id, connection, opcode, status, len, value, buffer, more_buffers };
+                sink(Event::Completed(completion));
+            }
+            Item::Event(event) => match *event {
+                raw::Event::Established { qp, peer } => {
+                    sink(Event::Established { connection: qp, peer: Box::new(peer) });
+                }
+                raw::Event::Failed { qp, error, .. } => {
+                    sink(Event::Ended { connection: qp, reason: error.into() });
+                }
+                raw::Event::Disconnected { qp, error } => {
+                    sink(Event::Ended { connection: qp, reason: end_reason(error) });
+                }
+                _ => {}
+            },
+            Item::User(_) => {}
+        })
+    }
+
+    #[inline]
+    fn reclaim(&self, tag: u32) -> Option<Loan> {
+        tag.checked_sub(1).map(|key| self.0.1.lock().remove(key as usize))
+    }
+
+    /// Keeps the buffers of `local` for a request that `post` makes, with a tag unless there are none.
+    #[inline]
+    pub(super) fn lend(
+        &self,
+        local: Local<'_>,
+        post: impl FnOnce(&raw::Client, Data<'_>, u32) -> Result<()>,
+    ) -> Result<(), Refused> {
+        let (client, mut segments) = (&self.inbox().client, Segments::new());
+        if let Err(error) = local.list(client, &mut segments) {
+            return Err(Refused::new(error, local.into_loan()));
+        }
+        let data = if let Local::Bytes(bytes) = local {
+            Data::Inline(bytes)
+        } else {
+            Data::Segments(&segments)
+        };
+        let tag = local.into_loan().map_or(0, |loan| self.0.1.lock().insert(loan) as u32 + 1);
+        post(client, data, tag).map_err(|error| Refused::new(error, self.reclaim(tag)))
+    }
+
+    #[inline]
+    pub(super) fn receive(
+        &self,
+        queue: ReceiveQueue,
+        id: u64,
+        into: Local<'_>,
+        publish: bool,
+    ) -> Result<(), Refused> {
+        self.lend(into, |client, data, tag| match data {
+            Data::Segments(segments) => {
+                client.receive_tagged(&Receive { queue, id, segments }, tag, publish)
+            }
+            Data::Inline(_) => Err(Error::invalid("a receive needs registered memory to land in")),
+        })
+    }
+}

@@ -1,0 +1,231 @@
+//! The client's copy engine, which plays the part of a DMA engine for ordinary memory.
+//!
+//! A helper thread does the daemon's copy jobs, so that data moves while the program makes no call.
+//! A thread that polls or waits anyway does them instead: while there is one, the helper asks for
+//! no wake-ups and only looks in now and then.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use mix_proto::ext::{Malformed, control, decode_job, encode_result};
+use nix::poll::{PollFd, PollFlags, ppoll};
+use parking_lot::Mutex;
+
+use crate::windows::Windows;
+use crate::{
+    Area, Consumer, Mapping, Patience, Producer, Ring, SleepFlag, ring_bell, silence_bell,
+    spawn_helper,
+};
+
+/// The helper's naps. The longest bounds the delay of a job when the program stops polling.
+const SHORTEST_NAP: Duration = Duration::from_micros(50);
+const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// Results are published after this many bytes, so that the daemon works while we copy.
+const PUBLISH_BYTES: u64 = 32 << 10;
+
+#[derive(Debug)]
+struct Desk {
+    jobs: Consumer,
+    results: Producer,
+    windows: Windows,
+}
+
+#[derive(Debug)]
+struct Engine {
+    desk: Mutex<Desk>,
+    jobs: Ring,
+    /// The consumer's position, for a look without the lock.
+    done: AtomicU64,
+    /// Whether a thread of the program has looked for jobs since the helper last did.
+    attended: AtomicBool,
+    stopped: AtomicBool,
+    staging: Arc<Mapping>,
+    daemon: SleepFlag,
+    helper: SleepFlag,
+    tx: UnixStream,
+}
+
+/// Does one client's copies. Its thread starts with the first window, and is joined on drop.
+#[derive(Debug)]
+pub struct CopyEngine {
+    engine: Arc<Engine>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl CopyEngine {
+    pub(crate) fn new(area: &Area, tx: UnixStream) -> Self {
+        let desk = Desk {
+            jobs: Consumer::new(area.ring(control::JOBS)),
+            results: Producer::new(area.ring(control::RESULTS)),
+            windows: Windows::default(),
+        };
+        let engine = Engine {
+            desk: Mutex::new(desk),
+            jobs: area.ring(control::JOBS),
+            done: AtomicU64::new(0),
+            attended: AtomicBool::new(false),
+            stopped: AtomicBool::new(false),
+            staging: area.staging().clone(),
+            daemon: area.flag(control::DAEMON_ASLEEP),
+            helper: area.flag(control::COPIER_ASLEEP),
+            tx,
+        };
+        Self { engine: Arc::new(engine), thread: Mutex::new(None) }
+    }
+
+    /// Lets the daemon have a range copied. Returns its window address: page-aligned, never 0.
+    ///
+    /// # Safety
+    /// The range stays mapped, and writable if so stated, until [`Self::remove_window`] or
+    /// [`Self::stop`] returns or the engine is dropped. Until then it may change at any time.
+    pub unsafe fn add_window(&self, addr: *mut u8, len: usize, writable: bool) -> io::Result<u64> {
+        let mut thread = self.thread.lock();
+        if thread.is_none() {
+            let engine = self.engine.clone();
+            *thread = Some(spawn_helper("mpxy-copy", move || engine.serve())?);
+        }
+        // SAFETY: as the caller promises.
+        unsafe { self.engine.desk.lock().windows.add(addr, len, writable) }
+    }
+
+    /// Forgets a window, after any copy in progress. False if there is none at this address.
+    pub fn remove_window(&self, window: u64) -> bool {
+        self.engine.desk.lock().windows.remove(window)
+    }
+
+    /// The `tx` socket.
+    pub fn tx(&self) -> &UnixStream {
+        &self.engine.tx
+    }
+
+    /// Wakes the daemon if it sleeps. Call it after moving an index of any ring.
+    #[inline]
+    pub fn wake_daemon(&self) {
+        self.engine.wake_daemon();
+    }
+
+    /// Whether jobs are waiting.
+    #[inline]
+    pub fn has_jobs(&self) -> bool {
+        self.engine.has_jobs()
+    }
+
+    /// Does the waiting jobs on this thread, unless another is at it. True if it did any.
+    #[inline]
+    pub fn attend(&self) -> bool {
+        let engine = &*self.engine;
+        engine.attended.store(true, Relaxed);
+        engine.has_jobs() && engine.desk.try_lock().is_some_and(|mut desk| engine.run(&mut desk))
+    }
+
+    /// Makes sure that the jobs waiting now get done. For a thread that the daemon may have woken
+    /// in place of the helper.
+    pub fn catch_up(&self) -> bool {
+        self.has_jobs() && self.engine.run(&mut self.engine.desk.lock())
+    }
+
+    /// Hangs up `tx`. Once it returns, no window is touched again.
+    pub fn stop(&self) {
+        self.engine.stop();
+        drop(self.engine.desk.lock());
+    }
+}
+
+impl Drop for CopyEngine {
+    fn drop(&mut self) {
+        self.engine.stop();
+        if let Some(thread) = self.thread.get_mut().take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Engine {
+    #[inline]
+    fn has_jobs(&self) -> bool {
+        self.jobs.published() != self.done.load(Relaxed) && !self.stopped.load(Relaxed)
+    }
+
+    #[inline]
+    fn wake_daemon(&self) {
+        if self.daemon.claim() {
+            ring_bell(&self.tx);
+        }
+    }
+
+    fn stop(&self) {
+        self.stopped.store(true, Relaxed);
+        let _ = self.tx.shutdown(Shutdown::Both);
+    }
+
+    /// Does the jobs that are there now. If the rings are corrupt it hangs up, which ends the link.
+    fn run(&self, desk: &mut Desk) -> bool {
+        let before = desk.jobs.position();
+        if !self.stopped.load(Relaxed) && self.work(desk).is_err() {
+            self.stop();
+        }
+        self.done.store(desk.jobs.position(), Relaxed);
+        desk.jobs.position() != before
+    }
+
+    fn work(&self, desk: &mut Desk) -> Result<(), Malformed> {
+        let (mut record, mut bytes) = ([0; 32], 0);
+        let end = desk.jobs.refresh()?;
+        while let Some(record) = desk.jobs.pop(&mut record)? {
+            let result = decode_job(record).ok_or(libc::ENOSYS).and_then(|job| {
+                bytes += u64::from(job.len);
+                desk.windows.copy(&job, &self.staging)
+            });
+            if !desk.results.push(&[encode_result(result)])? {
+                return Err(Malformed("more copy jobs than there is room for results"));
+            }
+            if bytes >= PUBLISH_BYTES || desk.jobs.position() == end {
+                bytes = 0;
+                desk.jobs.release();
+                desk.results.publish();
+                self.wake_daemon();
+            }
+        }
+        Ok(())
+    }
+
+    /// The helper thread.
+    fn serve(&self) {
+        let (mut nap, mut patience) = (SHORTEST_NAP, Patience::default());
+        while !self.stopped.load(Relaxed) {
+            let worked = self.desk.try_lock().map(|mut desk| self.run(&mut desk));
+            if self.attended.swap(false, Relaxed) || worked.is_none() {
+                nap = if worked == Some(true) { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };
+                self.sleep(Some(nap));
+                continue;
+            }
+            nap = SHORTEST_NAP;
+            let mut spin = patience.begin(Instant::now());
+            let idle = || !self.has_jobs() && !self.attended.load(Relaxed);
+            while worked == Some(true) && idle() && spin.pause() {}
+            if idle() {
+                self.helper.arm();
+                if !self.has_jobs() {
+                    self.sleep(None);
+                }
+                self.helper.disarm();
+                spin.tick();
+            }
+            patience.learn(&spin);
+        }
+    }
+
+    fn sleep(&self, timeout: Option<Duration>) {
+        let mut fds = [PollFd::new(self.tx.as_fd(), PollFlags::POLLIN)];
+        if ppoll(&mut fds, timeout.map(Into::into), None) == Ok(1) && !silence_bell(&self.tx) {
+            self.stopped.store(true, Relaxed);
+        }
+    }
+}

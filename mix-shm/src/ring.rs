@@ -1,0 +1,184 @@
+//! A ring of variable-length records with one producer and one consumer, neither of which trusts
+//! the other, and the flag by which either can sleep.
+//!
+//! Indices count words and never wrap; a record may run over the ring's end. Each side keeps its
+//! own index privately and a cached copy of the other's, which it checks whenever it reloads it.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use mix_proto::ext::{Malformed, record_words};
+
+use crate::cells::{Cells, fence};
+
+/// The shared words of one ring. The number of slots is a power of two.
+#[derive(Clone, Debug)]
+pub struct Ring {
+    pub(crate) slots: Cells,
+    pub(crate) tail: Cells,
+    pub(crate) head: Cells,
+}
+
+impl Ring {
+    /// How many words the producer claims to have published, for a look without a [`Consumer`].
+    #[inline]
+    pub fn published(&self) -> u64 {
+        self.tail[0].load(Acquire)
+    }
+}
+
+/// The writing end. No record may be longer than half the ring.
+#[derive(Debug)]
+pub struct Producer {
+    ring: Ring,
+    tail: u64,
+    published: u64,
+    head: u64,
+}
+
+impl Producer {
+    /// The writing end of an unused ring.
+    pub fn new(ring: Ring) -> Self {
+        Self { ring, tail: 0, published: 0, head: 0 }
+    }
+
+    /// Whether a record of `words` fits now.
+    #[inline]
+    pub fn has_room(&mut self, words: usize) -> Result<bool, Malformed> {
+        let (end, size) = (self.tail + words as u64, self.ring.slots.len() as u64);
+        if end - self.head > size {
+            // Acquire: the consumer has finished with the slots that it gave back.
+            let head = self.ring.head[0].load(Acquire);
+            if head < self.head || head > self.published {
+                return Err(Malformed("a ring's head is out of range"));
+            }
+            self.head = head;
+        }
+        Ok(end - self.head <= size)
+    }
+
+    /// Writes a record if it fits. The consumer sees it after [`Self::publish`].
+    #[inline]
+    pub fn push(&mut self, record: &[u64]) -> Result<bool, Malformed> {
+        if !self.has_room(record.len())? {
+            return Ok(false);
+        }
+        let slots = &*self.ring.slots;
+        for (word, at) in record.iter().zip(self.tail as usize..) {
+            slots[at & (slots.len() - 1)].store(*word, Relaxed);
+        }
+        self.tail += record.len() as u64;
+        Ok(true)
+    }
+
+    /// Shows the consumer what was pushed. If true, there was something: wake it if it sleeps.
+    #[inline]
+    pub fn publish(&mut self) -> bool {
+        if self.published == self.tail {
+            return false;
+        }
+        self.published = self.tail;
+        self.ring.tail[0].store(self.tail, Release);
+        true
+    }
+}
+
+/// The reading end.
+#[derive(Debug)]
+pub struct Consumer {
+    ring: Ring,
+    head: u64,
+    released: u64,
+    tail: u64,
+}
+
+impl Consumer {
+    /// The reading end of an unused ring.
+    pub fn new(ring: Ring) -> Self {
+        Self { ring, head: 0, released: 0, tail: 0 }
+    }
+
+    /// Words read so far.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.head
+    }
+
+    /// Looks for new records, and returns the position after the last one.
+    #[inline]
+    pub fn refresh(&mut self) -> Result<u64, Malformed> {
+        let tail = self.ring.published();
+        if tail < self.tail || tail - self.released > self.ring.slots.len() as u64 {
+            return Err(Malformed("a ring's tail is out of range"));
+        }
+        self.tail = tail;
+        Ok(tail)
+    }
+
+    /// Whether there is a record to pop. Looks for new ones only when the known ones are used up.
+    #[inline]
+    pub fn has_record(&mut self) -> Result<bool, Malformed> {
+        Ok(self.head != self.tail || self.head != self.refresh()?)
+    }
+
+    /// Copies out the next of the records known so far. Each shared word is read once.
+    #[inline]
+    pub fn pop<'a>(&mut self, into: &'a mut [u64]) -> Result<Option<&'a [u64]>, Malformed> {
+        if self.head == self.tail {
+            return Ok(None);
+        }
+        let slots = &*self.ring.slots;
+        let load = |at: usize| slots[at & (slots.len() - 1)].load(Relaxed);
+        let first = load(self.head as usize);
+        let len = record_words(first);
+        if len == 0 || len > into.len() || len as u64 > self.tail - self.head {
+            return Err(Malformed("a record in a ring has an impossible length"));
+        }
+        into[0] = first;
+        for (word, at) in into[1..len].iter_mut().zip(self.head as usize + 1..) {
+            *word = load(at);
+        }
+        self.head += len as u64;
+        Ok(Some(&into[..len]))
+    }
+
+    /// Gives slots back once a quarter of the ring has been read, which a producer that waits for
+    /// room is sure to see. If true, it did: wake the producer if it sleeps.
+    #[inline]
+    pub fn release(&mut self) -> bool {
+        if self.head - self.released < self.ring.slots.len() as u64 / 4 {
+            return false;
+        }
+        self.released = self.head;
+        self.ring.head[0].store(self.head, Release);
+        true
+    }
+}
+
+/// A side's request to be woken when the other moves any index.
+///
+/// The sleeper arms, looks at its rings once more, and sleeps. The other side moves an index, then
+/// claims the flag. With a full fence on each side, at least one of them sees the other's store.
+#[derive(Clone, Debug)]
+pub struct SleepFlag(pub(crate) Cells);
+
+impl SleepFlag {
+    /// Asks for a wake-up. Look once more afterwards.
+    #[inline]
+    pub fn arm(&self) {
+        self.0[0].store(1, Relaxed);
+        fence(SeqCst);
+    }
+
+    /// Withdraws the request. Whatever was published by one who claimed it is now visible.
+    #[inline]
+    pub fn disarm(&self) {
+        self.0[0].swap(0, Acquire);
+    }
+
+    /// Called after moving an index. If true, the caller must wake the sleeper.
+    #[inline]
+    pub fn claim(&self) -> bool {
+        fence(SeqCst);
+        self.0[0].load(Relaxed) != 0 && self.0[0].swap(0, Release) != 0
+    }
+}

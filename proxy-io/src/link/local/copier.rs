@@ -1,0 +1,170 @@
+//! The daemon's end of a client's copy engine.
+
+use std::collections::VecDeque;
+use std::io;
+
+use mio::event::Event;
+use mio::net::UnixStream;
+use mio::{Interest, Registry, Token};
+use mix_proto::ext::{Malformed, control, decode_result, encode_job};
+use mix_proto::model::CopyJob;
+use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell, silence_bell};
+
+use crate::Mem;
+
+/// Jobs that the client has at once. Their records fit three quarters of either ring.
+const WINDOW: usize = 256;
+/// Each doorbell byte is an edge of its own, so they are read only now and then, before resting.
+const BELLS_PER_READ: u32 = 16;
+
+/// Staging, the two copy rings and the `tx` socket. Its methods are those of `Link`, and its copies
+/// finish in order.
+#[derive(Debug)]
+pub struct Copier {
+    tx: UnixStream,
+    staging: Mem,
+    jobs: Producer,
+    results: Consumer,
+    asleep: SleepFlag,
+    helper: SleepFlag,
+    /// Of every unfinished job, oldest first. The client never sees them.
+    tokens: VecDeque<u64>,
+    /// The newest of those jobs, which are not in the ring yet. Staging bounds their number.
+    waiting: VecDeque<CopyJob>,
+    bells: u32,
+    closed: Option<Option<&'static str>>,
+}
+
+impl Copier {
+    pub(super) fn new(area: &Area, tx: UnixStream) -> Self {
+        Self {
+            tx,
+            staging: Mem(area.staging().clone()),
+            jobs: Producer::new(area.ring(control::JOBS)),
+            results: Consumer::new(area.ring(control::RESULTS)),
+            asleep: area.flag(control::DAEMON_ASLEEP),
+            helper: area.flag(control::COPIER_ASLEEP),
+            tokens: VecDeque::new(),
+            waiting: VecDeque::new(),
+            bells: 0,
+            closed: None,
+        }
+    }
+
+    /// Registers `tx`, on which the client wakes us.
+    pub fn register(&mut self, registry: &Registry, token: Token) -> io::Result<()> {
+        registry.register(&mut self.tx, token, Interest::READABLE)
+    }
+
+    /// Notes that `tx` is ready.
+    pub fn ready(&mut self, event: &Event) {
+        self.bells = self.bells.saturating_add(1);
+        if event.is_read_closed() || event.is_error() {
+            self.close(None);
+        }
+    }
+
+    /// Whether the client has hung up (`Some(None)`) or corrupted a ring. All copies then fail.
+    pub fn closed(&self) -> Option<Option<&str>> {
+        self.closed
+    }
+
+    /// Gives the client up. The first cause is kept.
+    pub(super) fn close(&mut self, fault: Option<Malformed>) {
+        self.closed.get_or_insert(fault.map(|fault| fault.0));
+    }
+
+    /// The staging area.
+    pub fn staging(&self) -> &Mem {
+        &self.staging
+    }
+
+    /// Starts a copy.
+    #[inline]
+    pub fn copy(&mut self, token: u64, job: &CopyJob) {
+        self.tokens.push_back(token);
+        self.waiting.push_back(*job);
+    }
+
+    /// A finished copy, and the error number if it failed.
+    #[inline]
+    pub fn copied(&mut self) -> Option<(u64, Result<(), i32>)> {
+        if self.tokens.is_empty() {
+            return None;
+        }
+        let result = match self.next_result() {
+            Ok(Some(result)) => result,
+            Ok(None) if self.closed.is_none() => return None,
+            Ok(None) => Err(libc::EPIPE),
+            Err(fault) => {
+                self.close(Some(fault));
+                Err(libc::EPROTO)
+            }
+        };
+        if self.issued() == 0 {
+            self.waiting.pop_front();
+        }
+        Some((self.tokens.pop_front()?, result))
+    }
+
+    fn issued(&self) -> usize {
+        self.tokens.len() - self.waiting.len()
+    }
+
+    fn next_result(&mut self) -> Result<Option<Result<(), i32>>, Malformed> {
+        if self.closed.is_some() || self.issued() == 0 || !self.results.has_record()? {
+            return Ok(None);
+        }
+        let result = self.results.pop(&mut [0])?.map(|record| decode_result(record[0]));
+        // The client never waits for room here: see `WINDOW`.
+        self.results.release();
+        result.transpose()
+    }
+
+    /// Publishes the new jobs. True if there were any, and somebody must be woken to do them.
+    pub(super) fn publish(&mut self) -> bool {
+        while let Some(job) = self.waiting.front()
+            && self.issued() < WINDOW
+            && self.closed.is_none()
+        {
+            match self.jobs.push(&encode_job(job)) {
+                Ok(true) => drop(self.waiting.pop_front()),
+                Ok(false) => break,
+                Err(fault) => self.close(Some(fault)),
+            }
+        }
+        self.jobs.publish()
+    }
+
+    pub(super) fn wake_helper(&self) {
+        if self.helper.claim() {
+            ring_bell(&self.tx);
+        }
+    }
+
+    /// Publishes the new jobs, and wakes the client's helper thread if it sleeps.
+    pub fn flush(&mut self) {
+        if self.publish() {
+            self.wake_helper();
+        }
+    }
+
+    /// Asks to be woken when the client moves any index. False if [`Self::copied`] has something.
+    pub fn rest(&mut self) -> bool {
+        if self.bells >= BELLS_PER_READ {
+            self.bells = 0;
+            silence_bell(&self.tx);
+        }
+        self.asleep.arm();
+        self.flush();
+        if self.closed.is_some() {
+            return self.tokens.is_empty();
+        }
+        self.issued() == 0 || self.results.has_record() == Ok(false)
+    }
+
+    /// Withdraws that request.
+    pub fn resume(&mut self) {
+        self.asleep.disarm();
+    }
+}

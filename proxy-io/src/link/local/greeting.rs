@@ -1,0 +1,130 @@
+//! A newcomer, from its first byte to its descriptors.
+
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::AsRawFd;
+
+use mio::net::UnixStream;
+use mix_proto::ext::{Hello, Layout, VERSION, Welcome};
+use mix_proto::model::{Error, ErrorCode};
+use mix_shm::{Area, sealed_memfd, send_all};
+use nix::sys::socket::{getsockopt, sockopt};
+use proxy_core::Settings;
+
+use super::Copier;
+use super::rings::RingLink;
+use crate::LinkDriver;
+
+/// An accepted socket whose Hello may not have arrived yet. Nothing here blocks.
+#[derive(Debug)]
+pub struct Greeting {
+    stream: UnixStream,
+    hello: [u8; Hello::LEN],
+    filled: usize,
+    version: u16,
+}
+
+impl Greeting {
+    /// Takes a socket that does not block.
+    pub fn new(stream: UnixStream) -> Self {
+        Self { stream, hello: [0; Hello::LEN], filled: 0, version: VERSION }
+    }
+
+    /// The socket, to register. Deregister it before [`Self::welcome`].
+    pub fn stream_mut(&mut self) -> &mut UnixStream {
+        &mut self.stream
+    }
+
+    /// The newcomer's user, and its process: 0 if that is outside our PID namespace.
+    pub fn credentials(&self) -> io::Result<(u32, u32)> {
+        let peer = getsockopt(&self.stream, sockopt::PeerCredentials)?;
+        Ok((peer.uid(), peer.pid() as u32))
+    }
+
+    /// The Hello, once it is whole. Reads nothing past it. After an error, drop the greeting.
+    pub fn read(&mut self) -> io::Result<Option<Hello>> {
+        while self.filled < Hello::LEN {
+            match self.stream.read(&mut self.hello[self.filled..]) {
+                Ok(0) => return Err(ErrorKind::UnexpectedEof.into()),
+                Ok(len) => self.filled += len,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let hello = Hello::from_bytes(&self.hello).map_err(|why| {
+            self.say_no(&Error::new(ErrorCode::Unsupported, why.0));
+            io::Error::new(ErrorKind::InvalidData, why)
+        })?;
+        self.version = hello.version.min(VERSION);
+        Ok(Some(hello))
+    }
+
+    /// Says why not, and hangs up. The Hello need not have been read.
+    pub fn refuse(self, why: &Error) {
+        self.say_no(why);
+    }
+
+    fn say_no(&self, why: &Error) {
+        let welcome = Welcome { version: self.version, answer: Err(why.clone()) };
+        // It fits the empty socket, and one that has gone needs no reason.
+        let _ = send_all(&self.stream, &welcome.to_bytes(), &[]);
+    }
+
+    /// The socket of an administrator, who gets no Welcome.
+    pub fn into_admin(self) -> UnixStream {
+        self.stream
+    }
+
+    /// Lets in a client of either kind. On failure the client has been told why.
+    pub fn welcome(self, settings: &Settings) -> io::Result<Channel> {
+        match self.equip(Layout::new(settings.staging_size())) {
+            Ok((area, ev, tx)) => {
+                Ok(Channel { op: self.stream, ev, copier: Copier::new(&area, tx), area })
+            }
+            Err(error) => {
+                let why = format!("it is out of descriptors or memory ({error}): try again later");
+                self.say_no(&Error::new(ErrorCode::NoResources, why));
+                Err(error)
+            }
+        }
+    }
+
+    fn equip(&self, layout: Layout) -> io::Result<(Area, UnixStream, UnixStream)> {
+        let memory = sealed_memfd(c"mpxyd-client", layout.staging.offset + layout.staging.len)?;
+        let area = Area::map(memory, layout, true)?;
+        let ((ev, their_ev), (tx, their_tx)) = (socket_pair()?, socket_pair()?);
+        let memory = &area.staging().pieces()[0].fd;
+        let fds = [memory.as_raw_fd(), their_ev.as_raw_fd(), their_tx.as_raw_fd()];
+        let welcome = Welcome { version: self.version, answer: Ok(layout) };
+        send_all(&self.stream, &welcome.to_bytes(), &fds)?;
+        Ok((area, ev, tx))
+    }
+}
+
+/// Our end does not block. The two ends share no flags, so the client cannot change that.
+fn socket_pair() -> io::Result<(UnixStream, std::os::unix::net::UnixStream)> {
+    let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+    ours.set_nonblocking(true)?;
+    Ok((UnixStream::from_std(ours), theirs))
+}
+
+/// The daemon's end of a client's sockets and shared memory.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Channel {
+    /// The stream of requests.
+    pub op: UnixStream,
+    /// A plain client's event stream; a ring client's doorbell.
+    pub ev: UnixStream,
+    /// Staging, the copy rings and `tx`.
+    pub copier: Copier,
+    /// The shared memory.
+    pub area: Area,
+}
+
+impl Channel {
+    /// The link of a client whose role is [`super::Role::Rings`].
+    pub fn into_ring_link(self) -> Box<dyn LinkDriver> {
+        Box::new(RingLink::new(self))
+    }
+}

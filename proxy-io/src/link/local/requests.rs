@@ -1,0 +1,96 @@
+//! Reading a ring client's requests, and their descriptors, from the op stream.
+
+use std::io::ErrorKind;
+
+use mio::net::UnixStream;
+use mix_proto::ext::{Header, Malformed, WireRequest, decode_request};
+use mix_proto::model::{Backing, Error, Request};
+use mix_shm::Received;
+
+use super::regions::Regions;
+use crate::Mem;
+
+#[derive(Debug)]
+pub(super) struct Requests {
+    pub(super) op: UnixStream,
+    /// Whether the socket may hold something.
+    pub(super) readable: bool,
+    message: Vec<u8>,
+    received: Received,
+    regions: Regions,
+}
+
+/// A whole request, or the answer to one that cannot be served.
+pub(super) type Parsed = Result<Request<Mem>, Error>;
+
+impl Requests {
+    pub(super) fn new(op: UnixStream) -> Self {
+        let (message, received) = Default::default();
+        Self { op, readable: true, message, received, regions: Regions::new() }
+    }
+
+    /// Reads up to the end of one request. An error ends the link: a hang-up, or a fault.
+    pub(super) fn read(&mut self) -> Result<Option<Parsed>, Option<Malformed>> {
+        loop {
+            let filled = self.message.len();
+            let header = self.message.first_chunk().map(Header::from_bytes).transpose()?;
+            let wanted = Header::LEN + header.map_or(0, |header| header.len);
+            if let Some(header) = header.filter(|_| filled == wanted) {
+                let request = decode_request(header.op, &self.message[Header::LEN..]);
+                self.message.clear();
+                let received = std::mem::take(&mut self.received);
+                return Ok(Some(request.and_then(|request| self.map(request, received))));
+            }
+            self.message.resize(wanted, 0);
+            match self.received.read(&self.op, &mut self.message[filled..]) {
+                Ok(len @ 1..) => self.message.truncate(filled + len),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    self.message.truncate(filled);
+                    self.readable = false;
+                    // Descriptors may not be parked with us on a message that never ends.
+                    self.received.lost |= !std::mem::take(&mut self.received.fds).is_empty();
+                    return Ok(None);
+                }
+                _ => return Err(None),
+            }
+        }
+    }
+
+    fn map(&self, request: WireRequest, received: Received) -> Parsed {
+        macro_rules! unchanged {
+            ($other:expr, $($variant:ident { $($field:ident),* }),*) => {
+                match $other {
+                    $(Request::$variant { $($field),* } => Request::$variant { $($field),* },)*
+                    Request::Register { domain, addr, len, access, backing, key } => {
+                        let backing = match backing {
+                            Backing::Window(window) => Backing::Window(window),
+                            Backing::Shared { memory, offset } => {
+                                Backing::Shared { memory: self.regions.map(&memory, received)?, offset }
+                            }
+                        };
+                        Request::Register { domain, addr, len, access, backing, key }
+                    }
+                }
+            };
+        }
+        Ok(unchanged! {
+            request,
+            Open { device, port, path, plain },
+            Query {},
+            CreateDomain { kind },
+            DestroyDomain { domain },
+            Deregister { region },
+            CreateSrq { domain, depth },
+            DestroySrq { srq },
+            CreateQp { domain, send_depth, receive_depth, srq, card_qp },
+            DestroyQp { qp },
+            Listen { dialect, service, backlog, domain },
+            Unlisten { listener },
+            Connect { qp, dialect, target, service, private, timeout },
+            Ready { qp },
+            Accept { request, qp, private, card_qp },
+            Reject { request, user, private },
+            Disconnect { qp, abrupt }
+        })
+    }
+}

@@ -1,0 +1,234 @@
+//! The link of a client that uses the ring extension.
+
+use std::collections::VecDeque;
+use std::io;
+
+use mio::net::UnixStream;
+use mio::{Interest, Registry, Token};
+use mix_proto::ext::{
+    MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control, encode_completion, encode_event,
+    encode_reply, record_words,
+};
+use mix_proto::model::{Completion, CopyJob, Error, Event, Reply};
+use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
+use proxy_core::{Incoming, Link};
+
+use super::requests::{Parsed, Requests};
+use super::{Channel, Copier};
+use crate::{LinkDriver, Mem};
+
+/// With this many words of notices waiting for room, 32768 completions, a client is congested.
+const CONGESTED: usize = 128 << 10;
+
+pub(super) struct RingLink {
+    requests: Requests,
+    ev: UnixStream,
+    /// It also knows whether the link is closed, and why.
+    copier: Copier,
+    submissions: Consumer,
+    notices: Producer,
+    waiter: SleepFlag,
+    /// Notices that wait for room in their ring.
+    backlog: VecDeque<u64>,
+    /// A request that waits for the work posted before it, which ends at this position.
+    held: Option<(u64, Box<Parsed>)>,
+    answering: bool,
+    /// Whether we gave slots of the submission ring back since the last flush.
+    released: bool,
+    record: [u64; MAX_SUBMISSION_WORDS],
+    scratch: Scratch,
+}
+
+impl RingLink {
+    pub(super) fn new(Channel { op, ev, copier, area }: Channel) -> Self {
+        Self {
+            requests: Requests::new(op),
+            ev,
+            copier,
+            submissions: Consumer::new(area.ring(control::SUBMISSIONS)),
+            notices: Producer::new(area.ring(control::NOTICES)),
+            waiter: area.flag(control::WAITER_ASLEEP),
+            backlog: VecDeque::new(),
+            held: None,
+            answering: false,
+            released: false,
+            record: [0; MAX_SUBMISSION_WORDS],
+            scratch: Scratch::default(),
+        }
+    }
+
+    fn wants_request(&self) -> bool {
+        self.requests.readable && !self.answering && self.held.is_none()
+    }
+
+    #[cold]
+    fn read_request(&mut self) -> Result<(), Option<Malformed>> {
+        if let Some(request) = self.requests.read()? {
+            self.held = Some((self.submissions.refresh()?, Box::new(request)));
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn notify(&mut self, record: &[u64]) {
+        // A fault shows again when the backlog is moved.
+        if !self.backlog.is_empty() || self.notices.push(record) != Ok(true) {
+            self.backlog.extend(record);
+        }
+    }
+
+    #[cold]
+    fn move_backlog(&mut self) -> Result<(), Malformed> {
+        while let Some(first) = self.backlog.front() {
+            let len = record_words(*first);
+            if !self.notices.has_room(len)? {
+                break;
+            }
+            let (front, back) = self.backlog.as_slices();
+            let split = len.min(front.len());
+            self.notices.push(&front[..split])?;
+            self.notices.push(&back[..len - split])?;
+            self.backlog.drain(..len);
+        }
+        Ok(())
+    }
+}
+
+fn closed<'a>(copier: &Copier) -> Option<Incoming<'a, Mem>> {
+    copier.closed().map(|fault| Incoming::Closed(fault.map(String::from)))
+}
+
+impl Link for RingLink {
+    type Memory = Mem;
+
+    #[inline]
+    fn next(&mut self) -> Option<Incoming<'_, Mem>> {
+        if self.wants_request()
+            && !self.hung_up()
+            && let Err(fault) = self.read_request()
+        {
+            self.copier.close(fault);
+        }
+        if self.hung_up() {
+            return closed(&self.copier);
+        }
+        let position = self.submissions.position();
+        if let Some((_, request)) = self.held.take_if(|(after, _)| *after <= position) {
+            self.answering = true;
+            match *request {
+                Ok(request) => return Some(Incoming::Request(request)),
+                Err(refusal) => self.reply(Err(refusal)),
+            }
+        }
+        let popped = match self.submissions.has_record() {
+            Ok(false) => return None,
+            Ok(true) => self.submissions.pop(&mut self.record).transpose()?,
+            Err(fault) => Err(fault),
+        };
+        self.released |= self.submissions.release();
+        match popped.and_then(|record| Submission::decode(record, &mut self.scratch)) {
+            Ok(Submission::Post(post)) => Some(Incoming::Post(post)),
+            Ok(Submission::Receive(receive)) => Some(Incoming::Receive(receive)),
+            Err(fault) => {
+                self.copier.close(Some(fault));
+                closed(&self.copier)
+            }
+        }
+    }
+
+    #[inline]
+    fn hung_up(&self) -> bool {
+        self.copier.closed().is_some()
+    }
+
+    fn reply(&mut self, reply: Result<Reply, Error>) {
+        self.answering = false;
+        self.notify(&encode_reply(&reply));
+    }
+
+    fn event(&mut self, event: Event) {
+        if let Some(record) = encode_event(&event) {
+            self.notify(&record);
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, completion: &Completion) {
+        self.notify(&encode_completion(completion));
+    }
+
+    fn congested(&self) -> bool {
+        self.backlog.len() >= CONGESTED
+    }
+
+    fn staging(&self) -> &Mem {
+        self.copier.staging()
+    }
+
+    fn copy(&mut self, token: u64, job: &CopyJob) {
+        self.copier.copy(token, job);
+    }
+
+    fn copied(&mut self) -> Option<(u64, Result<(), i32>)> {
+        self.copier.copied()
+    }
+
+    fn copies_in_order(&self) -> bool {
+        true
+    }
+
+    fn flush(&mut self) {
+        if !self.backlog.is_empty()
+            && let Err(fault) = self.move_backlog()
+        {
+            self.copier.close(Some(fault));
+        }
+        let jobs = self.copier.publish();
+        if self.notices.publish() | std::mem::take(&mut self.released) | jobs {
+            // A thread that waits does the copies too.
+            if self.waiter.claim() {
+                ring_bell(&self.ev);
+            } else if jobs {
+                self.copier.wake_helper();
+            }
+        }
+    }
+
+    fn rest(&mut self) -> bool {
+        let was_closed = self.hung_up();
+        let copies_idle = self.copier.rest();
+        self.flush();
+        if self.backlog.is_empty() {
+            self.backlog.shrink_to(1024);
+        }
+        if self.hung_up() {
+            return was_closed && copies_idle;
+        }
+        let nothing_to_read = self.congested()
+            || (!self.wants_request()
+                && self.held.is_none()
+                && self.submissions.has_record() == Ok(false));
+        copies_idle && nothing_to_read
+    }
+
+    fn resume(&mut self) {
+        self.copier.resume();
+    }
+}
+
+impl LinkDriver for RingLink {
+    fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
+        registry.register(&mut self.requests.op, first, Interest::READABLE)?;
+        self.copier.register(registry, Token(first.0 + 1))
+    }
+
+    fn ready(&mut self, index: usize, event: &mio::event::Event) {
+        if index != 0 {
+            self.copier.ready(event);
+        } else if event.is_read_closed() || event.is_error() {
+            self.copier.close(None);
+        } else {
+            self.requests.readable = true;
+        }
+    }
+}
