@@ -10,6 +10,7 @@ use proxy_io::gateway::Keys;
 use crate::admin::{DrainArgs, StatusArgs};
 pub use crate::config::ConfigArgs;
 use crate::daemon::DaemonArgs;
+use crate::doctor::DoctorArgs;
 use crate::manual::Document;
 
 /// An RDMA proxy for processes that cannot drive the network adapter.
@@ -34,6 +35,8 @@ enum Command {
     Drain(DrainArgs),
     /// Check the settings, and print those in effect
     CheckConfig(ConfigArgs),
+    /// Say what this host has and lacks, and how to mend it
+    Doctor(DoctorArgs),
     /// Write a new secret for the key_file setting
     Keygen {
         /// The file to create
@@ -55,6 +58,7 @@ impl Command {
             Self::Tool(tool) => tool.run(),
             Self::Status(args) => args.run(),
             Self::Drain(args) => args.run(),
+            Self::Doctor(args) => args.run(),
             Self::CheckConfig(args) => {
                 let config = args.load()?;
                 config.validate()?;

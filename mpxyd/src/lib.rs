@@ -8,6 +8,7 @@ pub mod admin;
 pub mod cli;
 pub mod config;
 mod daemon;
+mod doctor;
 mod manual;
 pub mod status;
 mod tools;

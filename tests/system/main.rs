@@ -1,4 +1,5 @@
 //! Whole-system tests: real daemons and real client processes.
 
-pub mod harness;
+pub mod doctor;
+mod harness;
 mod plain;

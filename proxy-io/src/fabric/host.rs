@@ -1,8 +1,8 @@
 //! What the host says about its adapters and its locked-memory limit. Needs no RDMA library.
 
-use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
+use std::{fs, io};
 
 use mcm_proto::Gid;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
@@ -30,24 +30,35 @@ pub fn is_channel_adapter(device: &Path) -> bool {
 
 /// The bytes that this process may register with an adapter; `None` if there is no limit.
 pub fn memlock_limit() -> Option<u64> {
-    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    let capabilities = own_status("CapEff").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
+    memlock_limit_of("self").unwrap_or_else(|_| {
+        getrlimit(Resource::RLIMIT_MEMLOCK)
+            .ok()
+            .map(|limits| limits.0)
+            .filter(|soft| *soft != RLIM_INFINITY)
+    })
+}
+
+/// The same for the process with this name in `/proc`.
+pub fn memlock_limit_of(process: &str) -> io::Result<Option<u64>> {
+    let soft = first_word(process, "limits", "Max locked memory")?.parse().ok();
+    let capabilities = u64::from_str_radix(&first_word(process, "status", "CapEff:")?, 16);
     // Only a capability in the first user namespace, which maps every user, lifts the limit.
-    let first_namespace =
-        fs::read_to_string("/proc/self/uid_map").map_or(true, |map| map.contains("4294967295"));
-    let exempt = first_namespace && capabilities.is_some_and(|mask| mask & CAP_IPC_LOCK != 0);
-    (soft != RLIM_INFINITY && !exempt).then_some(soft)
+    let map = fs::read_to_string(format!("/proc/{process}/uid_map"));
+    let first_namespace = map.map_or(true, |map| map.contains("4294967295"));
+    let exempt = first_namespace && capabilities.is_ok_and(|mask| mask & CAP_IPC_LOCK != 0);
+    Ok(soft.filter(|_| !exempt))
 }
 
 /// The bytes that this process has registered, as the kernel counts them against the limit.
 pub fn pinned_bytes() -> Option<u64> {
-    Some(own_status("VmPin")?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+    Some(first_word("self", "status", "VmPin:").ok()?.parse::<u64>().ok()? << 10)
 }
 
-fn own_status(field: &str) -> Option<String> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'))?;
-    Some(value.trim().to_owned())
+/// What follows `label` in a file of a process.
+fn first_word(process: &str, file: &str, label: &str) -> io::Result<String> {
+    let text = fs::read_to_string(format!("/proc/{process}/{file}"))?;
+    let word = text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next());
+    Ok(word.ok_or(io::ErrorKind::InvalidData)?.to_owned())
 }
 
 /// An entry of a port's GID table.
