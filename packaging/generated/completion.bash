@@ -31,6 +31,9 @@ _mpxyd() {
             mpxyd,demo)
                 cmd="mpxyd__subcmd__demo"
                 ;;
+            mpxyd,doctor)
+                cmd="mpxyd__subcmd__doctor"
+                ;;
             mpxyd,drain)
                 cmd="mpxyd__subcmd__drain"
                 ;;
@@ -70,6 +73,9 @@ _mpxyd() {
             mpxyd__subcmd__help,demo)
                 cmd="mpxyd__subcmd__help__subcmd__demo"
                 ;;
+            mpxyd__subcmd__help,doctor)
+                cmd="mpxyd__subcmd__help__subcmd__doctor"
+                ;;
             mpxyd__subcmd__help,drain)
                 cmd="mpxyd__subcmd__help__subcmd__drain"
                 ;;
@@ -101,7 +107,7 @@ _mpxyd() {
 
     case "${cmd}" in
         mpxyd)
-            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --help --version send recv bench demo bench-job tied status drain check-config keygen completions generate help"
+            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --help --version send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -276,6 +282,36 @@ _mpxyd() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        mpxyd__subcmd__doctor)
+            opts="-O -h --config --set --socket --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --config)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                -O)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --set)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         mpxyd__subcmd__drain)
             opts="-h --socket --timeout --cancel --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
@@ -313,7 +349,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__help)
-            opts="send recv bench demo bench-job tied status drain check-config keygen completions generate help"
+            opts="send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -383,6 +419,20 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__help__subcmd__demo)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        mpxyd__subcmd__help__subcmd__doctor)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )

@@ -161,6 +161,16 @@ _arguments "${_arguments_options[@]}" : \
 '--help[Print help]' \
 && ret=0
 ;;
+(doctor)
+_arguments "${_arguments_options[@]}" : \
+'-O+[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
+'--config=[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
+'*--set=[Override one setting; may be repeated]:KEY=VALUE:_default' \
+'--socket=[The daemon'\''s socket \[default\: MPXYD_SOCKET, then the one that the settings name\]]:PATH:_files' \
+'-h[Print help]' \
+'--help[Print help]' \
+&& ret=0
+;;
 (keygen)
 _arguments "${_arguments_options[@]}" : \
 '-h[Print help]' \
@@ -233,6 +243,10 @@ _arguments "${_arguments_options[@]}" : \
 _arguments "${_arguments_options[@]}" : \
 && ret=0
 ;;
+(doctor)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
 (keygen)
 _arguments "${_arguments_options[@]}" : \
 && ret=0
@@ -270,6 +284,7 @@ _mpxyd_commands() {
 'status:Show a running daemon'\''s ports, clients, connections and counters' \
 'drain:Make a daemon refuse new clients, and wait for the old ones to leave' \
 'check-config:Check the settings, and print those in effect' \
+'doctor:Say what this host has and lacks, and how to mend it' \
 'keygen:Write a new secret for the key_file setting' \
 'completions:Print a shell'\''s completion script' \
 'generate:Print a document that is made from the program'\''s own tables' \
@@ -302,6 +317,11 @@ _mpxyd__subcmd__demo_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd demo commands' commands "$@"
 }
+(( $+functions[_mpxyd__subcmd__doctor_commands] )) ||
+_mpxyd__subcmd__doctor_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd doctor commands' commands "$@"
+}
 (( $+functions[_mpxyd__subcmd__drain_commands] )) ||
 _mpxyd__subcmd__drain_commands() {
     local commands; commands=()
@@ -324,6 +344,7 @@ _mpxyd__subcmd__help_commands() {
 'status:Show a running daemon'\''s ports, clients, connections and counters' \
 'drain:Make a daemon refuse new clients, and wait for the old ones to leave' \
 'check-config:Check the settings, and print those in effect' \
+'doctor:Say what this host has and lacks, and how to mend it' \
 'keygen:Write a new secret for the key_file setting' \
 'completions:Print a shell'\''s completion script' \
 'generate:Print a document that is made from the program'\''s own tables' \
@@ -355,6 +376,11 @@ _mpxyd__subcmd__help__subcmd__completions_commands() {
 _mpxyd__subcmd__help__subcmd__demo_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd help demo commands' commands "$@"
+}
+(( $+functions[_mpxyd__subcmd__help__subcmd__doctor_commands] )) ||
+_mpxyd__subcmd__help__subcmd__doctor_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd help doctor commands' commands "$@"
 }
 (( $+functions[_mpxyd__subcmd__help__subcmd__drain_commands] )) ||
 _mpxyd__subcmd__help__subcmd__drain_commands() {
