@@ -308,7 +308,8 @@ impl<T: Transport> Link for Session<T> {
             Life::Ending(_) => false,
             Life::Ended => true,
         };
-        quiet && self.transport.rest()
+        // A client that is held back sleeps with messages unread, so its copies are always armed.
+        self.transport.rest() && quiet
     }
 
     fn resume(&mut self) {

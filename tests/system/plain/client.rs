@@ -119,6 +119,13 @@ impl Client {
             Some(Ring { slots: self.op.map_page(granted.addr.get()).unwrap(), tail, head: 0 });
     }
 
+    /// What a client does that cannot map the ring it was granted.
+    pub fn give_ring_up(&mut self) {
+        let hdr = Header { status: v5::status::NO_MEMORY, ..header(Op::MmapFree, 0) };
+        self.call(&v5::Mmap { hdr, addr: 0.into() });
+        self.ring = None;
+    }
+
     pub fn has_ring(&self) -> bool {
         self.ring.is_some()
     }

@@ -67,7 +67,7 @@ impl World {
         let folder = self.folder.root().to_owned();
         let mut builder = Daemon::builder()
             .set("scif_port_id", scif_port)
-            .set("mcm_op_poll", u8::from(self.way != Way::Card))
+            .set("mcm_op_poll", u8::from(self.way == Way::CardWithRing))
             .prepare(move |command| {
                 command.env("LD_LIBRARY_PATH", &folder).env("SCIF_EMULATOR_NODE", "0");
             });
@@ -119,6 +119,6 @@ tests! {
     post_ring: CardWithRing {
         scenarios::all_operations_cross_two_daemons,
         scenarios::connections_end_in_events_that_the_client_knows,
-        scenarios::a_quiet_ring_lets_the_daemon_sleep_and_is_still_heard,
+        scenarios::a_client_can_go_back_from_the_ring_to_the_stream,
     }
 }

@@ -135,7 +135,7 @@ impl Actor {
 
 /// These are the runs in which both processes speak MIX, and have no adapter of their own.
 pub fn recorded_runs_play_through(world: &World) {
-    let hosts = [(); 2].map(|()| world.host_with(&[("mcm_op_poll", "0")]));
+    let hosts = [(); 2].map(|()| world.host());
     for run in ["mfo-mfo", "mfo-mfo-inline", "mfo-mfo-segments"] {
         let mut actors = hosts.each_ref().map(|host| {
             let (windows, regions, written) = Default::default();

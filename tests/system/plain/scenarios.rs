@@ -227,28 +227,13 @@ pub fn version_4_is_served_where_it_has_an_adapter(world: &World) {
     Client::open(&host, FullOffload);
 }
 
-pub fn a_quiet_ring_lets_the_daemon_sleep_and_is_still_heard(world: &World) {
+pub fn a_client_can_go_back_from_the_ring_to_the_stream(world: &World) {
     let host = world.host();
-    let [mut active, passive] = pair([&host; 2], [FullOffload; 2]);
-    let tasks = format!("/proc/{}/task", host.daemon.pid());
-    let sleeps = || -> u64 {
-        let tasks = std::fs::read_dir(&tasks).unwrap().flatten();
-        let all: String =
-            tasks.flat_map(|it| std::fs::read_to_string(it.path().join("status"))).collect();
-        let counts = all.lines().filter_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
-        counts.map(|count| count.trim().parse::<u64>().unwrap()).sum()
-    };
-    let before = sleeps();
-    wait_until("naps between looks at the ring", || sleeps() > before + 200);
-    let (source, target) = (active.window(8), passive.region(8));
-    active.post((1, WR_WRITE), &source, &[(0, 8)], Some((&target, 0)));
-    active.completed(1, 0);
-
-    // A client that cannot map the ring goes back to the stream.
-    let hdr = v5::Header { status: status::NO_MEMORY, ..header(Op::MmapFree, 0) };
-    passive.call(&v5::Mmap { hdr, addr: 0.into() });
-    passive.send(&v5::Mmap { hdr: header(Op::MmapAlloc, 0), addr: 4096.into() });
-    assert_eq!(passive.reply()[3], status::INVALID);
+    let [mut active, mut passive] = pair([&host; 2], [FullOffload; 2]);
+    active.give_ring_up();
+    active.send(&v5::Mmap { hdr: header(Op::MmapAlloc, 0), addr: 4096.into() });
+    assert_eq!(active.reply()[3], status::INVALID);
+    exercise(&mut active, &mut passive);
 }
 
 pub fn the_library_keeps_libscifs_promises(world: &World) {
@@ -257,7 +242,7 @@ pub fn the_library_keeps_libscifs_promises(world: &World) {
     assert_eq!(Endpoint::open(world.scif).send(b"x"), Err(Errno::ENOTCONN));
 
     // This daemon has found the same library, and must not take it for a card's.
-    let host = world.host();
+    let host = world.host_with(&[("mcm_op_poll", "1")]);
     assert_eq!(host.daemon.log().matches("SCIF").count(), 1);
     assert!(host.daemon.log().contains("the SCIF link is off: this is SCIF node 1"));
 

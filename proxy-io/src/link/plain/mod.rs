@@ -14,7 +14,7 @@ use mix_proto::model::CopyJob;
 use proxy_core::Settings;
 use proxy_core::plain::{Card, Channel, Profile, Session, Transport};
 
-pub(super) use streams::{Streams, TOKENS as STREAM_TOKENS};
+pub(super) use streams::Streams;
 
 use super::local::{self, Copier};
 use crate::{LinkDriver, Mem};
@@ -54,7 +54,7 @@ struct Local {
 impl Driven for Local {
     fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
         self.streams.register(registry, first)?;
-        self.copier.register(registry, Token(first.0 + STREAM_TOKENS))
+        self.copier.register(registry, Token(first.0 + streams::TOKENS))
     }
 
     fn ready(&mut self, index: usize, event: &Event) {

@@ -15,7 +15,7 @@ use proxy_core::Settings;
 use proxy_core::plain::{Card, Profile, Session};
 
 use super::library::{Address, Endpoint, Library};
-use super::{Pacer, Rma, Scif, Streams};
+use super::{Rma, Scif, Streams};
 use crate::LinkDriver;
 
 /// How soon `accept` is tried again after it failed, as it does with no descriptor left.
@@ -240,7 +240,7 @@ impl Listener {
         }
         let transport = Scif {
             ring: None,
-            pacer: self.options.post_ring.then(Pacer::new).transpose()?,
+            offers_ring: self.options.post_ring,
             streams: Streams::new(op, ev),
             rma: Rma::new(tx, self.settings.staging_size())?,
         };

@@ -15,26 +15,23 @@ use proxy_core::plain::{Channel, Transport};
 
 pub use listener::{Arrival, Listener, OpenError, Options};
 
-use super::plain::{Driven, STREAM_TOKENS, Streams};
+use super::plain::{Driven, Streams};
 use crate::Mem;
 use library::Endpoint;
-use post_ring::{Pacer, PostRing};
+use post_ring::PostRing;
 use rma::Rma;
 
 struct Scif {
     /// Before the streams, since it is mapped through `op`.
     ring: Option<PostRing>,
-    /// There if the ring is on offer.
-    pacer: Option<Pacer>,
+    offers_ring: bool,
     streams: Streams<Endpoint>,
     rma: Rma,
 }
 
 impl Driven for Scif {
     fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
-        self.streams.register(registry, first)?;
-        let token = Token(first.0 + STREAM_TOKENS);
-        self.pacer.as_ref().map_or(Ok(()), |pacer| pacer.register(registry, token))
+        self.streams.register(registry, first)
     }
 
     fn ready(&mut self, index: usize, event: &Event) {
@@ -62,14 +59,13 @@ impl Transport for Scif {
     }
 
     fn offers_ring(&self) -> bool {
-        self.pacer.is_some()
+        self.offers_ring
     }
 
     fn map_ring(&mut self, tail: i64) -> Option<i64> {
         self.unmap_ring();
         let ring = PostRing::new(self.streams.get(Channel::Op), tail);
         let ring = ring.inspect_err(|error| tracing::debug!("no post ring: {error}")).ok()?;
-        self.pacer.as_mut()?.note_work();
         Some(self.ring.insert(ring).window())
     }
 
@@ -80,12 +76,7 @@ impl Transport for Scif {
     }
 
     fn take_from_ring(&mut self, into: &mut [u8; MAX_MESSAGE]) -> bool {
-        let (Some(ring), Some(pacer)) = (&mut self.ring, &mut self.pacer) else { return false };
-        let taken = ring.take(into, !self.streams.hung_up());
-        if taken {
-            pacer.note_work();
-        }
-        taken
+        self.ring.as_mut().is_some_and(|ring| ring.take(into, !self.streams.hung_up()))
     }
 
     fn staging(&self) -> &Mem {
@@ -110,8 +101,7 @@ impl Transport for Scif {
 
     /// Neither a fence nor the ring can wake us.
     fn rest(&mut self) -> bool {
-        let polled = self.ring.is_some() && !self.streams.hung_up();
-        self.rma.is_idle() && (!polled || self.pacer.as_mut().is_some_and(Pacer::nap))
+        self.rma.is_idle() && (self.ring.is_none() || self.streams.hung_up())
     }
 
     fn resume(&mut self) {}

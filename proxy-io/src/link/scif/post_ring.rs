@@ -1,22 +1,12 @@
-//! The daemon's end of the post ring, and how often it is looked at.
+//! The daemon's end of the post ring.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU32, Ordering, fence};
-use std::time::{Duration, Instant};
 
-use mio::unix::SourceFd;
-use mio::{Interest, Registry, Token};
 use mix_proto::v5::{MAX_MESSAGE, ring};
 use mix_shm::{Mapping, PAGE};
-use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
 use super::library::{Endpoint, PeerPage};
-
-/// How long after its last message the ring is polled without a pause.
-const SPIN: Duration = Duration::from_secs(1);
-/// The pause between looks from then on.
-const NAP: Duration = Duration::from_millis(1);
 
 pub struct PostRing {
     slots: Mapping,
@@ -66,33 +56,5 @@ impl PostRing {
             fence(Ordering::SeqCst);
         }
         true
-    }
-}
-
-/// Lets a worker sleep between looks at a ring that has gone quiet.
-pub struct Pacer {
-    timer: TimerFd,
-    quiet_since: Option<Instant>,
-}
-
-impl Pacer {
-    pub fn new() -> io::Result<Self> {
-        let flags = TimerFlags::TFD_NONBLOCK | TimerFlags::TFD_CLOEXEC;
-        Ok(Self { timer: TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?, quiet_since: None })
-    }
-
-    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
-        let fd = self.timer.as_fd().as_raw_fd();
-        registry.register(&mut SourceFd(&fd), token, Interest::READABLE)
-    }
-
-    pub fn note_work(&mut self) {
-        self.quiet_since = None;
-    }
-
-    /// Whether the ring has been quiet for long. If so, the timer will fire soon.
-    pub fn nap(&mut self) -> bool {
-        self.quiet_since.get_or_insert_with(Instant::now).elapsed() >= SPIN
-            && self.timer.set(Expiration::OneShot(NAP.into()), TimerSetTimeFlags::empty()).is_ok()
     }
 }
