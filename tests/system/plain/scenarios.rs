@@ -184,7 +184,8 @@ pub fn a_silent_or_broken_client_holds_nobody_up(world: &World) {
     let begin = |host: &Host, bytes: &[u8]| {
         let op = Endpoint::open(host.scif);
         op.connect(host.scif_port).unwrap();
-        op.send(bytes).unwrap();
+        // The hasty daemon may have given up already.
+        let _ = op.send(bytes);
         op
     };
     let never_accepts = Endpoint::open(world.scif);
@@ -243,7 +244,7 @@ pub fn the_library_keeps_libscifs_promises(world: &World) {
 
     // This daemon has found the same library, and must not take it for a card's.
     let host = world.host_with(&[("mcm_op_poll", "1")]);
-    assert_eq!(host.daemon.log().matches("SCIF").count(), 1);
+    assert_eq!(host.daemon.log().lines().filter(|line| line.contains("SCIF")).count(), 1);
     assert!(host.daemon.log().contains("the SCIF link is off: this is SCIF node 1"));
 
     // SAFETY: nothing here reads standard input.
