@@ -1,5 +1,5 @@
 //! Whole-system tests: real daemons and real client processes.
 
-pub mod doctor;
-mod harness;
+mod doctor;
+pub mod harness;
 mod plain;
