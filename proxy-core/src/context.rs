@@ -184,6 +184,11 @@ impl<W: World> Cx<'_, W> {
             Status::FLUSHED => counters.flushed_requests += 1,
             _ => counters.failed_requests += 1,
         }
+        if receive {
+            tracing::debug!(target: "recv", "client {}: {completion:?}", self.client.identity.id);
+        } else {
+            tracing::debug!(target: "data", "client {}: {completion:?}", self.client.identity.id);
+        }
         self.client.pending -= 1;
         if signaled || !completion.status.is_ok() {
             self.client.link.complete(completion);

@@ -76,7 +76,10 @@ fn without_flags_it_detaches_once_ready_and_k_stops_it() {
     assert_eq!(site.text("lock"), pid.to_string());
     assert_eq!(getsid(Some(pid)).unwrap(), pid);
     let target = |name| fs::read_link(format!("/proc/{pid}/{name}")).unwrap();
-    assert_eq!(["cwd", "fd/1", "fd/2"].map(target), ["/", "/dev/null", "/dev/null"].map(PathBuf::from));
+    assert_eq!(
+        ["cwd", "fd/1", "fd/2"].map(target),
+        ["/", "/dev/null", "/dev/null"].map(PathBuf::from)
+    );
 
     run(&mut site.mpxyd(&["-k"])).succeeds();
     assert!(site.text("run/sock.log").ends_with("stopped\n"));
@@ -111,7 +114,9 @@ fn check_config_prints_sorted_settings_and_warns_of_typos() {
     let lines: Vec<_> = output.stdout.lines().collect();
     assert!(lines.is_sorted() && lines.len() == mpxyd::config::KEYS.len());
     assert!(["mcm_depth 600", "mtu 2048", "workers 2"].iter().all(|line| lines.contains(line)));
-    assert!(output.stderr.contains("conf:6: unknown key \"wokers\" is ignored; the nearest is workers"));
+    assert!(
+        output.stderr.contains("conf:6: unknown key \"wokers\" is ignored; the nearest is workers")
+    );
     assert_eq!(site.0.names(), ["conf"]);
 }
 
@@ -126,9 +131,13 @@ fn the_shipped_documents_match_the_keys_and_the_command_line() {
         ("packaging/generated/completion.zsh", ["completions", "zsh"]),
         ("packaging/generated/completion.fish", ["completions", "fish"]),
     ] {
-        let shipped = fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
+        let shipped =
+            fs::read_to_string(format!("{}/../{path}", env!("CARGO_MANIFEST_DIR"))).unwrap();
         let fresh = run(mpxyd().args(args)).succeeds().stdout;
-        assert!(!fresh.is_empty() && shipped.ends_with(&fresh), "{path} is stale: run etc/regenerate");
+        assert!(
+            !fresh.is_empty() && shipped.ends_with(&fresh),
+            "{path} is stale: run etc/regenerate"
+        );
     }
 }
 
@@ -149,7 +158,9 @@ fn udapls_file_starts_it_and_paths_that_cannot_be_written_fall_back() {
     let settings = UDAPL_SETTINGS.replace(',', "\n");
     let site = Site::new(&format!("{settings}\nlog_file no/log\nlock_file no/lock"));
     let warnings = run(&mut site.mpxyd(&[])).succeeds().stderr;
-    assert!(warnings.contains("cannot write the log") && warnings.contains("cannot write the lock"));
+    assert!(
+        warnings.contains("cannot write the log") && warnings.contains("cannot write the lock")
+    );
     assert_eq!(warnings.lines().count(), 2, "{warnings}");
     assert!(site.text("run/sock.log").contains("mcm_eager_completion 1"));
     assert_eq!(site.text("run/sock.pid"), site.pid().to_string());
@@ -187,7 +198,8 @@ fn a_second_daemon_takes_nothing_that_is_in_use() {
     let _listener = UnixListener::bind(site.0.path("live")).unwrap();
     for (path, cause) in [("live", "another mpxyd is running"), ("conf", "is not a socket")] {
         let socket = format!("socket_path={path}");
-        run(&mut site.mpxyd(&["-P", "--set", "lock_file=auto", "--set", &socket])).fails_with(cause);
+        run(&mut site.mpxyd(&["-P", "--set", "lock_file=auto", "--set", &socket]))
+            .fails_with(cause);
         assert!(site.0.path(path).exists());
     }
 }
@@ -270,6 +282,29 @@ fn sighup_reopens_the_log_and_rereads_its_level() {
 
     reload("log_level loud", "log_level stays as it was");
     assert_eq!(site.pid(), pid);
+}
+
+#[test]
+fn each_log_level_bit_adds_its_own_lines() {
+    let texts = [
+        "is connected to",
+        "connected with",
+        "opcode: Send",
+        "goes to worker",
+        "awake for",
+        "woken after",
+        "opcode: Receive",
+    ];
+    for bit in 0..texts.len() {
+        let mut daemon = Daemon::builder().set("log_level", 1 << bit).start();
+        daemon.transfer(&daemon, 1, &[], 10);
+        daemon.wait_for_text(texts[bit]);
+        daemon.stop();
+        assert_eq!(
+            Vec::from_iter(texts.iter().filter(|t| daemon.log().contains(*t))),
+            [&texts[bit]]
+        );
+    }
 }
 
 #[test]

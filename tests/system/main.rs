@@ -2,4 +2,7 @@
 
 mod doctor;
 pub mod harness;
+mod lifecycle;
 mod plain;
+mod service;
+mod visibility;

@@ -5,22 +5,23 @@ use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use mix_client::{Connection, Landing, MemoryKind, Work};
+use mix_client::{Connection, Domain, Landing, MemoryKind, Work};
 use nix::sys::resource::{Resource, setrlimit};
 
 use crate::harness::*;
 use crate::lifecycle::attach;
 
-/// Two ends of a connection, the first at `from`.
-pub fn connect(from: &Daemon, to: &Daemon) -> (Connection, Connection) {
-    let domain = |daemon: &Daemon| attach(daemon.socket()).unwrap().domain(Landing::Staged).unwrap();
+/// Two ends of a connection, each of a client of its own, the first at `from`.
+pub fn connect(from: &Daemon, to: &Daemon) -> [(Domain, Connection); 2] {
+    let domain =
+        |daemon: &Daemon| attach(daemon.socket()).unwrap().domain(Landing::Staged).unwrap();
     let (near, far) = (domain(from), domain(to));
     let listener = far.listen(7, &Default::default()).unwrap();
-    let [active, passive] = [near, far].map(|end| end.connection(&Default::default()).unwrap());
+    let [active, passive] = [&near, &far].map(|end| end.connection(&Default::default()).unwrap());
     active.start_connect(to.listen(), 7, &Default::default()).unwrap();
     listener.wait(patience()).unwrap().accept(&passive, &[]).unwrap();
     active.wait_connected(patience()).unwrap();
-    (active, passive)
+    [(near, active), (far, passive)]
 }
 
 fn refusal(daemon: &Daemon) -> String {
@@ -105,8 +106,9 @@ fn the_journal_gets_each_line_with_its_priority() {
             break entry;
         }
     };
-    assert!(entry_with("unknown key").contains("PRIORITY=4"));
-    assert!(entry_with("is ready").contains("PRIORITY=5"));
+    let priority = |digit| format!("PRIORITY\n\x01\0\0\0\0\0\0\0{digit}\n");
+    assert!(entry_with("unknown key").contains(&priority(4)));
+    assert!(entry_with("is ready").contains(&priority(5)));
     assert_eq!(daemon.stderr(), "");
 }
 
@@ -114,19 +116,22 @@ fn the_journal_gets_each_line_with_its_priority() {
 fn sigterm_delivers_what_was_posted_and_then_disconnects() {
     const MESSAGES: u64 = 32;
     const LEN: usize = 64 << 10;
-    let (mut leaving, staying) = (Daemon::builder().set("drain_timeout_ms", 60000).start(), Daemon::start());
-    let (sender, receiver) = connect(&leaving, &staying);
+    let (mut leaving, staying) =
+        (Daemon::builder().set("drain_timeout_ms", 60000).start(), Daemon::start());
+    let [(near, sender), (far, receiver)] = connect(&leaving, &staying);
     for id in 0..MESSAGES {
-        let buffer = sender.domain().register(pattern(id, LEN)).unwrap();
+        let buffer = near.register(pattern(id, LEN)).unwrap();
         sender.post(Work::send(buffer).id(id)).unwrap();
     }
-    wait_until("the daemon to take the work", || leaving.clients()[0]["pending_requests"] == MESSAGES);
+    wait_until("the daemon to take the work", || {
+        leaving.clients()[0]["pending_requests"] == MESSAGES
+    });
     leaving.signal(nix::sys::signal::Signal::SIGTERM);
     wait_until("the stop to begin", || leaving.status()["state"] == "stopping");
     assert!(refusal(&leaving).contains("stopping"));
 
     for id in 0..MESSAGES {
-        receiver.receive(id, receiver.domain().buffer(LEN, MemoryKind::Ordinary).unwrap()).unwrap();
+        receiver.receive(id, far.buffer(LEN, MemoryKind::Ordinary).unwrap()).unwrap();
         assert!(receiver.wait(patience()).unwrap().ok().unwrap().data() == pattern(id, LEN));
         assert_eq!(sender.wait(patience()).unwrap().ok().unwrap().id, id);
     }
@@ -168,7 +173,9 @@ fn out_of_descriptors_it_refuses_newcomers_and_recovers() {
     for limit in 64..70 {
         let limited = move |command: &mut Command| {
             // SAFETY: the closure makes one system call, and neither allocates nor locks.
-            unsafe { command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?)) };
+            unsafe {
+                command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?))
+            };
         };
         let daemon = Daemon::builder().set("fabric", "tcp").prepare(limited).start();
         let clients: Vec<_> = std::iter::from_fn(|| attach(daemon.socket()).ok()).collect();
@@ -199,7 +206,8 @@ fn the_soft_limits_are_raised() {
 fn silence_and_garbage_on_the_socket_are_dropped_and_logged_at_a_limited_rate() {
     let daemon = Daemon::builder().set("hello_timeout_ms", 1000).start();
     let began = std::time::Instant::now();
-    let mut streams: Vec<_> = (0..100).map(|_| UnixStream::connect(daemon.socket()).unwrap()).collect();
+    let mut streams: Vec<_> =
+        (0..100).map(|_| UnixStream::connect(daemon.socket()).unwrap()).collect();
     for (stream, seed) in streams.iter_mut().zip(0..50) {
         let _ = stream.write_all(&pattern(seed, 1 + 20 * seed as usize));
     }

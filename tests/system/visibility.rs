@@ -22,18 +22,28 @@ fn status_shows_the_daemon_its_clients_and_their_connections() {
     assert_eq!((&status["format"], &status["workers"]), (&1.into(), &2.into()));
     assert_eq!(status["version"], env!("CARGO_PKG_VERSION"));
     for address in ["mcm_address", "ucm_address"] {
-        assert!(mcm_proto::Addr::from_text(status["ports"][0][address].as_str().unwrap()).is_some());
+        assert!(
+            mcm_proto::Addr::from_text(status["ports"][0][address].as_str().unwrap()).is_some()
+        );
     }
     let (client, connection) = (&status["clients"][0], &status["connections"][0]);
     assert_eq!(client["pid"], std::process::id());
     assert_eq!(client["uid"], nix::unistd::geteuid().as_raw());
     assert_eq!(connection["client"], client["id"]);
-    assert_eq!((&connection["dialect"], &connection["state"]), (&"mcm".into(), &"connected".into()));
+    assert_eq!(
+        (&connection["dialect"], &connection["state"]),
+        (&"mcm".into(), &"connected".into())
+    );
     assert!(near.counter("bytes_out") >= 100_000);
-    assert!(["bytes_in", "cm_retries", "paused_before_rtu"].iter().all(|name| status["counters"][name].is_u64()));
+    assert!(
+        ["bytes_in", "cm_retries", "paused_before_rtu"]
+            .iter()
+            .all(|name| status["counters"][name].is_u64())
+    );
 
     let text = run(&mut near.tool("status")).succeeds().stdout;
-    for expected in [&near.listen().to_string(), connection["peer"].as_str().unwrap(), "bytes_out"] {
+    for expected in [&near.listen().to_string(), connection["peer"].as_str().unwrap(), "bytes_out"]
+    {
         assert!(text.contains(expected), "no {expected} in\n{text}");
     }
 }
@@ -93,7 +103,8 @@ fn only_root_and_the_daemons_user_see_other_users_or_drain() {
 
 #[test]
 fn metrics_are_off_by_default_and_agree_with_the_status() {
-    let (daemon, peer) = (Daemon::builder().set("metrics_listen", "127.0.0.1:0").start(), Daemon::start());
+    let (daemon, peer) =
+        (Daemon::builder().set("metrics_listen", "127.0.0.1:0").start(), Daemon::start());
     assert!(peer.status()["metrics_listen"].is_null());
     let address = daemon.status()["metrics_listen"].as_str().unwrap().to_owned();
     let get = |path: &str| {

@@ -75,7 +75,7 @@ fn nearest(name: &str) -> &'static str {
         strsim::normalized_damerau_levenshtein(&name, key.name)
             + strsim::jaro_winkler(&name, key.name)
     };
-    KEYS.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", |key| key.name)
+    KEYS.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", |key| key.name)
 }
 
 /// Splits off words that follow a value, which uDAPL's daemon ignores. Not if they might be the

@@ -424,7 +424,7 @@ impl<W: World> Client<W> {
             let counted = self.holdings.counters.each().filter(|(.., value)| *value > 0);
             let list: Vec<_> =
                 counted.map(|(name, _, value)| format!("{name} = {value}")).collect();
-            tracing::info!("counters of client {id} ({name:?}): {}", list.join(", "));
+            tracing::info!(target: "counters", "counters of client {id} ({name:?}): {}", list.join(", "));
         }
     }
 

@@ -229,7 +229,7 @@ impl<M: Memory> Qp<M> {
         let qp = self.handle;
         cx.client.counters.connections_broken +=
             u64::from(connection.open && connection.error.is_some());
-        tracing::debug!(target: "cm", "client {} is disconnected from {}", cx.client.identity.id, connection.name);
+        tracing::info!("client {} is disconnected from {}", cx.client.identity.id, connection.name);
         cx.client.link.event(match connection.stage {
             Stage::Stopping(Some(handshake)) => {
                 let (error, image) = *handshake;

@@ -58,7 +58,7 @@ impl<M: Memory> Qp<M> {
         connection.open = true;
         connection.stage = Stage::Connected;
         cx.client.counters.connections_established += 1;
-        tracing::debug!(target: "cm", "client {} is connected to {}", cx.client.identity.id, connection.name);
+        tracing::info!("client {} is connected to {}", cx.client.identity.id, connection.name);
         if let Some(peer) = connection.peer.take() {
             cx.client.link.event(Event::Established { qp: self.handle, peer });
         }

@@ -7,7 +7,7 @@ use proxy_core::Identity;
 use proxy_io::LinkDriver;
 use proxy_io::link::local::{Hello, Role};
 use proxy_io::link::plain;
-use tracing::{debug, warn};
+use tracing::{debug, info, warn};
 
 use super::desk::Asker;
 use super::lobby::{Visitor, out_of_descriptors};
@@ -50,7 +50,9 @@ impl Control {
     pub(super) fn attach(&mut self, mut identity: Identity, link: Box<dyn LinkDriver>) {
         let (id, worker) = self.roster.add(identity.uid);
         identity.id = id;
-        debug!("worker {worker} takes {identity:?}");
+        let Identity { uid, pid, name, .. } = &identity;
+        info!("client {id} is {name:?} of user {uid}, process {pid}");
+        debug!("client {id} goes to worker {worker}");
         self.workers.tell(worker, Order::Attach(identity, link));
     }
 
