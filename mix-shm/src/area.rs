@@ -46,6 +46,11 @@ impl Area {
         SleepFlag(Cells::new(&self.rings, offset, 8))
     }
 
+    /// The control page and the rings, as bytes.
+    pub fn rings(&self) -> &Arc<Mapping> {
+        &self.rings
+    }
+
     /// The staging area.
     pub fn staging(&self) -> &Arc<Mapping> {
         &self.staging

@@ -173,6 +173,47 @@ pub enum Request<M> {
     },
 }
 
+impl<M> Request<M> {
+    /// The same request, with its shared memory, if it has any, in another form.
+    pub fn map_memory<N, E>(self, map: impl FnOnce(M) -> Result<N, E>) -> Result<Request<N>, E> {
+        macro_rules! unchanged {
+            ($other:expr, $($variant:ident { $($field:ident),* }),*) => {
+                match $other {
+                    $(Self::$variant { $($field),* } => Request::$variant { $($field),* },)*
+                    Self::Register { domain, addr, len, access, backing, key } => {
+                        let backing = match backing {
+                            Backing::Window(window) => Backing::Window(window),
+                            Backing::Shared { memory, offset } => {
+                                Backing::Shared { memory: map(memory)?, offset }
+                            }
+                        };
+                        Request::Register { domain, addr, len, access, backing, key }
+                    }
+                }
+            };
+        }
+        Ok(unchanged! {
+            self,
+            Open { device, port, path, plain },
+            Query {},
+            CreateDomain { kind },
+            DestroyDomain { domain },
+            Deregister { region },
+            CreateSrq { domain, depth },
+            DestroySrq { srq },
+            CreateQp { domain, send_depth, receive_depth, srq, card_qp },
+            DestroyQp { qp },
+            Listen { dialect, service, backlog, domain },
+            Unlisten { listener },
+            Connect { qp, dialect, target, service, private, timeout },
+            Ready { qp },
+            Accept { request, qp, private, card_qp },
+            Reject { request, user, private },
+            Disconnect { qp, abrupt }
+        })
+    }
+}
+
 /// Who chooses a region's key in a staged domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum KeyChoice {

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 
 use mio::net::UnixStream;
 use mix_proto::ext::{Header, Malformed, WireRequest, decode_request};
-use mix_proto::model::{Backing, Error, Request};
+use mix_proto::model::{Error, Request};
 use mix_shm::Received;
 
 use super::regions::Regions;
@@ -57,40 +57,6 @@ impl Requests {
     }
 
     fn map(&self, request: WireRequest, received: Received) -> Parsed {
-        macro_rules! unchanged {
-            ($other:expr, $($variant:ident { $($field:ident),* }),*) => {
-                match $other {
-                    $(Request::$variant { $($field),* } => Request::$variant { $($field),* },)*
-                    Request::Register { domain, addr, len, access, backing, key } => {
-                        let backing = match backing {
-                            Backing::Window(window) => Backing::Window(window),
-                            Backing::Shared { memory, offset } => {
-                                Backing::Shared { memory: self.regions.map(&memory, received)?, offset }
-                            }
-                        };
-                        Request::Register { domain, addr, len, access, backing, key }
-                    }
-                }
-            };
-        }
-        Ok(unchanged! {
-            request,
-            Open { device, port, path, plain },
-            Query {},
-            CreateDomain { kind },
-            DestroyDomain { domain },
-            Deregister { region },
-            CreateSrq { domain, depth },
-            DestroySrq { srq },
-            CreateQp { domain, send_depth, receive_depth, srq, card_qp },
-            DestroyQp { qp },
-            Listen { dialect, service, backlog, domain },
-            Unlisten { listener },
-            Connect { qp, dialect, target, service, private, timeout },
-            Ready { qp },
-            Accept { request, qp, private, card_qp },
-            Reject { request, user, private },
-            Disconnect { qp, abrupt }
-        })
+        request.map_memory(|pieces| self.regions.map(&pieces, received))
     }
 }
