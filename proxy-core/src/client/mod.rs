@@ -46,6 +46,7 @@ enum Pending<M> {
     Deregister {
         region: u32,
         with_fabric: bool,
+        until: Instant,
     },
     DestroyQp(u32),
     Listen(u32),
@@ -289,7 +290,7 @@ impl<W: World> Client<W> {
             Request::Register { domain, addr, len, access, backing, key } => {
                 self.register(env, domain, (addr, len), access, backing, key)
             }
-            Request::Deregister { region } => self.deregister(region).map(done),
+            Request::Deregister { region } => self.deregister(env, region).map(done),
             Request::CreateSrq { domain, depth } => {
                 self.create_srq(env, domain, depth).map(Reply::Handle)
             }
@@ -407,7 +408,7 @@ impl<W: World> Client<W> {
             env.fabric.destroy_srq(srq);
         }
         let with_fabric = match self.pending {
-            Some(Pending::Deregister { region, with_fabric: true }) => Some(region),
+            Some(Pending::Deregister { region, with_fabric: true, .. }) => Some(region),
             _ => None,
         };
         with_fabric.into_iter().for_each(|region| self.forget_region(env, region));

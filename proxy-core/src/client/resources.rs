@@ -1,7 +1,11 @@
 //! A client's port, domains, regions and queues.
 
+use std::time::Duration;
+
 use mcm_proto::{Kind, LinkLayer, QpAddr};
-use mix_proto::model::{Access, Backing, Error, ErrorCode, KeyChoice, Opened, PathOptions, Reply};
+use mix_proto::model::{
+    Access, Backing, Error, ErrorCode, KeyChoice, Opened, PathOptions, Reply, Status,
+};
 
 use super::{Client, Domain, Life, Pending, check_room, unknown};
 use crate::context::{Cx, Env, World};
@@ -9,6 +13,7 @@ use crate::fabric::{Registered, Registration};
 use crate::qp::{Home, Qp};
 use crate::receives::{Receives, Srq};
 use crate::regions::{Region, Store};
+use crate::traffic::Fault;
 use crate::{Fabric, Link, Memory};
 
 /// The token of a deregistration that nobody waits for.
@@ -16,6 +21,8 @@ pub const NOBODY: u64 = u64::MAX;
 /// The deepest queue of any kind.
 const MAX_DEPTH: u32 = 16384;
 const PAGE: u64 = 4096;
+/// How long a deregistration waits for peers.
+const DEREGISTER_PATIENCE: Duration = Duration::from_secs(10);
 
 /// A shared region that the fabric is registering.
 pub struct NewRegion<M> {
@@ -239,7 +246,7 @@ impl<W: World> Client<W> {
         self.finish_request(reply);
     }
 
-    pub(super) fn deregister(&mut self, handle: u32) -> Result<(), Error> {
+    pub(super) fn deregister(&mut self, env: &Env<W>, handle: u32) -> Result<(), Error> {
         let regions = &mut self.holdings.regions;
         let &Region { domain, key, posted, .. } =
             regions.table.get(handle).ok_or_else(|| unknown("region", handle))?;
@@ -248,7 +255,8 @@ impl<W: World> Client<W> {
             return Err(Error::new(ErrorCode::Busy, text));
         }
         regions.revoke(handle, domain, key);
-        self.pending = Some(Pending::Deregister { region: handle, with_fabric: false });
+        let until = env.now + DEREGISTER_PATIENCE;
+        self.pending = Some(Pending::Deregister { region: handle, with_fabric: false, until });
         Ok(())
     }
 
@@ -272,9 +280,15 @@ impl<W: World> Client<W> {
     /// Takes the pending request further, if it waits for the engines.
     pub(super) fn resume_request(&mut self, env: &mut Env<W>) {
         match &mut self.pending {
-            Some(Pending::Deregister { region, with_fabric: with_fabric @ false }) => {
+            Some(Pending::Deregister { region, with_fabric: with_fabric @ false, until }) => {
                 match self.holdings.regions.table.get(*region) {
-                    Some(Region { visited: 1.., .. }) => {}
+                    Some(Region { visited: 1.., .. }) if env.now < *until => {
+                        self.alarm.set(env, *until, self.holdings.slot, 0)
+                    }
+                    Some(Region { visited: 1.., .. }) => {
+                        let region = *region;
+                        self.evict_peers(env, region);
+                    }
                     Some(Region { store: Store::Shared { fabric, .. }, .. }) => {
                         *with_fabric = true;
                         env.fabric.begin_deregister(self.holdings.slot as u64, fabric.id);
@@ -299,6 +313,19 @@ impl<W: World> Client<W> {
                 self.finish_request(Ok(Reply::Done));
             }
             _ => {}
+        }
+    }
+
+    /// Ends the connections whose peers leave their requests on a region unfinished.
+    fn evict_peers(&mut self, env: &mut Env<W>, region: u32) {
+        let visitors = self.qps.table.values().filter(|qp| qp.visits(region)).map(|qp| qp.handle);
+        let fault = Fault::new(
+            "deregistering a region",
+            Status::RETRIES_EXCEEDED,
+            "its request on it never finished",
+        );
+        for handle in visitors.collect::<Vec<_>>() {
+            drop(self.with_qp(env, handle, |qp, cx| qp.fail(cx, &fault)));
         }
     }
 

@@ -218,6 +218,10 @@ impl Engine {
         self.extended || self.done == self.posted
     }
 
+    pub fn visits(&self, region: u32) -> bool {
+        self.pieces.iter().filter_map(Piece::span).any(|span| span.region == region)
+    }
+
     pub fn is_copying(&self) -> bool {
         self.copies > 0
     }

@@ -142,6 +142,12 @@ impl<M: crate::Memory> Qp<M> {
         self.connection.is_some()
     }
 
+    /// Whether proxy-in, still running, has a piece in flight on a region.
+    pub fn visits(&self, region: u32) -> bool {
+        let running = self.connection.as_ref().filter(|c| !matches!(c.stage, Stage::Stopping(_)));
+        running.and_then(|c| c.inbound.engine.as_ref()).is_some_and(|engine| engine.visits(region))
+    }
+
     /// Whether new work comes too late to be carried out.
     #[inline]
     pub fn is_closing(&self) -> bool {

@@ -153,9 +153,9 @@ impl Net {
             match (self.peer(qp), qp.queue.front()) {
                 (None, _) if qp.path.is_some() && qp.peer_lost.is_none() => lost.push(qpn),
                 (Some(peer), Some(work)) if peer.path.is_some() && !qp.refused && !qp.stopping => {
-                    if !matches!(work.op, Op::Send | Op::WriteImm(..)) || self.receives(peer) > 0 {
-                        offer(Step::Execute(qpn));
-                    }
+                    let waits =
+                        matches!(work.op, Op::Send | Op::WriteImm(..)) && self.receives(peer) == 0;
+                    (!waits).then_some(Step::Execute(qpn)).into_iter().for_each(&mut offer);
                 }
                 _ => {}
             }

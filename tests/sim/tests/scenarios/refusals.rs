@@ -216,3 +216,17 @@ fn deregistration_waits_for_a_peers_write_and_refuses_while_posted() {
     a.post(&world, 2, Op::Write(b.area.remote(0)), 0, 1000);
     assert_eq!(a.client.completion(&mut world).status, Status::REMOTE_ACCESS);
 }
+
+#[test]
+fn a_peer_cannot_hold_a_deregistration_up_for_ever() {
+    let mut card = Card::awaiting_rtu(6);
+    // Its WC ring has room for one answer, and it never says that it has read that.
+    card.host.message.wc = mcm_proto::RingInfo { end: 1, ..card.host.wc_ring() }.into();
+    card.rtu();
+    (0..2).for_each(|_| card.host.post(opcode::WRITE, card.area.remote(0), &[1]));
+    card.world.settle();
+    let start = card.world.now;
+    card.world.request(card.client.id, Request::Deregister { region: card.area.region }).unwrap();
+    assert_eq!((card.world.now - start).as_secs(), 10);
+    assert_eq!(card.world.counters(0).connections_broken, 1);
+}
