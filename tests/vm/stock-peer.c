@@ -10,6 +10,7 @@
 #include <dat2/udat.h>
 #include <dat2/dat_ib_extensions.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
