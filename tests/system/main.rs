@@ -3,6 +3,10 @@
 mod doctor;
 pub mod harness;
 mod lifecycle;
+pub mod doctor;
+mod harness;
+mod dialects;
+pub mod harness;
 mod plain;
 mod service;
 mod visibility;

@@ -90,7 +90,7 @@ impl Drop for Finish<'_> {
 #[test]
 fn nearly_all_complete_with_the_right_data_and_the_rest_fail_clearly() {
     let Some((here, there)) = Netns::pair() else { return };
-    let (a, b, messages) = (host(&here), host(&there), pattern(CONNECTIONS * MESSAGE, 1));
+    let (a, b, messages) = (host(&here), host(&there), pattern(1, CONNECTIONS * MESSAGE));
     for dialect in [Dialect::Mcm, Dialect::Ucm] {
         let listener = b.domain.listen(SERVICE, &ListenOptions::default().dialect(dialect)).unwrap();
         let (done, retries) = (AtomicBool::new(false), a.daemon.counter("cm_retries"));
