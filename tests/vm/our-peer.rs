@@ -116,7 +116,10 @@ impl Round {
         let mut bytes = vec![0; PART];
         for part in WRITTEN..=RECEIVED {
             self.memory.read(part * PART, &mut bytes);
-            ensure!(bytes == pattern(!self.listens, self.number, PART), "wrong data in part {part}");
+            ensure!(
+                bytes == pattern(!self.listens, self.number, PART),
+                "wrong data in part {part}"
+            );
         }
         if leaves {
             self.run(Work::send(self.part(SOURCE)), received)?;

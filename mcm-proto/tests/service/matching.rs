@@ -199,7 +199,9 @@ fn rule_17_on_roce_a_stock_peer_is_called_from_gid_0_and_answered_in_its_own_fam
     let gids = vec![gid("192.0.2.1"), gid("2001:db8::1"), gid("fe80::1")];
     let port = PortInfo { stock_gid: gids[2], gids, ..port(LinkLayer::Roce, 1) };
     assert_eq!([Dialect::Scm, Dialect::Ucm].map(|cm| port.route(cm).gid), [gid("fe80::1"); 2]);
-    for (peer, ours) in [("fe80::9", "fe80::1"), ("2001:db8::9", "2001:db8::1"), ("192.0.2.9", "192.0.2.1")] {
+    for (peer, ours) in
+        [("fe80::9", "fe80::1"), ("2001:db8::9", "2001:db8::1"), ("192.0.2.9", "192.0.2.1")]
+    {
         assert_eq!(port.gid_towards(gid(peer)), gid(ours));
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use mix_client::{
-    ConnectOptions, Connection, ConnectionOptions, Dialect, Domain, Event, ListenOptions, Listener,
-    MemoryKind, Queue, Work,
+    ConnectOptions, Connection, ConnectionOptions, Dialect, Domain, ErrorKind, Event,
+    ListenOptions, Listener, MemoryKind, Queue, Work,
 };
 
 use super::Host;
@@ -18,9 +18,10 @@ const SERVICE: u16 = 9;
 
 fn host(netns: &Netns) -> Host {
     netns.drop_input("meta l4proto udp numgen random mod 5 == 0");
-    let timers = ["mcm_req", "mcm_rep", "ucm_req", "ucm_rep", "cm_disconnect"];
-    let short = |builder: crate::harness::Builder, key| builder.set(&format!("{key}_timeout_ms"), 50);
-    Host::with(timers.into_iter().fold(Daemon::builder().on(netns), short))
+    let timers = [("mcm_req", 50), ("mcm_rep", 10), ("ucm_req", 50), ("ucm_rep", 20)];
+    Host::with(timers.into_iter().fold(Daemon::builder().on(netns), |builder, (key, millis)| {
+        builder.set(&format!("{key}_timeout_ms"), millis)
+    }))
 }
 
 fn connection(domain: &Domain, queue: &Queue) -> Connection {
@@ -51,13 +52,16 @@ fn serve(domain: &Domain, listener: &Listener, done: &AtomicBool, messages: &[u8
 /// Makes all the connections at once. Returns the errors of those that failed.
 fn call(host: &Host, to: &Host, dialect: Dialect, messages: &[u8]) -> Vec<mix_client::Error> {
     let queue = host.domain.client().queue().unwrap();
-    let buffers = host.domain.buffer(messages.len(), MemoryKind::Shared).unwrap().into_chunks(MESSAGE);
+    let buffers =
+        host.domain.buffer(messages.len(), MemoryKind::Shared).unwrap().into_chunks(MESSAGE);
     let mut waiting = HashMap::new();
     for (number, buffer) in buffers.into_iter().enumerate() {
         let connection = connection(&host.domain, &queue);
         connection.receive(0, buffer).unwrap();
         let options = ConnectOptions::default().dialect(dialect).private(&number.to_le_bytes());
-        connection.start_connect(to.daemon.listen(), SERVICE, &options.timeout(patience() / 2)).unwrap();
+        connection
+            .start_connect(to.daemon.listen(), SERVICE, &options.timeout(patience() / 2))
+            .unwrap();
         waiting.insert(connection.id(), (connection, number));
     }
     let (mut errors, mut served) = (Vec::new(), Vec::new());
@@ -71,7 +75,9 @@ fn call(host: &Host, to: &Host, dialect: Dialect, messages: &[u8]) -> Vec<mix_cl
                 assert_eq!(done.data(), &messages[number * MESSAGE..][..MESSAGE]);
                 served.push(connection);
             }
-            Event::Ended { connection, reason } => errors.extend(waiting.remove(&connection).map(|_| reason)),
+            Event::Ended { connection, reason } => {
+                errors.extend(waiting.remove(&connection).map(|_| reason))
+            }
             _ => {}
         }
     }
@@ -92,7 +98,8 @@ fn nearly_all_complete_with_the_right_data_and_the_rest_fail_clearly() {
     let Some((here, there)) = Netns::pair() else { return };
     let (a, b, messages) = (host(&here), host(&there), pattern(1, CONNECTIONS * MESSAGE));
     for dialect in [Dialect::Mcm, Dialect::Ucm] {
-        let listener = b.domain.listen(SERVICE, &ListenOptions::default().dialect(dialect)).unwrap();
+        let listener =
+            b.domain.listen(SERVICE, &ListenOptions::default().dialect(dialect)).unwrap();
         let (done, retries) = (AtomicBool::new(false), a.daemon.counter("cm_retries"));
         let errors = std::thread::scope(|scope| {
             let _finish = Finish(&done);
@@ -102,7 +109,9 @@ fn nearly_all_complete_with_the_right_data_and_the_rest_fail_clearly() {
         println!("{}: {} of {CONNECTIONS} failed", dialect.name(), errors.len());
         assert!(errors.len() <= CONNECTIONS / 100, "{errors:?}");
         for error in errors {
-            assert!(error.to_string().contains(&there.ip().to_string()), "{error}");
+            // Where every RTU was lost, this side was connected until the other gave up.
+            let given_up = matches!(error.kind(), ErrorKind::Disconnected | ErrorKind::Broken);
+            assert!(given_up || error.to_string().contains(&there.ip().to_string()), "{error}");
         }
         assert!(a.daemon.counter("cm_retries") > retries + 100);
     }

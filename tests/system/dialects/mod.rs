@@ -10,8 +10,8 @@ mod ucm_peers;
 use std::net::{SocketAddr, TcpListener};
 
 use mix_client::{
-    Client, ConnectError, ConnectOptions, Connection, ConnectionOptions, Dialect, Domain, ErrorKind,
-    Landing, ListenOptions, Listener, OpenOptions, Outcome, Phase, Result,
+    Client, ConnectError, ConnectOptions, Connection, ConnectionOptions, Dialect, Domain,
+    ErrorKind, Landing, ListenOptions, Listener, OpenOptions, Outcome, Phase, Result,
 };
 
 use crate::harness::{Builder, Daemon, patience, wait_for};
@@ -55,7 +55,13 @@ impl Host {
         })
     }
 
-    fn start_connect(&self, dialect: Dialect, to: SocketAddr, service: u16, data: &[u8]) -> Connection {
+    fn start_connect(
+        &self,
+        dialect: Dialect,
+        to: SocketAddr,
+        service: u16,
+        data: &[u8],
+    ) -> Connection {
         let connection = self.connection();
         let options = ConnectOptions::default().dialect(dialect).private(data).timeout(patience());
         connection.start_connect(to, service, &options).unwrap();

@@ -116,7 +116,8 @@ fn a_client_that_leaves_instead_of_its_rtu_is_a_non_peer_reject() {
 
 #[test]
 fn silent_and_stalled_clients_delay_nobody() {
-    let (host, script) = (Host::with(Host::scripted().set("cm_step_timeout_ms", 600_000)), Script::new());
+    let (host, script) =
+        (Host::with(Host::scripted().set("cm_step_timeout_ms", 600_000)), Script::new());
     let (listener, service) = host.listen(Dialect::Scm);
     let message = script.message(9, REQ, b"slow");
     let mut stalled: Vec<_> = (0..50).map(|_| Line::to(service)).collect();
@@ -131,7 +132,8 @@ fn silent_and_stalled_clients_delay_nobody() {
 
 #[test]
 fn silent_and_stalled_clients_are_timed_out() {
-    let (host, script) = (Host::with(Host::scripted().set("cm_step_timeout_ms", 100)), Script::new());
+    let (host, script) =
+        (Host::with(Host::scripted().set("cm_step_timeout_ms", 100)), Script::new());
     let (_listener, service) = host.listen(Dialect::Scm);
     let (silent, mut stalled) = (Line::to(service), Line::to(service));
     stalled.say(&script.message(9, REQ, b"withheld")[..HEADER]);

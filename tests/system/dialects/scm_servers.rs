@@ -8,7 +8,7 @@ use socket2::{Domain, Socket, Type};
 
 use super::script::*;
 use super::{Host, disconnected, failure, service_at};
-use crate::harness::patience;
+use crate::harness::{patience, wait_for};
 
 const ASKED: &[u8] = b"may I?";
 
@@ -20,10 +20,12 @@ impl Host {
 
 /// A port that refuses connects, and that no other test can take.
 fn closed_port() -> (Socket, SocketAddr) {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
-    socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
-    let address = socket.local_addr().unwrap().as_socket().unwrap();
-    (socket, address)
+    wait_for("a free port", || {
+        // Only a port that is bound by its number stays with a socket that stops listening.
+        let address = Server::new().address();
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.bind(&address.into()).is_ok().then_some((socket, address))
+    })
 }
 
 /// Hears the REQ as a server of `version` would: an old one cannot read the first, and closes.
@@ -70,7 +72,8 @@ fn servers_of_versions_6_to_10_reject() {
             let connection = host.call(server.address());
             let mut line = request(&server, version);
             line.say(&script.message(version, op, data));
-            let error = failure(connection.wait_connected(patience()), outcome, Phase::ReadingReply);
+            let error =
+                failure(connection.wait_connected(patience()), outcome, Phase::ReadingReply);
             assert_eq!(error.private[..], *data);
             line.expect_close();
         }
@@ -87,7 +90,10 @@ fn a_closed_port_is_tried_five_times() {
         let error = failure(result, Outcome::NonPeerRejected, Phase::Connecting);
         assert!(error.cause.contains("refused") && error.cause.contains("5 of 5"), "{error}");
         assert_eq!(error.peer, format!("127.0.0.1 scm service {}", service_at(address)));
-        assert_eq!((host.daemon.counter("cm_retries"), host.daemon.counter("cm_failures")), (4 * call, call));
+        assert_eq!(
+            (host.daemon.counter("cm_retries"), host.daemon.counter("cm_failures")),
+            (4 * call, call)
+        );
     }
     assert_eq!(host.logged(&["refused", "attempts left"]), 8);
 }
@@ -97,7 +103,8 @@ fn a_server_that_always_resets_sees_five_requests() {
     let (host, server) = (Host::new(), Server::new());
     let connection = host.call(server.address());
     (0..5).for_each(|_| request(&server, 9).reset());
-    let error = failure(connection.wait_connected(patience()), Outcome::Broken, Phase::ReadingReply);
+    let error =
+        failure(connection.wait_connected(patience()), Outcome::Broken, Phase::ReadingReply);
     assert!(error.cause.contains("reset"), "{error}");
     assert_eq!((host.logged(&[&error.to_string()]), server.is_called()), (1, false));
 }
@@ -129,7 +136,10 @@ fn resets_a_close_and_refusals_draw_on_one_count() {
     socket.shutdown(std::net::Shutdown::Read).unwrap();
     last.reset();
     failure(connection.wait_connected(patience()), Outcome::NonPeerRejected, Phase::Connecting);
-    assert_eq!((host.daemon.counter("cm_retries"), host.logged(&["refused", "attempts left"])), (4, 1));
+    assert_eq!(
+        (host.daemon.counter("cm_retries"), host.logged(&["refused", "attempts left"])),
+        (4, 1)
+    );
 }
 
 #[test]
@@ -149,7 +159,8 @@ fn a_server_that_closes_twice_sees_two_requests() {
 fn oversize_private_data_is_refused_both_ways() {
     let (host, server, script) = (Host::new(), Server::new(), Script::new());
     let (address, options) = (server.address(), ConnectOptions::default().dialect(Dialect::Scm));
-    let refused = host.connection().connect(address, service_at(address), &options.private(&[0; 69]));
+    let refused =
+        host.connection().connect(address, service_at(address), &options.private(&[0; 69]));
     assert_eq!(refused.unwrap_err().kind(), ErrorKind::Invalid);
 
     let connection = host.call(address);

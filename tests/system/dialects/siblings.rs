@@ -17,7 +17,8 @@ fn private_data_a_message_and_a_disconnect_from_either_side() {
     for (dialect, caller_leaves) in DIALECTS.into_iter().flat_map(|d| [(d, true), (d, false)]) {
         let (listener, service) = b.listen(dialect);
         let [asked, answered] = [1, 2].map(|byte| vec![byte; dialect.max_private_data()]);
-        let (caller, callee) = (a.start_connect(dialect, b.daemon.listen(), service, &asked), b.connection());
+        let (caller, callee) =
+            (a.start_connect(dialect, b.daemon.listen(), service, &asked), b.connection());
         callee.receive(0, b.domain.buffer(64, MemoryKind::Shared).unwrap()).unwrap();
         let peer = listener.wait(patience()).unwrap().accept(&callee, &answered).unwrap();
         assert_eq!((peer.dialect, &peer.private[..]), (dialect, &asked[..]));
@@ -41,7 +42,10 @@ fn only_the_consumers_reject_is_a_user_reject() {
         let outcome = |connection: mix_client::Connection| {
             let error = connection.wait_connected(patience()).unwrap_err();
             let failure = error.connect_error().unwrap();
-            assert!(failure.peer.contains(&format!("{} service {service}", dialect.name())), "{error}");
+            assert!(
+                failure.peer.contains(&format!("{} service {service}", dialect.name())),
+                "{error}"
+            );
             (failure.outcome, failure.private.to_vec())
         };
         let call = || a.start_connect(dialect, b.daemon.listen(), service, b"");

@@ -96,7 +96,9 @@ impl Host {
     fn call_peer(&self, peer: &Peer) -> mix_client::Connection {
         let connection = self.connection();
         let options = mix_client::ConnectOptions::default().dialect(Dialect::Ucm).timeout(None);
-        connection.start_connect(peer.gateway.listen(), SERVICE, &options.private(b"may I?")).unwrap();
+        connection
+            .start_connect(peer.gateway.listen(), SERVICE, &options.private(b"may I?"))
+            .unwrap();
         connection
     }
 }
@@ -144,7 +146,8 @@ fn servers_of_versions_6_to_10_accept_and_reject() {
             let connection = host.call_peer(&peer);
             peer.expect(REQ, b"may I?");
             peer.say(version, op, data);
-            let error = failure(connection.wait_connected(patience()), outcome, Phase::AwaitingReply);
+            let error =
+                failure(connection.wait_connected(patience()), outcome, Phase::AwaitingReply);
             assert_eq!(error.private[..], *data);
         }
     }
