@@ -19,7 +19,8 @@
 #define PATIENCE_US 60000000
 #define ADDRESS_LEN 28
 #define REMOTE_LEN 12
-#define IMMEDIATE 0x11223344
+/* DAT passes the four bytes on as they are, and our library reads them in network order. */
+#define IMMEDIATE htonl(0x11223344)
 
 enum part { SOURCE, WRITTEN, WRITTEN_IMM, READ, RECEIVED, PARTS };
 
