@@ -1,12 +1,11 @@
 //! Whole-system tests: real daemons and real client processes.
 
+mod dialects;
+pub mod doctor;
 mod doctor;
+mod harness;
 pub mod harness;
 mod lifecycle;
-pub mod doctor;
-mod harness;
-mod dialects;
-pub mod harness;
 mod plain;
 mod service;
 mod visibility;
