@@ -1,0 +1,96 @@
+"""The rows of the comparison: what is measured, against what, and the target."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from measure import Dapltest, Iperf, Measure, Ours, Perftest, Ucx
+
+MIB = 1 << 20
+BYTES = "bytes_per_second"
+MESSAGES = "messages_per_second"
+
+UCX_SETTINGS = (
+    "",
+    "UCX_TCP_TX_SEG_SIZE=1M UCX_TCP_RX_SEG_SIZE=1M",
+    "UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K UCX_RNDV_THRESH=inf",
+)
+
+
+@dataclass(frozen=True)
+class Row:
+    """One comparison. Of several `against`, a trial run picks the best."""
+
+    key: str
+    group: str
+    work: str
+    ours: Ours
+    figure: str
+    against: tuple[Measure, ...]
+    target: float | None
+    their_figure: str | None = None
+
+    @property
+    def lower_is_better(self) -> bool:
+        """Whether the target is a ceiling."""
+        return self.figure.endswith(("_us", "_cpu_share"))
+
+
+def stream(op: str, size: int, memory: str = "shared", more: str = "") -> Ours:
+    """`mpxyd bench` on the tcp fabric."""
+    return Ours(f"--op {op} --size {size} --memory {memory} {more}".strip())
+
+
+def on_verbs(more: str) -> Ours:
+    """1 MiB writes between two daemons on the VM's device."""
+    return Ours(f"--fabric verbs --listen 192.0.2.1 --op write --size {MIB} {more}", stretch=2)
+
+
+def rows() -> list[Row]:
+    """Every row, in the order of the report."""
+    zero_copy = tuple(Iperf(f"-Z -l {length}") for length in ("128K", "1M"))
+    plain = tuple(Iperf(f"-l {length}") for length in ("128K", "1M"))
+    bulk = tuple(Ucx(t, MIB, s) for t in ("tag_bw", "ucp_put_bw") for s in UCX_SETTINGS)
+    small = tuple(Ucx(t, 8) for t in ("tag_bw", "ucp_put_bw", "ucp_am_bw", "stream_bw"))
+    tag_lat = (Ucx("tag_lat", 8),)
+    perftest = tuple(Perftest(depth) for depth in (4, 16))
+    write, read = stream("write", MIB), stream("read", MIB)
+    write8, send8 = stream("write", 8), stream("send", 8, "ordinary")
+    ordinary = stream("write", MIB, "ordinary")
+    ping = stream("write", 8, more="--latency")
+    read8 = stream("read", 8, more="--latency")
+    same = stream("write", MIB, more="--same-host")
+    many = stream("write", MIB, more="--clients 16")
+    beside = stream("write", 8, more="--latency --beside-bulk")
+    crowded = stream("write", 8, more="--idle 1000")
+    idle = Ours("--clients 0 --idle 16", stretch=2)
+    direct, staged = on_verbs("--memory shared"), on_verbs("--memory ordinary")
+    round_trip, memcpy = "round_trip_p50_us", "memcpy_bytes_per_second"
+    return [
+        Row("write", "tcp", "1 MiB write, shared memory", write, BYTES, zero_copy, 0.85),
+        Row("read", "tcp", "1 MiB read, shared memory", read, BYTES, zero_copy, 0.85),
+        Row("write-ucx", "tcp", "1 MiB write, shared memory", write, BYTES, bulk, 1.5),
+        Row("read-ucx", "tcp", "1 MiB read, shared memory", read, BYTES, bulk, 1.5),
+        Row("ordinary", "tcp", "1 MiB write, ordinary memory", ordinary, BYTES, plain, 0.7),
+        Row("write8", "tcp", "8-byte writes, shared memory", write8, MESSAGES, small, 20),
+        Row("send8", "tcp", "8-byte sends, ordinary memory", send8, MESSAGES, small, 5),
+        Row("ping", "tcp", "8-byte ping-pong, median", ping, "p50_us", tag_lat, 2),
+        Row("read8", "tcp", "8-byte read, round trip", read8, round_trip, tag_lat, 1.75),
+        Row("same", "tcp", "Same daemon, 1 MiB write", same, BYTES, (same,), 0.8, memcpy),
+        Row("direct", "vm", "1 MiB write, direct landing", direct, BYTES, perftest, 0.95),
+        Row("staged", "vm", "1 MiB write, staged", staged, BYTES, perftest, 0.8),
+        Row("dapl", "vm", "1 MiB write, direct landing", direct, BYTES, (Dapltest(),), None),
+        Row("many", "tcp", "16 clients, total", many, BYTES, (write,), 0.9),
+        Row("fair", "tcp", "16 clients, slowest of a fair share", many, "slowest_share", (), 0.8),
+        Row("beside", "tcp", "Ping-pong beside a bulk stream, p99", beside, "p99_us", (ping,), 10),
+        Row(
+            "crowded",
+            "tcp",
+            "8-byte writes, 1,000 idle clients",
+            crowded,
+            MESSAGES,
+            (write8,),
+            0.95,
+        ),
+        Row("idle", "tcp", "Idle daemon, 16 connections", idle, "daemon_cpu_share", (), 0.001),
+    ]
