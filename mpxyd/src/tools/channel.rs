@@ -132,12 +132,12 @@ impl Channel {
         self.post(Work::send(&note.encode()[..]).unsignaled())
     }
 
-    /// Sends a last note, and gives the peer a moment to read it and hang up.
+    /// Sends a last note, and gives the peer a moment to read it, and to hang up or give up.
     pub fn farewell(&self, note: &Note) {
         let deadline = Instant::now() + FAREWELL;
         if self.connection.post(Work::send(&note.encode()[..])).is_ok() {
-            while self.connection.wait(deadline.saturating_duration_since(Instant::now())).is_ok() {
-            }
+            let next = || self.connection.wait(deadline.saturating_duration_since(Instant::now()));
+            while next().is_ok_and(|completion| self.sort(completion).is_ok()) {}
         }
     }
 
