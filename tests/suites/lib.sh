@@ -143,9 +143,9 @@ start_daemon() {
 }
 
 # transfer FROM TO FILE [SEND_MEMORY [RECV_MEMORY]]: sends the file between two daemons, and
-# compares it.
+# compares it. The copy is made at $COPY, or in $work.
 transfer() {
-    local copy=$work/transferred
+    local copy=${COPY:-$work/transferred}
     spawn recv "$mpxyd" recv --socket "$(socket_of "$2")" --service 4791 \
         --memory "${5:-${4:-shared}}" "$copy"
     wait_for_text recv listening

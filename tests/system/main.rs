@@ -2,10 +2,17 @@
 
 mod dialects;
 pub mod doctor;
+mod bench;
 mod doctor;
 mod harness;
 pub mod harness;
+mod hosts;
 mod lifecycle;
+mod limits;
 mod plain;
+mod rogues;
 mod service;
+mod storms;
+mod tool_errors;
+mod transfer;
 mod visibility;

@@ -155,6 +155,11 @@ impl Daemon {
         &self.builder.folder
     }
 
+    /// Attaches a client in this process.
+    pub fn attach(&self) -> mix_client::Result<mix_client::Client> {
+        mix_client::Client::open_with(&mix_client::OpenOptions::default().socket(&self.socket))
+    }
+
     /// `mpxyd NAME --socket PATH`.
     pub fn tool(&self, name: &str) -> Command {
         let mut command = mpxyd();

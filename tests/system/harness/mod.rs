@@ -8,6 +8,7 @@
 //! | `MPXYD_LONG` | `1` runs the full-size forms |
 //! | `CI` | A test that cannot run fails instead of being skipped |
 
+mod bystander;
 mod daemon;
 mod files;
 mod netns;
@@ -18,10 +19,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+pub use bystander::Bystander;
 pub use daemon::{Builder, Daemon};
 pub use files::{Scratch, assert_same_file, pattern};
 pub use netns::Netns;
 pub use process::{Output, Process, mpxyd, program, respawn, role, run};
+
+/// The words for `--memory`.
+pub const MEMORIES: [&str; 2] = ["shared", "ordinary"];
 
 /// How long any one wait may take. Only a failing test waits this long.
 pub fn patience() -> Duration {

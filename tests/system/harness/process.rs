@@ -122,7 +122,8 @@ impl Process {
         let mut command = std::mem::replace(command, Command::new(""));
         command.stdin(stdin.unwrap_or_else(Stdio::piped));
         command.stdout(stdout.unwrap_or(capture("stdout"))).stderr(capture("stderr"));
-        let text = format!("{:?} {:?}", command.get_program(), Vec::from_iter(command.get_args()));
+        let words = [command.get_program()].into_iter().chain(command.get_args());
+        let text = Vec::from_iter(words.map(|word| word.to_string_lossy())).join(" ");
         let child = spawn_tied(command).unwrap_or_else(|error| panic!("{text}: {error}"));
         Self { child, command: text, folder, reported: false }
     }

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# `cargo install --locked --git URL mpxyd` gives a program whose demo works for an ordinary user.
+# It installs the last commit, unoptimised and on top of the tests' build, to save time.
+# shellcheck source=tests/suites/lib.sh
+source "$(dirname "$0")/lib.sh"
+need_programs cargo git
+
+name=$(basename "$work" | tr '[:upper:]' '[:lower:]')
+repository=$work/$name
+mkdir "$repository"
+git -C "$root" archive HEAD | tar -x -C "$repository"
+git -C "$repository" init -q
+git -C "$repository" add -A
+git -C "$repository" -c user.name=test -c user.email=test@example.org commit -q -m "A copy"
+forget_checkout() { rm -rf "${CARGO_HOME:-$HOME/.cargo}"/git/{db,checkouts}/"$name"-*; }
+defer forget_checkout
+
+step "cargo install"
+cargo install --quiet --locked --git "file://$repository" mpxyd \
+    --debug --root "$work/prefix" --target-dir "$root/target"
+[ "$(ls "$work/prefix/bin")" = mpxyd ] || fail "it installed more than mpxyd"
+
+step "mpxyd demo"
+mkdir -m 1777 "$work/tmp"
+as_user=()
+[ "$(id -u)" -ne 0 ] || as_user=(setpriv --reuid 65534 --regid 65534 --clear-groups)
+cd /
+within "${as_user[@]}" env -i TMPDIR="$work/tmp" "$work/prefix/bin/mpxyd" demo | tee "$work/demo.log"
+[ "$(grep -c 'the copy is identical' "$work/demo.log")" -eq 2 ] || fail "the demo checked no copy"
+[ -z "$(ls -A "$work/tmp")" ] || fail "the demo left files behind"
+step "passed"
