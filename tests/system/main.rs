@@ -1,10 +1,8 @@
 //! Whole-system tests: real daemons and real client processes.
 
-mod dialects;
-pub mod doctor;
 mod bench;
+mod dialects;
 mod doctor;
-mod harness;
 pub mod harness;
 mod hosts;
 mod lifecycle;
