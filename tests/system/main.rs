@@ -5,6 +5,7 @@ mod dialects;
 mod doctor;
 pub mod harness;
 mod hosts;
+mod library;
 mod lifecycle;
 mod limits;
 mod plain;

@@ -28,6 +28,31 @@ pub struct Remote {
     pub key: u32,
 }
 
+impl Remote {
+    /// The place `bytes` further on.
+    #[must_use]
+    pub fn plus(self, bytes: u64) -> Self {
+        Self { addr: self.addr.wrapping_add(bytes), ..self }
+    }
+
+    /// A form to hand to a peer: the address, then the key, little-endian.
+    pub fn to_bytes(self) -> [u8; 12] {
+        let mut bytes = [0; 12];
+        bytes[..8].copy_from_slice(&self.addr.to_le_bytes());
+        bytes[8..].copy_from_slice(&self.key.to_le_bytes());
+        bytes
+    }
+
+    /// Reads that form from the start of `bytes`, if they are long enough.
+    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (addr, rest) = bytes.split_first_chunk()?;
+        Some(Self {
+            addr: u64::from_le_bytes(*addr),
+            key: u32::from_le_bytes(*rest.first_chunk()?),
+        })
+    }
+}
+
 /// An operation on 8 aligned bytes. Its completion carries the old value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

@@ -17,3 +17,10 @@ pub use memory::{Buffer, Region, Slice};
 pub use queue::{Completion, Event, Queue};
 pub use target::ToTarget;
 pub use work::{Local, Refused, Work};
+
+/// Every handle can cross threads.
+const _: () = {
+    const fn shareable<T: Send + Sync + 'static>() {}
+    shareable::<(Client, Domain, Buffer, Region, Connection, SharedReceives)>();
+    shareable::<(Queue, Event, Listener, Incoming, Refused)>();
+};

@@ -25,8 +25,9 @@ impl Inbox {
         if let Some(watched) = self.watched.get() {
             return Ok(watched);
         }
-        let watched =
-            AsyncFd::with_interest(self.client.descriptor(self.handle)?, Interest::READABLE);
+        let fd = self.client.descriptor(self.handle)?;
+        // SAFETY: it stays open until the queue is destroyed, which our drop does after this goes.
+        let watched = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
         let watched =
             watched.map_err(|error| Error::resources("register with the runtime", error))?;
         Ok(self.watched.get_or_init(|| watched))
