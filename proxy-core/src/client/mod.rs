@@ -368,10 +368,11 @@ impl<W: World> Client<W> {
         }
         let quiet = self.holdings.link.rest();
         // What waits in the link of a client that is held back is no reason to spin.
-        let until = self.held_back(env).filter(|_| !self.holdings.link.hung_up());
+        let until = self.held_back(env);
         until.into_iter().for_each(|at| self.alarm.set(env, at, self.holdings.slot, 0));
-        let may =
-            (quiet || (until.is_some() && !self.collect_copies())) && self.qps.ready.is_empty();
+        let may = (quiet || (until.is_some() && !self.collect_copies()))
+            && self.qps.ready.is_empty()
+            && !self.holdings.link.hung_up();
         if !may {
             self.holdings.link.resume();
         }
