@@ -36,7 +36,7 @@ pub struct ServiceSettings {
     pub answer_timeout: Duration,
     /// How long an ended handshake or connection is remembered, so that repeats are known as such.
     pub linger: Duration,
-    /// The most inbound handshakes in progress, over all listeners.
+    /// The most inbound handshakes in progress, over all listeners. More are rejected.
     pub max_half_open: usize,
     /// The most records that linger. The oldest goes first.
     pub max_lingering: usize,

@@ -151,6 +151,7 @@ impl Service {
         let why = match (self.listeners.at((port, dialect, service)).filter(|_| for_us), &m.offer) {
             (None, _) => "nothing listens on it",
             (_, Err(why)) => why,
+            _ if let Some(why) = self.saturation() => why,
             (Some(listener), Ok(_)) if !self.has_room(&listener) => {
                 self.counters.add(Count::RequestsDeferred);
                 return None;

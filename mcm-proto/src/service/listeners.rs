@@ -121,6 +121,12 @@ impl Service {
     /// Whether one more request may await this listener's answer.
     pub(super) fn has_room(&self, listener: &Listener) -> bool {
         let pending = self.table.backlog.get(&listener.owner).copied().unwrap_or(0);
-        pending < listener.backlog && self.table.half_open < self.settings.max_half_open
+        pending < listener.backlog
+    }
+
+    /// Why the daemon as a whole takes no more requests, if it does not.
+    pub(super) fn saturation(&self) -> Option<&'static str> {
+        let full = self.table.half_open >= self.settings.max_half_open;
+        full.then_some("too many handshakes are in progress (see `max_half_open`)")
     }
 }

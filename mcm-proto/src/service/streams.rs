@@ -265,7 +265,8 @@ impl Service {
         let why = match (record.listener.and_then(|owner| self.listeners.of(owner)), &m.offer) {
             (None, _) => "the listener has closed",
             (_, Err(why)) => why,
-            (Some(listener), _) if !self.has_room(&listener) => "too many requests are waiting",
+            _ if let Some(why) = self.saturation() => why,
+            (Some(listener), _) if !self.has_room(&listener) => "the listener's backlog is full",
             (Some(_), Ok(offer)) => {
                 let peer = Self::peer(record, m, offer, from);
                 return self.requested(now, record, peer);

@@ -129,14 +129,15 @@ fn over_the_backlog_a_request_is_dropped_and_comes_again() {
 }
 
 #[test]
-fn half_open_connections_are_bounded_until_their_rtu() {
+fn past_the_half_open_limit_a_request_is_refused_until_an_rtu_makes_room() {
     let settings = ServiceSettings { max_half_open: 1, ..ServiceSettings::default() };
     let mut pair = Pair::with(LinkLayer::Tcp, Dialect::Mcm, &settings);
     pair.ready();
     let rtu = pair.active.only(Op::Rtu);
     pair.active.connect(owner(9), Dialect::Mcm, pair.passive.target(Dialect::Mcm), None);
     pair.forth(Op::Req);
-    pair.passive.quiet();
+    pair.passive.only(Op::RejCm);
+    logged_once(&["refused", "max_half_open"]);
     pair.give_passive(&rtu);
     pair.passive.established(SERVER);
     pair.forge_forth(Op::Req);
