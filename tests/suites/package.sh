@@ -12,7 +12,7 @@ need_programs cargo-deb dpkg setpriv systemd-analyze man objdump
 step "build the package from the binaries in $bin_dir"
 profile=$(basename "$bin_dir")
 deb=$work/mpxyd.deb
-(cd "$root" && cargo deb --quiet -p mpxyd --no-build --fast --profile "${profile/debug/dev}" -o "$deb")
+(cd "$root" && cargo deb --quiet -p mpxyd --no-build --fast --profile "${profile/debug/dev}" -o "$deb") >/dev/null
 
 mkdir "$work/layers"
 mount -t tmpfs layers "$work/layers"
@@ -26,11 +26,16 @@ mount -t tmpfs -o mode=755 run /run
 
 # The scripts are to believe that systemd runs; what they ask of it is recorded.
 mkdir -p /run/systemd/system
-rm -f /usr/sbin/policy-rc.d /usr/bin/systemctl /etc/dpkg/dpkg.cfg.d/*
+rm -f /usr/sbin/policy-rc.d /etc/dpkg/dpkg.cfg.d/*
+mkdir /usr/real
+mv /usr/bin/systemctl /usr/real/
 cat >/usr/bin/systemctl <<EOF
 #!/bin/sh
 echo "\$*" >>$work/systemctl.log
-case "\$*" in *is-enabled*) echo enabled ;; esac
+case "\$*" in
+--root*) exec /usr/real/systemctl "\$@" ;;
+*is-enabled*) echo enabled ;;
+esac
 EOF
 chmod +x /usr/bin/systemctl
 asked_to() { grep -Eq "(^| )($1) .*mpxyd.service" "$work/systemctl.log"; }
