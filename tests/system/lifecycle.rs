@@ -222,7 +222,7 @@ fn d_stays_in_the_foreground_with_a_log_and_a_lock_in_tmp() {
         return;
     }
     // The paths hold only the uid, so this test takes one that nobody else has.
-    let uid = 3_000_000 + std::process::id();
+    let uid = 40_000 + std::process::id() % 10_000;
     let mut daemon = Daemon::builder().user(uid).prepare(|command| _ = command.arg("-d")).start();
     let (log, lock) = (format!("/tmp/mpxyd.log.pid.{uid}"), format!("/tmp/mpxyd.pid.{uid}"));
     assert_eq!(fs::read_to_string(&lock).unwrap(), daemon.pid().to_string());

@@ -84,6 +84,9 @@ fn the_journal_gets_each_line_with_its_priority() {
     if !need_root() || !need_programs(&["unshare", "mount"]) {
         return;
     }
+    if !run(Command::new("unshare").args(["--mount", "true"])).status.success() {
+        return skip("it needs a mount namespace");
+    }
     // In a mount namespace of its own, this folder stands in for /run.
     let run_dir = Scratch::new();
     std::fs::create_dir_all(run_dir.path("systemd/journal")).unwrap();
@@ -178,10 +181,13 @@ fn out_of_descriptors_it_refuses_newcomers_and_recovers() {
             };
         };
         let daemon = Daemon::builder().set("fabric", "tcp").prepare(limited).start();
-        let clients: Vec<_> = std::iter::from_fn(|| attach(daemon.socket()).ok()).collect();
-        let refusals: Vec<_> = (0..20).filter_map(|_| attach(daemon.socket()).err()).collect();
-        assert!(refusals.len() > 15);
-        assert!(refusals.iter().all(|why| why.to_string().contains("descriptors")), "{refusals:?}");
+        let attempts = (0..40).map(|_| attach(daemon.socket()));
+        let (clients, refusals): (Vec<_>, Vec<_>) = attempts.partition(Result::is_ok);
+        assert!(refusals.len() >= 20);
+        for why in refusals.into_iter().filter_map(Result::err) {
+            assert!(why.to_string().contains("descriptors"), "{why}");
+        }
+        let clients: Vec<_> = clients.into_iter().flatten().collect();
         wait_until("the status", || daemon.clients().len() == clients.len());
         clients[0].domain(Landing::Staged).expect("an old client is still served");
         drop(clients);
