@@ -79,3 +79,44 @@ impl Windows {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use mix_proto::model::Atomic;
+
+    use super::*;
+
+    #[test]
+    fn a_job_reaches_only_its_window_and_only_with_its_rights() {
+        let (memory, staging) = (Mapping::private(4096).unwrap(), Mapping::private(4096).unwrap());
+        let mut windows = Windows::default();
+        // SAFETY: `memory` outlives `windows`.
+        let [open, constant] =
+            [true, false].map(|w| unsafe { windows.add(memory.at(8, 16), 16, w) }.unwrap());
+        staging.place(0, &[1; 32]);
+        let add = CopyKind::Atomic(Atomic::FetchAdd(2));
+        for (kind, window, at, len, errno) in [
+            (CopyKind::Place, open + 1, 0, 16, libc::ENXIO),
+            (CopyKind::Place, open - 1, 0, 1, libc::ENXIO),
+            (CopyKind::Place, u64::MAX, 0, 1, libc::ENXIO),
+            (CopyKind::Fetch, open, 4090, 8, libc::ENXIO),
+            (CopyKind::Fetch, open, u64::MAX, 8, libc::ENXIO),
+            (add, open + 16, 0, 0, libc::ENXIO),
+            (add, open + 4, 0, 8, libc::EINVAL),
+            (add, constant, 0, 8, libc::EACCES),
+            (CopyKind::PlaceLast, constant, 0, 8, libc::EACCES),
+        ] {
+            let job = CopyJob { kind, window, staging: at, len };
+            assert_eq!(windows.copy(&job, &staging), Err(errno), "{job:?}");
+        }
+        let words =
+            || [0, 8, 16, 24].map(|at| memory.word(at).load(std::sync::atomic::Ordering::Relaxed));
+        assert_eq!(words(), [0; 4]);
+
+        let job = CopyJob { kind: add, window: open + 8, staging: 0, len: 8 };
+        assert_eq!(windows.copy(&job, &staging), Ok(()));
+        assert_eq!(words(), [0, 0, 2, 0]);
+        assert!(!windows.remove(open + 8) && windows.remove(open));
+        assert_eq!(windows.copy(&job, &staging), Err(libc::ENXIO));
+    }
+}
