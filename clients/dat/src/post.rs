@@ -1,7 +1,6 @@
 //! Posting requests, and turning completions into DTO events.
 
-use arrayvec::ArrayVec;
-use mix_client::raw::{Completion, Data, MAX_INLINE, Op, Post};
+use mix_client::raw::{Completion, Data, Op, Post};
 use mix_client::{Access, ErrorKind, Opcode, Remote, Status, adopt};
 
 use crate::abi::Handle;
@@ -126,30 +125,15 @@ pub fn request(handle: Handle, op: Op, local: &[LmrTriplet], cookie: u64, flags:
     let outbound = !matches!(op, Op::Read(_) | Op::Atomic(..));
     let needed = if outbound { Access::empty() } else { Access::LOCAL_WRITE };
     let segments = state.segments(ep.param.pz_handle, local, needed)?;
-    let len: u64 = segments.iter().map(|segment| u64::from(segment.len)).sum();
     let suppressed = flags & COMPLETION_SUPPRESS_FLAG != 0;
-    let (mut inline, mut atomic) = (ArrayVec::<u8, MAX_INLINE>::new(), None);
+    let mut atomic = None;
     let data = match (op, local) {
-        (Op::Atomic(..), [result]) if len >= 8 => {
+        (Op::Atomic(..), [result]) if result.segment_length >= 8 => {
             let result = LmrTriplet { segment_length: 8, ..*result };
             atomic = Some(PendingAtomic { result, suppressed });
             Data::Segments(&[])
         }
         (Op::Atomic(..), _) => return Err(Code::new(LENGTH_ERROR, 0)),
-        // This spares ordinary memory its trip through staging. Under a fence, the bytes may be
-        // those that an earlier read has yet to bring.
-        _ if outbound
-            && flags & COMPLETION_BARRIER_FENCE_FLAG == 0
-            && len <= u64::from(ia.client.info().max_inline).min(MAX_INLINE as u64) =>
-        {
-            for part in local.iter().filter(|part| part.segment_length > 0) {
-                let (at, len) = (part.virtual_address as *const u8, part.segment_length as usize);
-                // SAFETY: `segments` found it in a registered region.
-                let _ =
-                    inline.try_extend_from_slice(unsafe { std::slice::from_raw_parts(at, len) });
-            }
-            Data::Inline(&inline)
-        }
         _ => Data::Segments(&segments),
     };
     let post = Post {

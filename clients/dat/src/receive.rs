@@ -89,10 +89,11 @@ impl Ia {
         let receives = self.forget_receives(state, owner)?;
         let eps = state.eps_on(owner);
         eps.iter().try_for_each(|ep| self.close_qp(state, *ep))?;
-        if let Ok(srq) = state.srqs.get_mut(owner) {
+        if let Ok(srq) = state.srqs.get(owner) {
             freed(self.client.destroy_srq(srq.id))?;
-            srq.id = self.client.create_srq(state.pzs.get(srq.pz)?.domain, srq.room, self.queue)?;
             self.dispatch(state);
+            let srq = state.srqs.get_mut(owner)?;
+            srq.id = self.client.create_srq(state.pzs.get(srq.pz)?.domain, srq.room, self.queue)?;
         }
         eps.iter().try_for_each(|ep| self.open_qp(state, *ep))?;
         for posted in receives {
