@@ -1,7 +1,7 @@
 //! What the connection service asks of the world around it.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use crate::{Dialect, ListenError, Notice, Owner, Packet, Phase, PortId, Route, Target};
 
@@ -36,8 +36,8 @@ impl StreamId {
 pub enum StreamAction {
     /// Answered by `Listening`.
     Listen { listener: StreamId, at: SocketAddr },
-    /// Answered by `Connected` or `Failed`.
-    Connect { stream: StreamId, to: SocketAddr },
+    /// Answered by `Connected` or `Failed`. `from` is the source address, where that matters.
+    Connect { stream: StreamId, from: Option<IpAddr>, to: SocketAddr },
     /// Write the bytes with one call.
     Send { stream: StreamId, bytes: Vec<u8> },
     /// Close a stream or a listener.

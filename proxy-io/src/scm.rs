@@ -5,7 +5,7 @@
 
 use std::collections::HashMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
@@ -13,6 +13,8 @@ use mcm_proto::{ListenError, LogLimit, Phase, StreamAction, StreamEvent, StreamI
 use mio::event::Event;
 use mio::net::{TcpListener, TcpStream};
 use mio::{Interest, Registry, Token};
+use nix::sys::socket::setsockopt;
+use nix::sys::socket::sockopt::IpBindAddressNoPort;
 use slab::Slab;
 use socket2::{Domain, Socket, Type};
 
@@ -80,8 +82,8 @@ impl Sockets {
                 });
                 self.events.push(StreamEvent::Listening { listener, result });
             }
-            StreamAction::Connect { stream, to } => {
-                if let Err((phase, error)) = self.connect(stream, to) {
+            StreamAction::Connect { stream, from, to } => {
+                if let Err((phase, error)) = self.connect(stream, from, to) {
                     self.fail(stream, Some(phase), &error);
                 }
             }
@@ -156,9 +158,20 @@ impl Sockets {
         Ok(())
     }
 
-    fn connect(&mut self, id: StreamId, to: SocketAddr) -> Result<(), (Phase, io::Error)> {
+    fn connect(
+        &mut self,
+        id: StreamId,
+        from: Option<IpAddr>,
+        to: SocketAddr,
+    ) -> Result<(), (Phase, io::Error)> {
         let opening = |error| (Phase::OpeningSocket, error);
         let socket = socket_for(to).map_err(opening)?;
+        if let Some(ip) = from {
+            // Leaves the choice of a port to `connect`, which can use one for many peers.
+            setsockopt(&socket, IpBindAddressNoPort, &true)
+                .map_err(|errno| opening(errno.into()))?;
+            socket.bind(&SocketAddr::new(ip, 0).into()).map_err(opening)?;
+        }
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {
                 Err((Phase::Connecting, error))

@@ -85,9 +85,14 @@ impl Service {
         let stream = StreamId(self.next_id());
         record.sends += 1;
         record.enter(State::Dialing, Some(now + self.settings.step_timeout));
+        let on_tcp = self.port(record.port).is_some_and(|port| port.link_layer == LinkLayer::Tcp);
         let Some(call) = record.call() else { return };
         call.stream = Some(stream);
-        self.actions.push_back(Action::Stream(StreamAction::Connect { stream, to: call.peer }));
+        // On `tcp` the peer takes the socket's source for our daemon's address.
+        let (own, to) = (self.settings.listen.ip(), call.peer);
+        let usable = own.is_ipv4() == to.is_ipv4() && (to.ip().is_loopback() || !own.is_loopback());
+        let from = (on_tcp && usable && !own.is_unspecified()).then_some(own);
+        self.actions.push_back(Action::Stream(StreamAction::Connect { stream, from, to }));
     }
 
     /// Either the pause before an attempt is over, or the attempt has taken too long.

@@ -39,7 +39,9 @@ impl Caller {
         self.node.streams.retain(|action| !matches!(action, StreamAction::Close { .. }));
         self.node.pass(ms(100));
         assert!(self.node.notices.is_empty(), "{:?}", self.node.notices);
-        let [StreamAction::Connect { stream, to }] = self.node.streams[..] else { panic!() };
+        let [StreamAction::Connect { stream, from: None, to }] = self.node.streams[..] else {
+            panic!()
+        };
         assert_eq!(to.to_string(), "192.0.2.2:46248");
         self.node.streams.clear();
         stream

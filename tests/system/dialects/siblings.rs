@@ -92,3 +92,21 @@ fn scm_listens_off_loopback_only_when_allowed_and_only_on_the_daemons_address() 
     let reaches = |ip| here.enter(|| std::net::TcpStream::connect((ip, 1005)).is_ok());
     assert!(reaches(here.ip()) && !reaches([127, 0, 0, 1].into()));
 }
+
+#[test]
+fn daemons_on_one_port_of_different_addresses_tell_each_other_apart() {
+    let Some(netns) = Netns::new() else { return };
+    let [a, b] = ["127.0.0.2:7468", "127.0.0.1:7468"]
+        .map(|listen| Host::with(Daemon::builder().on(&netns).set("listen", listen)));
+    for (dialect, to) in DIALECTS.into_iter().flat_map(|dialect| [(dialect, &b), (dialect, &a)]) {
+        let listener = to.domain.listen(5, &ListenOptions::default().dialect(dialect)).unwrap();
+        let (caller, callee) =
+            (a.start_connect(dialect, to.daemon.listen(), 5, b""), to.connection());
+        callee.receive(0, to.domain.buffer(64, MemoryKind::Shared).unwrap()).unwrap();
+        let peer = listener.wait(patience()).unwrap().accept(&callee, b"").unwrap();
+        assert!(peer.name.starts_with("127.0.0.2:"), "{}", peer.name);
+        caller.wait_connected(patience()).unwrap();
+        caller.post(Work::send(b"hello")).unwrap();
+        assert_eq!(callee.wait(patience()).unwrap().data(), b"hello");
+    }
+}
