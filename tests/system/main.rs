@@ -3,6 +3,7 @@
 mod bench;
 mod dialects;
 mod doctor;
+mod garbage;
 pub mod harness;
 mod hosts;
 mod library;
@@ -10,6 +11,7 @@ mod lifecycle;
 mod limits;
 mod plain;
 mod rogues;
+mod scale;
 mod service;
 mod storms;
 mod tool_errors;
