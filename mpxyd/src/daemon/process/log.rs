@@ -145,7 +145,9 @@ impl Log {
             let bit = bit(*line.level(), line.target());
             state.bits.load(Relaxed) & bit == bit
         });
-        let text = tracing_subscriber::fmt::layer().with_target(false).with_thread_names(true);
+        // Another crate of the build may switch the colour feature on.
+        let text = tracing_subscriber::fmt::layer().with_ansi(false);
+        let text = text.with_target(false).with_thread_names(true);
         let output = match journal {
             Some(journal) => journal.boxed(),
             None => text.with_writer(log.clone()).boxed(),
