@@ -40,7 +40,7 @@ serve() {
 export MPXYD_SOCKET=$work/near.sock
 
 serve ping-pong
-[ "$(within "$work/ping-pong" "$target")" = "counted to 2000" ] || fail "ping-pong miscounted"
+[ "$(within "$work/ping-pong" "$target")" = "counted to 200" ] || fail "ping-pong miscounted"
 reap server
 
 serve key-value
@@ -57,3 +57,7 @@ step "every operation, linked statically"
 within "$work/operations" "$(socket_of near)" "$(socket_of far)"
 step "the rules of the interface"
 within "$work/rules" "$(socket_of near)"
+
+step "a client made from docs/protocol.md alone"
+build "$root/tests/c/protocol.c"
+within "$work/protocol" "$(socket_of near)" "$(socket_of far)"

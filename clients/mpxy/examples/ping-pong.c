@@ -1,7 +1,7 @@
 // Sends a number back and forth. Each side adds one to it.
 #include "example.h"
 
-enum { SERVICE = 7001, ROUNDS = 1000 };
+enum { SERVICE = 7001, ROUNDS = 100 };
 
 int main(int argc, char **argv)
 {
