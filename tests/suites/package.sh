@@ -2,7 +2,7 @@
 # The Debian package: it installs, serves another user's transfer as the service user, is upgraded
 # without a restart, and is removed cleanly. The host sees none of it: the suite has a mount
 # namespace of its own, with overlays on the system's directories.
-# needs: adduser binutils dpkg-dev man-db systemd util-linux
+# needs: adduser binutils dpkg-dev gcc man-db pkg-config systemd util-linux
 if [ "$(id -u)" -eq 0 ] && [ "${1:-}" != --unshared ]; then exec unshare --mount "$0" --unshared; fi
 # shellcheck source=lib.sh
 source "$(dirname "$0")/lib.sh"
@@ -59,6 +59,10 @@ grep -q dat_provider_init "$work/symbols" || fail "the DAT provider has no entry
 ldconfig
 ldconfig -p >"$work/libraries"
 ! grep /mpxyd/libscif "$work/libraries" || fail "our libscif could shadow a real one"
+read -ra c_flags < <(pkg-config --cflags --libs mpxy)
+cc -o "$work/counter" /usr/share/doc/mpxyd/examples/counter.c "${c_flags[@]}"
+! "$work/counter" 2>"$work/counter.out" || fail "a C example ran without a daemon"
+grep -q mpxyd.sock "$work/counter.out" || fail "a C example does not start with the installed libmpxy"
 spawn verbs /usr/bin/mpxyd -P --set fabric=verbs --set listen=127.0.0.1:0 --set "socket_path=$work/v"
 wait_for_text verbs "verbs"
 stop verbs
