@@ -6,6 +6,7 @@ mod model;
 mod one_sided;
 mod protection;
 mod queues;
+mod steady;
 
 use std::sync::atomic::{AtomicU16, Ordering};
 
