@@ -1,4 +1,5 @@
-//! The failures that the original daemon met in the field, numbered as in `docs/testing.md`.
+//! The eighteen failures that the original daemon met in the field. The sixteenth, malformed wire
+//! fields, is with the vectors.
 
 use std::time::Duration;
 
