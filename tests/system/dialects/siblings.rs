@@ -1,5 +1,7 @@
 //! Two of our daemons, in each dialect.
 
+use std::net::SocketAddr;
+
 use mix_client::{
     ConnectOptions, ConnectionOptions, Dialect, Landing, ListenOptions, MemoryKind, Outcome, Work,
 };
@@ -108,5 +110,16 @@ fn daemons_on_one_port_of_different_addresses_tell_each_other_apart() {
         caller.wait_connected(patience()).unwrap();
         caller.post(Work::send(b"hello")).unwrap();
         assert_eq!(callee.wait(patience()).unwrap().data(), b"hello");
+    }
+}
+
+#[test]
+fn the_tools_move_a_file_in_each_dialect() {
+    // SCM's port is fixed by the service, so the receiver gets an address of this process's own.
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
+    let listen = SocketAddr::from(([127, high + 1, middle, low], 0));
+    let (from, to) = (Host::scripted().start(), Host::scripted().set("listen", listen).start());
+    for dialect in DIALECTS {
+        from.transfer(&to, 23_456, &["--cm", dialect.name()], 3 << 20);
     }
 }
