@@ -161,6 +161,21 @@ fn drain_refuses_newcomers_and_waits_for_the_rest() {
 }
 
 #[test]
+fn during_a_rotation_a_daemon_with_both_keys_reaches_those_with_either() {
+    let keys = Scratch::new();
+    let [old, new] = ["old", "new"].map(|name| {
+        run(mpxyd().arg("keygen").arg(keys.path(name))).succeeds();
+        std::fs::read_to_string(keys.path(name)).unwrap()
+    });
+    std::fs::write(keys.path("both"), old + &new).unwrap();
+    let [old, both, new] = ["old", "both", "new"]
+        .map(|name| Daemon::builder().set("key_file", keys.path(name).display()).start());
+    old.transfer(&both, 1, &[], 1000);
+    both.transfer(&new, 1, &[], 1000);
+    run(old.send(&new, 1).arg(keys.file("data", 1))).fails_with("key");
+}
+
+#[test]
 fn a_user_has_a_limit_of_clients_but_can_always_ask_for_the_status() {
     let daemon = Daemon::builder().set("max_clients_per_user", 2).start();
     let mut clients = vec![attach(daemon.socket()).unwrap(), attach(daemon.socket()).unwrap()];

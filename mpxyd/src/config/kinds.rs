@@ -51,8 +51,11 @@ pub(super) struct Number<T> {
     min: T,
     max: T,
     bytes: bool,
-    adjust: Option<(fn(T) -> T, &'static str)>,
+    adjust: Option<Adjustment<T>>,
 }
+
+/// A change to accepted values, and the words for it.
+type Adjustment<T> = (fn(T) -> T, &'static str);
 
 pub(super) fn range<T>(min: T, max: T) -> Number<T> {
     Number { min, max, bytes: false, adjust: None }

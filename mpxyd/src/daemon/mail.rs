@@ -34,7 +34,7 @@ pub enum Report {
     Cm(Command),
     /// The client with this number is gone.
     Detached(u64),
-    Snapshot(Box<Snapshot>),
+    Snapshot(Snapshot),
     Alive,
 }
 

@@ -201,7 +201,7 @@ impl Control {
             Report::Cm(command) => self.connections.service.handle_command(now, command),
             Report::Detached(client) => self.roster.remove(client),
             Report::Snapshot(part) => {
-                if let Some((snapshot, questions)) = self.survey.add(now, *part) {
+                if let Some((snapshot, questions)) = self.survey.add(now, part) {
                     self.publish(now, snapshot, questions);
                 }
             }
