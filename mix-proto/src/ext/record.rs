@@ -185,7 +185,8 @@ impl<'a> Submission<'a> {
             }
             _ => return Err(Malformed("a request has a bad inline length")),
         };
-        let [signaled, fence, solicited] = [SIGNALED, FENCE, SOLICITED].map(|bit| flags & bit != 0);
+        let (signaled, fence) = (flags & SIGNALED != 0, flags & FENCE != 0);
+        let solicited = flags & SOLICITED != 0;
         Ok(Self::Post(Post { qp, id, op, data, signaled, fence, solicited }))
     }
 }
