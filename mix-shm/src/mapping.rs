@@ -211,3 +211,22 @@ impl Drop for Mapping {
         let _ = unsafe { munmap(self.base.cast(), self.len) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn kept_pages_survive_a_discard() {
+        for (keep, expected) in [(false, 0), (true, 7)] {
+            let (mut mapping, mut byte) = (Mapping::private(PAGE).unwrap(), [9]);
+            if keep {
+                mapping.keep_pages();
+            }
+            mapping.place(0, &[7]);
+            mapping.discard(0, PAGE);
+            mapping.read(0, &mut byte);
+            assert_eq!(byte, [expected]);
+        }
+    }
+}

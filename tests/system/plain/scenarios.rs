@@ -158,9 +158,9 @@ pub fn a_bad_window_fails_its_request_only(world: &World) {
 }
 
 pub fn the_last_byte_of_a_write_lands_last(world: &World) {
-    let host = world.host_with(&[("buffer_segment_size", "65536")]);
+    let host = world.host();
     let [mut active, passive] = pair([&host; 2], [FullOffload; 2]);
-    let (len, count) = (200_000, 24);
+    let (len, count) = (256 << 10, 32);
     let (source, target) = (active.window(len * count), passive.region(len * count));
     let data: Vec<u8> = pattern(3, len * count).iter().map(|byte| byte | 1).collect();
     source.memory.place(0, &data);
