@@ -148,7 +148,7 @@ impl<T: Transport> Session<T> {
             private: cm.msg.private(),
             timeout: None,
         };
-        Step::Ask(request, Pending::Connect(cm))
+        Step::Ask(request, Pending::Connect(Box::new(cm)))
     }
 
     pub(super) fn connecting(&mut self, cm: v5::Cm, started: bool) {

@@ -55,7 +55,7 @@ enum Pending {
     QpFree(Header),
     Listen(v5::Listen),
     ListenFree(Header),
-    Connect(v5::Cm),
+    Connect(Box<v5::Cm>),
     Accept {
         qp: u32,
     },
@@ -252,7 +252,7 @@ impl<T: Transport> Link for Session<T> {
             Some(Pending::QpFree(header)) => self.qp_freed(header),
             Some(Pending::Listen(listen)) => self.listening(listen, reply),
             Some(Pending::ListenFree(header)) => self.outbox.reply_after_events(header),
-            Some(Pending::Connect(cm)) => self.connecting(cm, reply.is_ok()),
+            Some(Pending::Connect(cm)) => self.connecting(*cm, reply.is_ok()),
             Some(Pending::Accept { qp }) if reply.is_err() => self.accept_refused(qp),
             Some(Pending::Accept { .. } | Pending::Silent) | None => {}
         }
