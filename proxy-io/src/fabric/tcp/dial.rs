@@ -113,7 +113,10 @@ impl Dial {
             if verdict.is_ok() { sent.map(|()| verdict) } else { Ok(verdict) }
         });
         match answered {
-            Ok(Ok(())) => Progress::Done(attempt.socket),
+            Ok(Ok(())) => {
+                attempt.socket.unpace_if_local();
+                Progress::Done(attempt.socket)
+            }
             Ok(Err(mismatch)) => Progress::Failed(self.failure(mismatch)),
             Err(error) => match error.kind() {
                 io::ErrorKind::WouldBlock => {

@@ -212,6 +212,7 @@ impl Listener {
         let owner = owner.ok_or_else(|| io::Error::other("it names no queue pair of ours"))?;
         socket.deregister(&self.registry)?;
         socket.configure(self.site.peer_timeout)?;
+        socket.unpace_if_local();
         owner.offer(Offer { wire: Wire::Tcp(socket), from, to });
         Ok(())
     }
