@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use mix_client::{
-    Access, ConnectionOptions, Domain, Error, ErrorKind, Landing, MemoryKind, Region, Result,
+    Access, ConnectOptions, ListenOptions, ConnectionOptions, Domain, Error, ErrorKind, Landing, MemoryKind, Region, Result,
 };
 use nix::sys::resource::{Resource, setrlimit};
 
@@ -83,6 +83,30 @@ fn pending_requests_of_one_client() {
     let refusal = connection.wait(patience()).unwrap_err().to_string();
     assert!(refusal.contains("limit of 16 pending requests"), "{refusal}");
     daemon.transfer(&other, 1, &[], 0);
+}
+
+#[test]
+fn half_open_connections() {
+    let (near, far) = (Daemon::start(), Daemon::builder().set("max_half_open", 3).start());
+    let listener = domain(&far).listen(1, &ListenOptions::default()).unwrap();
+    let domain = domain(&near);
+    let start = || {
+        let connection = domain.connection(&ConnectionOptions::default()).unwrap();
+        connection
+            .start_connect(far.listen(), 1, &ConnectOptions::default().timeout(None))
+            .unwrap();
+        connection
+    };
+    let mut unanswered = Vec::from([(); 3].map(|()| (start(), listener.wait(patience()).unwrap())));
+    let refusal = start().wait_connected(patience()).unwrap_err();
+    assert_eq!(refusal.connect_error().unwrap().outcome, mix_client::Outcome::NonPeerRejected);
+    wait_until("the cause in the log", || far.log().contains("max_half_open"));
+    unanswered.clear();
+    let _again = wait_for("room", || {
+        let connection = start();
+        let incoming = listener.wait(Duration::from_millis(200)).ok()?;
+        Some((connection, incoming))
+    });
 }
 
 #[test]
