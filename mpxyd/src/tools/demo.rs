@@ -1,7 +1,7 @@
 //! `mpxyd demo`.
 
 use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Write};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -40,22 +40,25 @@ pub fn run(args: &Args) -> Result<()> {
     let fabric = word(&args.fabric);
     let start = |name| rig.daemon(name, Ipv4Addr::LOCALHOST.into(), &[format!("fabric={fabric}")]);
     let (near, far) = (start("near")?, start("far")?);
-    println!("Two daemons on the {fabric} fabric; neither client touches an RDMA device.\n");
-    println!("  send ══ mpxyd {} ══ mpxyd {} ══ recv", near.listen, far.listen);
+    writeln!(
+        io::stdout(),
+        "Two daemons on the {fabric} fabric; neither client touches an RDMA device.\n"
+    )?;
+    writeln!(io::stdout(), "  send ══ mpxyd {} ══ mpxyd {} ══ recv", near.listen, far.listen)?;
 
     let paths = [
         ("shared", "the fabric reads and writes the clients' own pages (direct landing)"),
         ("ordinary", "through staging: proxy-out, the WR ring, proxy-in, the WC ring"),
     ];
     for (memory, path) in paths {
-        println!("\n{} from and to {memory} memory", HumanBytes(metadata.len()));
+        writeln!(io::stdout(), "\n{} from and to {memory} memory", HumanBytes(metadata.len()))?;
         transfer(&rig, [&near, &far], &source, memory, path)?;
     }
 
-    println!("\nWithout the file system");
+    writeln!(io::stdout(), "\nWithout the file system")?;
     let (bulk, ping) = bench::glance(&rig, &near, &far)?;
-    println!("  bandwidth  {} in writes of 1 MiB", rate(bulk));
-    println!("  latency    {ping:.1} µs for 8 bytes, half a round trip");
+    writeln!(io::stdout(), "  bandwidth  {} in writes of 1 MiB", rate(bulk))?;
+    writeln!(io::stdout(), "  latency    {ping:.1} µs for 8 bytes, half a round trip")?;
     Ok(())
 }
 
@@ -78,17 +81,24 @@ fn transfer(rig: &Rig, ends: [&Daemon; 2], source: &Path, memory: &str, path: &s
     let sender = rig
         .spawn("sender", &[&"send", &"--socket", &near.socket, &to, &service, &memory, &source])?;
     let peer = sender.expect("connected to ", PATIENCE)?;
-    println!("  handshake  MCM request, reply and RTU with {peer}");
-    println!("  path       {path}");
+    writeln!(io::stdout(), "  handshake  MCM request, reply and RTU with {peer}")?;
+    writeln!(io::stdout(), "  path       {path}")?;
     // A large file may take long. A sender that has failed ends, and that ends the wait.
     let sent = sender.expect("sent ", Duration::from_secs(7 * 86_400))?;
     receiver.expect("received ", PATIENCE)?;
     let [entries, staged] = totals(ends)?;
     let (entries, staged) = (entries - before[0], HumanBytes(staged - before[1]));
-    println!("  counted    {entries} ring entries, {staged} copied in and out of staging");
-    println!("  speed      {}, file to file", sent.split(", xxh").next().unwrap_or_default());
+    writeln!(
+        io::stdout(),
+        "  counted    {entries} ring entries, {staged} copied in and out of staging"
+    )?;
+    writeln!(
+        io::stdout(),
+        "  speed      {}, file to file",
+        sent.split(", xxh").next().unwrap_or_default()
+    )?;
     ensure!(same_contents(source, &copy)?, "the copy differs from {source:?}");
-    println!("  check      the checksums match, and the copy is identical");
+    writeln!(io::stdout(), "  check      the checksums match, and the copy is identical")?;
     Ok(fs::remove_file(copy)?)
 }
 

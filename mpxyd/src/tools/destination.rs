@@ -12,6 +12,8 @@ use nix::fcntl::{AT_FDCWD, AtFlags, OFlag};
 use nix::unistd::linkat;
 use tempfile::TempPath;
 
+use super::transfer::widen_pipe;
+
 /// An output that is being written. Dropped, it leaves no file behind.
 pub struct Destination {
     file: File,
@@ -24,7 +26,10 @@ pub struct Destination {
 impl Destination {
     /// Prepares to write `path`; `-` is standard output.
     pub fn open(path: &Path) -> io::Result<Self> {
-        let stream = |file| Self { file, name: None, partial: None };
+        let stream = |file| {
+            widen_pipe(&file);
+            Self { file, name: None, partial: None }
+        };
         if path == Path::new("-") {
             return Ok(stream(io::stdout().as_fd().try_clone_to_owned()?.into()));
         }

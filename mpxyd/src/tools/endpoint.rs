@@ -1,5 +1,6 @@
 //! The options with which every tool reaches its daemon.
 
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -114,5 +115,12 @@ pub fn rate(bytes_per_second: f64) -> String {
         rate if rate >= 1e9 => format!("{:.2} GB/s", rate / 1e9),
         rate if rate >= 1e6 => format!("{:.1} MB/s", rate / 1e6),
         rate => format!("{:.1} kB/s", rate / 1e3),
+    }
+}
+
+/// Tells the user on standard error. A reader that has left is no reason to fail a transfer.
+pub fn say(quiet: bool, words: &str) {
+    if !quiet {
+        let _ = io::stderr().write_all(format!("{words}\n").as_bytes());
     }
 }

@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::channel::{Arrival, Channel, Note};
 use super::destination::Destination;
-use super::endpoint::{Endpoint, parse_seconds};
+use super::endpoint::{Endpoint, parse_seconds, say};
 use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, slot_offset};
 
 /// The command line.
@@ -32,11 +32,6 @@ pub struct Args {
 
 /// Waits for one sender, and returns once its file is in place.
 pub fn run(args: &Args) -> Result<()> {
-    let say = |words: String| {
-        if !args.quiet {
-            eprintln!("{words}");
-        }
-    };
     let destination =
         Destination::open(&args.file).with_context(|| format!("cannot write {:?}", args.file))?;
     let endpoint = &args.endpoint;
@@ -44,7 +39,7 @@ pub fn run(args: &Args) -> Result<()> {
     let domain = client.domain(endpoint.landing())?;
     let memory = endpoint.inbound_memory();
     if memory != endpoint.memory {
-        say("receiving into shared memory, since this connection manager needs it".into());
+        say(args.quiet, "receiving into shared memory, since this connection manager needs it");
     }
     let ring = domain.region(SLOTS * PIECE, memory.into(), Access::REMOTE_WRITE)?;
     let channel = Channel::new(&domain, DEPTH, "sender")?;
@@ -52,20 +47,23 @@ pub fn run(args: &Args) -> Result<()> {
 
     let options = ListenOptions::default().dialect(endpoint.cm.into());
     let listener = domain.listen(args.service, &options)?;
-    say(format!("listening on service {} behind {}", args.service, client.info().listen));
+    say(
+        args.quiet,
+        &format!("listening on service {} behind {}", args.service, client.info().listen),
+    );
     let (incoming, offer) = first_sender(&listener)?;
     let peer = incoming.peer().name.clone();
     incoming.start_accept(&channel.connection, Window::new(ring.remote(0)).as_bytes())?;
     drop(listener);
     let connected = channel.connection.wait_connected(args.timeout);
     connected.with_context(|| format!("the handshake with {peer} did not finish"))?;
-    say(format!("connected to {peer}"));
+    say(args.quiet, &format!("connected to {peer}"));
 
     let mut tally = Tally::new(offer.size(), args.quiet);
     channel.reporting(receive(&channel, &ring, destination, &mut tally))?;
     let summary = tally.finish();
     channel.farewell(&Note::Good);
-    say(format!("received {summary}"));
+    say(args.quiet, &format!("received {summary}"));
     Ok(())
 }
 

@@ -9,13 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use mix_client::{Buffer, ConnectOptions, Work};
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use super::channel::{Arrival, Channel, Note, explain_reject};
-use super::endpoint::{Endpoint, parse_seconds};
-use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window};
+use super::endpoint::{Endpoint, parse_seconds, say};
+use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, widen_pipe};
 
 /// The command line.
 #[derive(Debug, clap::Args)]
@@ -57,10 +56,8 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(window) = Window::parse(&peer.private) else {
         bail!("service {} at {} is not `mpxyd recv`", args.service, args.to);
     };
-    if !args.quiet {
-        let millis = began.elapsed().as_secs_f64() * 1e3;
-        eprintln!("connected to {} in {millis:.1} ms", peer.name);
-    }
+    let millis = began.elapsed().as_secs_f64() * 1e3;
+    say(args.quiet, &format!("connected to {} in {millis:.1} ms", peer.name));
 
     let tally = Tally::new(source.size, args.quiet);
     let mut sender = Sender { channel: &channel, source, free, credits: SLOTS, tally };
@@ -68,9 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     let summary = sender.tally.finish();
     // The file is in place, so a failure to part in order changes nothing.
     let _ = channel.connection.disconnect();
-    if !args.quiet {
-        eprintln!("sent {summary}");
-    }
+    say(args.quiet, &format!("sent {summary}"));
     Ok(())
 }
 
@@ -90,8 +85,7 @@ impl Source {
         if metadata.is_dir() {
             return Err(Errno::EISDIR.into());
         }
-        // A larger pipe gives larger pieces. Anything else refuses, which is fine.
-        let _ = fcntl(&file, FcntlArg::F_SETPIPE_SZ(PIECE as i32));
+        widen_pipe(&file);
         Ok(Self { file, size: metadata.is_file().then_some(metadata.len()) })
     }
 }

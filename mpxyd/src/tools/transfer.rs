@@ -5,10 +5,12 @@
 //! as the immediate, and gets a credit back once the slot is free. Its last note has the length and
 //! the checksum, and the receiver answers once the file is in place.
 
+use std::fs::File;
 use std::time::Instant;
 
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use mix_client::Remote;
+use nix::fcntl::{FcntlArg, fcntl};
 use xxhash_rust::xxh3::Xxh3Default;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -79,6 +81,11 @@ impl Window {
 /// Where piece number `piece` is in the ring.
 pub fn slot_offset(piece: usize) -> usize {
     piece % SLOTS * PIECE
+}
+
+/// Lets a pipe hold whole pieces. Anything else refuses, which is fine.
+pub fn widen_pipe(file: &File) {
+    let _ = fcntl(file, FcntlArg::F_SETPIPE_SZ(2 * PIECE as i32));
 }
 
 /// Counts and hashes the bytes that have passed, and shows their progress on a terminal.

@@ -8,7 +8,7 @@ mod slots;
 mod target;
 
 use std::hint::black_box;
-use std::io;
+use std::io::{self, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -90,9 +90,9 @@ pub fn run(args: &Args) -> Result<()> {
         _ => "verbs",
     };
     if args.json {
-        println!("{}", serde_json::to_string(&report)?);
+        writeln!(io::stdout(), "{}", serde_json::to_string(&report)?)?;
     } else {
-        print!("{report}");
+        write!(io::stdout(), "{report}")?;
     }
     Ok(())
 }
@@ -226,7 +226,7 @@ impl<'a> Bench<'a> {
 pub fn run_job(job: &str) -> Result<()> {
     let job: Job = serde_json::from_str(job)?;
     let pause = |words: &str| {
-        println!("{words}");
+        writeln!(io::stdout(), "{words}")?;
         io::stdin().read_line(&mut String::new()).map(drop)
     };
     match job.role {
@@ -253,8 +253,7 @@ pub fn run_job(job: &str) -> Result<()> {
             };
             pause(&format!("outcome {}", serde_json::to_string(&outcome)?))?;
             driver.finish()?;
-            println!("finished");
-            Ok(())
+            Ok(writeln!(io::stdout(), "finished")?)
         }
     }
 }

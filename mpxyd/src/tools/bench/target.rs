@@ -15,7 +15,7 @@ use super::client::wait_for_write;
 use super::plan::{Op, Pace, Plan};
 use super::slots::Slots;
 use crate::tools::channel::{Channel, Note, clip};
-use crate::tools::endpoint::Endpoint;
+use crate::tools::endpoint::{Endpoint, say};
 
 /// The most busy clients of one target.
 const MAX_SESSIONS: usize = 256;
@@ -25,13 +25,13 @@ pub fn serve(endpoint: &Endpoint, service: u16, once: bool) -> Result<()> {
     let client = endpoint.open("mpxyd bench, target")?;
     let (direct, staged) = (client.domain(Landing::Direct)?, client.domain(Landing::Staged)?);
     let listener = direct.listen(service, &ListenOptions::default().dialect(endpoint.cm.into()))?;
-    eprintln!("listening on service {service} behind {}", client.info().listen);
+    say(false, &format!("listening on service {service} behind {}", client.info().listen));
     let mut idlers = None;
     let mut sessions: Vec<thread::JoinHandle<()>> = Vec::new();
     loop {
         let incoming = listener.wait(None)?;
         let name = incoming.peer().name.clone();
-        let report = move |error| eprintln!("mpxyd: {name}: {error:#}");
+        let report = move |error| say(false, &format!("mpxyd: {name}: {error:#}"));
         let Some((plan, place)) = Plan::decode(&incoming.peer().private) else {
             incoming.reject(b"this service is `mpxyd bench --serve`")?;
             continue;
