@@ -64,7 +64,8 @@ def rows() -> list[Row]:
     beside = stream("write", 8, more="--latency --beside-bulk")
     crowded = stream("write", 8, more="--idle 1000")
     idle = Ours("--clients 0 --idle 16", stretch=2)
-    direct, staged = on_verbs("--memory shared"), on_verbs("--memory ordinary")
+    direct, staged = on_verbs("--memory shared"), on_verbs("--memory shared --staged")
+    copied = on_verbs("--memory ordinary")
     round_trip, memcpy = "round_trip_p50_us", "memcpy_bytes_per_second"
     return [
         Row("write", "tcp", "1 MiB write, shared memory", write, BYTES, zero_copy, 0.85),
@@ -78,7 +79,8 @@ def rows() -> list[Row]:
         Row("read8", "tcp", "8-byte read, round trip", read8, round_trip, tag_lat, 1.75),
         Row("same", "tcp", "Same daemon, 1 MiB write", same, BYTES, (same,), 0.8, memcpy),
         Row("direct", "vm", "1 MiB write, direct landing", direct, BYTES, perftest, 0.95),
-        Row("staged", "vm", "1 MiB write, staged", staged, BYTES, perftest, 0.8),
+        Row("staged", "vm", "1 MiB write, staged, shared", staged, BYTES, perftest, 0.8),
+        Row("copied", "vm", "1 MiB write, staged, ordinary", copied, BYTES, perftest, 0.8),
         Row("dapl", "vm", "1 MiB write, direct landing", direct, BYTES, (Dapltest(),), None),
         Row("many", "tcp", "16 clients, total", many, BYTES, (write,), 0.9),
         Row("fair", "tcp", "16 clients, slowest of a fair share", many, "slowest_share", (), 0.8),

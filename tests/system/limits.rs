@@ -4,7 +4,8 @@ use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use mix_client::{
-    Access, ConnectOptions, ListenOptions, ConnectionOptions, Domain, Error, ErrorKind, Landing, MemoryKind, Region, Result,
+    Access, ConnectOptions, ConnectionOptions, Domain, Error, ErrorKind, Landing, ListenOptions,
+    MemoryKind, Region, Result,
 };
 use nix::sys::resource::{Resource, setrlimit};
 
