@@ -167,7 +167,10 @@ class Ucx:
         """Takes one sample."""
         if not self.rates:
             self.iterate(max(50, min(3000, (64 << 20) // self.size)))
-        return self.iterate(max(50, int(self.rates[-1] * seconds)))
+        expected = self.rates[-1]
+        sample = self.iterate(max(50, int(expected * seconds)))
+        # A run that ended much too soon may have measured little but its own start.
+        return self.run(seconds) if self.rates[-1] > 2 * expected else sample
 
     def iterate(self, count: int) -> Sample:
         """Runs `count` iterations after a warm-up."""
