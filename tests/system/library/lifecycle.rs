@@ -8,7 +8,7 @@ use nix::unistd::{ForkResult, fork};
 
 use super::queues::readable;
 use super::*;
-use crate::harness::{Scratch, respawn, role, run, wait_until};
+use crate::harness::{Process, Scratch, respawn, role, run, wait_until};
 
 #[test]
 fn a_missing_daemon_is_named_and_the_environment_finds_one() {
@@ -138,6 +138,26 @@ fn a_forked_child_is_refused_and_leaves_its_parent_alone() {
     }
     let daemon = Daemon::start();
     run(&mut respawn(daemon.socket().to_str().unwrap())).succeeds();
+    daemon.wait_for_clients(0);
+}
+
+#[test]
+fn a_child_does_not_keep_its_dead_parent_attached() {
+    if let Some(socket) = role() {
+        let _client = Client::open_with(&OpenOptions::default().socket(&socket)).unwrap();
+        // SAFETY: the child only reads, until the test closes its input, and both only exit.
+        unsafe {
+            if fork().unwrap().is_child() {
+                libc::read(0, [0u8].as_mut_ptr().cast(), 1);
+            }
+            libc::_exit(0)
+        }
+    }
+    let daemon = Daemon::start();
+    let mut parent =
+        Process::spawn_with(&mut respawn(daemon.socket().to_str().unwrap()), None, None);
+    let _keeps_the_child_alive = parent.take_stdin();
+    assert!(parent.wait().success());
     daemon.wait_for_clients(0);
 }
 

@@ -255,6 +255,16 @@ fn memory_that_cannot_be_served_is_refused_with_its_own_error() {
         client.register(domain, constant, 64, Access::REMOTE_READ).unwrap();
     }
 
+    // One of the kernel's clock pages is usually mapped as a device's memory is, with the flag `pf`.
+    let maps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+    let lines = maps.lines().rev().skip_while(|line| !line.contains(" pf "));
+    let mut starts = lines.filter_map(|line| line.split_once('-'));
+    if let Some((start, _)) = starts.next() {
+        let page = usize::from_str_radix(start, 16).unwrap() as *mut u8;
+        // SAFETY: it stays mapped, and is only to be read.
+        refused(unsafe { client.register(domain, page, 8, Access::empty()) }, "a device's");
+    }
+
     let direct = client.create_domain(Landing::Direct).unwrap();
     let error = register(&client, direct, &memory, Access::REMOTE_WRITE).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");

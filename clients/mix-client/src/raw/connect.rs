@@ -1,6 +1,5 @@
 //! Queue pairs, shared receive queues, listeners and handshakes.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use mix_proto::PrivateData;
@@ -99,19 +98,7 @@ impl Client {
         };
         self.link().create(&request, move |state, handle| {
             state.count_users(&options.queues(), 1);
-            let qp = Qp {
-                domain,
-                options,
-                state: QpState::Idle,
-                last_peer: None,
-                handshakes: 0,
-                sent: VecDeque::new(),
-                retired: 0,
-                silent: 0,
-                untaken: 0,
-                receives: 0,
-            };
-            state.qps.insert(handle, qp);
+            state.qps.insert(handle, Qp::new(domain, options));
         })
     }
 

@@ -41,7 +41,7 @@ fn total(segments: &[Segment]) -> Result<u64, Obstacle> {
 
 /// Refuses what cannot work, and returns the request's length.
 #[inline]
-fn check(post: &Post<'_>, qp: &Qp, info: &Opened) -> Result<u64, Obstacle> {
+fn check(post: &Post<'_>, qp: &Qp, most: u32) -> Result<u64, Obstacle> {
     let len = match (post.op, post.data) {
         (Op::Atomic(..), _) => 0,
         (_, Data::Segments(segments)) => total(segments)?,
@@ -54,8 +54,7 @@ fn check(post: &Post<'_>, qp: &Qp, info: &Opened) -> Result<u64, Obstacle> {
         }
         (_, Data::Inline(bytes)) => bytes.len() as u64,
     };
-    if len > u64::from(info.max_message) {
-        let most = info.max_message;
+    if len > u64::from(most) {
         let why =
             format!("{len} bytes exceed the daemon's {most}: split them, or raise max_message_mb");
         return Err(Error::new(ErrorKind::TooLong, why).into());
@@ -78,7 +77,7 @@ impl State {
     fn try_post(&mut self, info: &Opened, post: &Post<'_>, tag: u32) -> Attempt {
         self.alive()?;
         let qp = self.qps.get_mut(&post.qp).ok_or_else(|| unknown("queue pair", post.qp))?;
-        let len = check(post, qp, info)?;
+        let len = check(post, qp, info.max_message)?;
         let depth = qp.options.send_depth;
         if qp.sent.len() as u32 + qp.untaken >= depth {
             return Err(Obstacle::Depth);
@@ -247,6 +246,40 @@ impl Client {
                 Some(Err(Obstacle::Ring)) => timeout = None,
                 Some(Err(Obstacle::Refused(error))) => return Err(*error),
                 Some(Err(Obstacle::Depth)) | None => return Err(full()),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::raw::{Atomic, QpOptions};
+    use crate::{PeerInfo, Remote};
+
+    #[test]
+    fn what_the_peer_did_not_offer_is_refused_with_the_reason() {
+        let remote = Remote::default();
+        for (can_read, can_atomic) in [(false, false), (true, false), (false, true)] {
+            let (dialect, addr, service, private, image) = Default::default();
+            let name = "old".into();
+            let peer =
+                PeerInfo { dialect, addr, service, name, can_read, can_atomic, private, image };
+            let state = QpState::Connected(peer.into());
+            let qp = Qp { state, ..Qp::new(1, QpOptions::default()) };
+            for (op, allowed, what) in [
+                (Op::Write(remote), true, "writes"),
+                (Op::Read(remote), can_read, "RDMA reads"),
+                (Op::Atomic(remote, Atomic::FetchAdd(1)), can_atomic, "atomics"),
+            ] {
+                let (data, [signaled, fence, solicited]) = (Data::Segments(&[]), [false; 3]);
+                match check(&Post { qp: 1, id: 0, op, data, signaled, fence, solicited }, &qp, 1) {
+                    Err(Obstacle::Refused(error)) if !allowed => {
+                        assert_eq!(error.kind(), ErrorKind::Unsupported);
+                        assert!(error.to_string().contains(&format!("old did not offer {what}")));
+                    }
+                    other => assert!(allowed && other.is_ok(), "{what}"),
+                }
             }
         }
     }

@@ -64,6 +64,23 @@ pub(super) struct Qp {
     pub receives: u32,
 }
 
+impl Qp {
+    pub fn new(domain: u32, options: QpOptions) -> Self {
+        Self {
+            domain,
+            options,
+            state: QpState::Idle,
+            last_peer: None,
+            handshakes: 0,
+            sent: VecDeque::new(),
+            retired: 0,
+            silent: 0,
+            untaken: 0,
+            receives: 0,
+        }
+    }
+}
+
 pub(super) struct Srq {
     pub depth: u32,
     pub queue: u32,
