@@ -166,7 +166,7 @@ class Ucx:
     def run(self, seconds: float) -> Sample:
         """Takes one sample."""
         if not self.rates:
-            self.iterate(max(50, min(3000, (64 << 20) // self.size)))
+            self.iterate(max(50, min(500, (64 << 20) // self.size)))
         expected = self.rates[-1]
         sample = self.iterate(max(50, int(expected * seconds)))
         # A run that ended much too soon may have measured little but its own start.
