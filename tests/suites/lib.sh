@@ -19,17 +19,18 @@ declare -A pids=()
 deferred=()
 
 finish_suite() {
-    local status=$? name log i
+    # Deferred functions see these locals, so their names are ones that no suite uses.
+    local _status=$? _name _log _i
     set +e
-    for name in "${!pids[@]}"; do stop "$name" KILL; done
-    for ((i = ${#deferred[@]} - 1; i >= 0; i--)); do eval "${deferred[i]}"; done
-    if [ "$status" -ne 0 ]; then
-        for log in "$work"/*.log; do
-            [ -s "$log" ] && echo "--- $(basename "$log")" && tail -n 40 "$log"
+    for _name in "${!pids[@]}"; do stop "$_name" KILL; done
+    for ((_i = ${#deferred[@]} - 1; _i >= 0; _i--)); do eval "${deferred[_i]}"; done
+    if [ "$_status" -ne 0 ]; then
+        for _log in "$work"/*.log; do
+            [ -s "$_log" ] && echo "--- $(basename "$_log")" && tail -n 40 "$_log"
         done >&2
     fi
     rm -rf "$work"
-    exit "$status"
+    exit "$_status"
 }
 trap finish_suite EXIT
 trap 'exit 130' INT TERM
