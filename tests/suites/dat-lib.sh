@@ -48,8 +48,8 @@ offers_address() {
     [ -n "$(ss -Hltn 'sport = :15828')" ]
 }
 
-# run_pair PROGRAM FLAGS TEXT...: for dtest, dtestcm and dtestx. Their servers listen only after
-# they have sent their address, so a run in which the client came too early is repeated.
+# run_pair PROGRAM FLAGS TEXT...: for dtest, dtestcm and dtestx. Two of the servers listen only
+# after they have sent their address, so a run in which the client came too early is repeated.
 run_pair() {
     local program=$1 flags try
     read -ra flags <<<"$2"

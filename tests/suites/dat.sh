@@ -62,15 +62,15 @@ end_dapltest
 
 step "dapltest -T L"
 start_side client dapltest -T L -D ia -m 100
-judge client "limit_size_lmr" 
+judge client {IAs\ opened,{PZs,CNOs,EVDs,EPs,PSPs,LMRs}\ created}": 100" "recv buffers posted" "LMR of"
 
 for cm in scm ucm; do
     step "with $cm, into adopted memory"
     through client near $cm
     through server far $cm
     run_dtest "-b 65536 -B 20" "RCV RDMA read buffer contains"
-    run_pair dtestx "" "${extensions[@]}"
 done
+run_pair dtestx "" "${extensions[@]}"
 
 for cm in mcm scm; do
     step "the other calls, with $cm"

@@ -102,8 +102,8 @@ impl Ia {
     fn start_notifier(self: &Arc<Self>, state: &mut State) -> Result {
         if state.notifier.is_none() {
             let ia = Arc::clone(self);
-            let builder = std::thread::Builder::new().name("mpxy-cno".to_owned());
-            state.notifier = Some(builder.spawn(move || ia.notify()).map_err(|_| NO_RESOURCES)?);
+            let thread = mix_shm::spawn_helper("mpxy-cno", move || ia.notify());
+            state.notifier = Some(thread.map_err(|_| NO_RESOURCES)?);
         }
         Ok(())
     }
