@@ -165,7 +165,8 @@ impl SleepFlag {
     /// Asks for a wake-up. Look once more afterwards.
     #[inline]
     pub fn arm(&self) {
-        self.0[0].store(1, Relaxed);
+        // A swap, since loom does not order a plain store against the swaps of others.
+        self.0[0].swap(1, Relaxed);
         fence(SeqCst);
     }
 
