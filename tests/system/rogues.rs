@@ -10,7 +10,9 @@ use mix_client::{
 };
 use nix::sys::signal::{Signal, raise};
 
-use crate::harness::{Bystander, Daemon, Process, patience, pattern, respawn, role, skip};
+use crate::harness::{
+    Bystander, Daemon, Process, patience, pattern, respawn, role, skip, wait_until,
+};
 
 const SIZE: usize = 1 << 20;
 const REQUESTS: u64 = 32;
@@ -42,6 +44,8 @@ fn play(memory: MemoryKind, mischief: fn(&Rogue)) -> ! {
     let private = [&addr.to_le_bytes()[..], &key.to_le_bytes()].concat();
     listener.wait(None).unwrap().accept(&connection, &private).unwrap();
     let rogue = Rogue { region, connection };
+    // Its input closes once the peer has seen the connection established.
+    std::io::stdin().read_line(&mut String::new()).unwrap();
     mischief(&rogue);
     println!("mischief done");
     loop {
@@ -59,7 +63,8 @@ fn only_harms_itself(mischief: fn(&Rogue)) {
     let [near, far] = [(); 2].map(|()| Daemon::builder().set("workers", 1).start());
     let bystander = Bystander::start(&near, &far, 1, "ordinary");
     for memory in ["shared", "ordinary"] {
-        let mut rogue = Process::spawn(respawn(memory).env("MPXYD_SOCKET", far.socket()));
+        let mut rogue =
+            Process::spawn_with(respawn(memory).env("MPXYD_SOCKET", far.socket()), None, None);
         rogue.wait_for_text("listening");
         let domain = near.attach().unwrap().domain(Landing::Staged).unwrap();
         let ours = domain.region(SIZE, MemoryKind::Shared, Access::empty()).unwrap();
@@ -68,9 +73,8 @@ fn only_harms_itself(mischief: fn(&Rogue)) {
         let private = connection.connect(far.listen(), 9, &options).unwrap().private;
         let addr = u64::from_le_bytes(private[..8].try_into().unwrap());
         let theirs = Remote { addr, key: u32::from_le_bytes(private[8..12].try_into().unwrap()) };
-        crate::harness::wait_until("the mischief", || {
-            !rogue.is_running() || rogue.stdout().contains("mischief")
-        });
+        drop(rogue.take_stdin());
+        wait_until("the mischief", || !rogue.is_running() || rogue.stdout().contains("mischief"));
         if rogue.stdout().contains(NO_USERFAULTFD) {
             return skip("the kernel does not allow userfaultfd");
         }
