@@ -28,6 +28,34 @@ pub fn sealed_memfd(name: &CStr, len: u64) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
+/// Asks the kernel to back the first `len` bytes of a new memfd with huge pages, which more than
+/// halves the cost of sending from it. They are resident from then on, so a memfd that is very
+/// large, and may be meant to stay sparse, is left as it is. So is any that the kernel refuses.
+pub fn prefer_huge_pages(fd: &OwnedFd, len: u64) {
+    const HUGE: usize = 2 << 20;
+    const MOST: u64 = 256 << 20;
+    const MADV_COLLAPSE: i32 = 25;
+    let whole = NonZeroUsize::new(len as usize / HUGE * HUGE).filter(|_| len <= MOST);
+    let Some(whole) = whole else { return };
+    let Ok(room) = Mapping::reserve(len + HUGE as u64, ProtFlags::PROT_NONE) else { return };
+    let aligned = NonZeroUsize::new((room.base.as_ptr() as usize).next_multiple_of(HUGE));
+    let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+    // SAFETY: it replaces part of `room`, which nothing else uses and which unmaps it again.
+    let Ok(base) = (unsafe { mmap(aligned, whole, READ_WRITE, flags, fd, 0) }) else { return };
+    for offset in (0..whole.get()).step_by(HUGE) {
+        // The kernel collapses no range that is all hole.
+        // SAFETY: the range is inside that mapping, and neither advice changes its contents.
+        unsafe {
+            let at = base.as_ptr().byte_add(offset);
+            if nix::libc::madvise(at, PAGE as usize, nix::libc::MADV_POPULATE_READ) != 0
+                || nix::libc::madvise(at, HUGE, MADV_COLLAPSE) != 0
+            {
+                return;
+            }
+        }
+    }
+}
+
 fn invalid(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidInput, why)
 }

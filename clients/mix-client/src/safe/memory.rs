@@ -7,7 +7,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
 
-use mix_shm::{Mapping, PAGE, Piece, sealed_memfd};
+use mix_shm::{Mapping, PAGE, Piece, prefer_huge_pages, sealed_memfd};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 
@@ -50,7 +50,9 @@ fn map(len: u64, kind: MemoryKind) -> io::Result<Mapping> {
     match kind {
         MemoryKind::Ordinary => Mapping::private(len),
         MemoryKind::Shared => {
-            Mapping::shared(vec![Piece { fd: sealed_memfd(c"mpxy-region", len)?, offset: 0, len }])
+            let fd = sealed_memfd(c"mpxy-region", len)?;
+            prefer_huge_pages(&fd, len);
+            Mapping::shared(vec![Piece { fd, offset: 0, len }])
         }
     }
 }
