@@ -5,13 +5,15 @@ use std::time::{Duration, Instant};
 use super::qp::{End, Phase};
 use super::turns::Turn;
 use super::wire::Wire;
-use super::{FIRST_QP_TOKEN, SoftFabric, TURN};
+use super::{FIRST_QP_TOKEN, LONG_TURN, SoftFabric, TURN};
 use crate::FabricDriver;
 
 /// New streams, and rings of loopback pipes, that one pass takes from the mailbox.
 const MAIL_PER_PASS: usize = 256;
-/// A socket that brings no more than this at a time is likely to be in a ping-pong.
-const SMALL_TURN: usize = 4096;
+/// A queue pair that moves more than this in a turn is a bulk stream.
+const SMALL_TURN: usize = 16 << 10;
+/// How long a turn says something about those to come.
+const LATELY: Duration = Duration::from_millis(100);
 
 impl SoftFabric {
     /// Gives turns at receiving.
@@ -21,8 +23,7 @@ impl SoftFabric {
             self.read_mail();
         }
         if self.readers.is_empty() {
-            let Some(slot) = self.hot else { return };
-            self.mark_ready(slot, true, false);
+            return;
         }
         self.clock();
         let mut pass = self.readers.begin();
@@ -80,11 +81,6 @@ impl SoftFabric {
                 return Turn::default();
             }
         };
-        if turn.moved <= SMALL_TURN && matches!(qp.wire, Some(Wire::Tcp(_))) {
-            self.hot = Some(slot);
-        } else if self.hot == Some(slot) {
-            self.hot = None;
-        }
         let (refusing, responder) = (qp.responder.is_refusing(), &mut qp.responder);
         if let Some(srq) = responder.srq().filter(|_| responder.wanted > 0 && !responder.in_line) {
             responder.in_line = true;
@@ -95,8 +91,20 @@ impl SoftFabric {
             self.set_deadline(slot, Some(self.site.peer_timeout));
         }
         self.writers.ready(slot);
-        self.watched.push(slot);
+        self.note_traffic(slot, turn.moved);
         turn
+    }
+
+    /// Notes that a queue pair has moved bytes, and sets the length of the next turns.
+    fn note_traffic(&mut self, slot: usize, moved: usize) {
+        self.watched.push(slot);
+        let (now, qp) = (self.cx.now, &mut self.qps[slot]);
+        if moved > SMALL_TURN {
+            qp.bulk_until = Some(now + LATELY);
+        } else if qp.bulk_until.is_none_or(|until| until < now) {
+            self.short_turns_until = now + LATELY;
+        }
+        self.cx.turn = if now < self.short_turns_until { TURN } else { LONG_TURN };
     }
 
     /// Gives turns at sending.
@@ -142,7 +150,7 @@ impl SoftFabric {
         }
         if turn.moved > 0 {
             self.moved = true;
-            self.watched.push(slot);
+            self.note_traffic(slot, turn.moved);
         }
         turn.moved
     }
@@ -233,7 +241,6 @@ impl FabricDriver for SoftFabric {
     }
 
     fn rest(&mut self) -> bool {
-        self.hot = None;
         self.release_acks(true);
         !std::mem::take(&mut self.retimed)
             && self.readers.is_empty()

@@ -177,7 +177,6 @@ impl SoftFabric {
             }
             self.share(id);
         }
-        self.hot.take_if(|hot| *hot == slot);
 
         let qp = &mut self.qps[slot];
         match parting {

@@ -51,6 +51,8 @@ const CHUNK: u32 = 1 << 20;
 const BATCH: usize = 64 << 10;
 /// Bytes that a queue pair moves in one direction before the next has its turn.
 const TURN: usize = 256 << 10;
+/// The same while no small messages would wait for it. Longer turns cost less for each byte.
+const LONG_TURN: usize = 1 << 20;
 /// The random low bits of a queue pair's number. The rest is its worker's index.
 const NUMBER_BITS: u32 = 22;
 /// The most queue pairs of one worker. It leaves most numbers unused.
@@ -88,8 +90,8 @@ pub(crate) struct SoftFabric {
     deadlines: BTreeSet<(Instant, usize)>,
     /// Regions whose deregistration waits for loans: until when, which, and its key.
     retiring: VecDeque<(Instant, RegionId, u32)>,
-    /// The socket that last brought a small message, and is read without waiting for its event.
-    hot: Option<usize>,
+    /// Until when turns are short, for the sake of a queue pair with small messages.
+    short_turns_until: Instant,
     /// `flush` was called since the last `poll`.
     flushed: bool,
     /// A timer has been set that the last `tick` did not know of.
@@ -111,7 +113,7 @@ impl SoftFabric {
         site.directory.insert(index, mailbox.clone());
         let (regions, now) = (Regions::new()?, Instant::now());
         Ok(Self {
-            cx: Context { regions, srqs: Slab::new(), events: Vec::new(), now },
+            cx: Context { regions, srqs: Slab::new(), events: Vec::new(), now, turn: TURN },
             qps: Slab::new(),
             by_number: HashMap::new(),
             numbers: Shuffle::new(NUMBER_BITS)?,
@@ -127,7 +129,7 @@ impl SoftFabric {
             next_sweep: None,
             deadlines: BTreeSet::new(),
             retiring: VecDeque::new(),
-            hot: None,
+            short_turns_until: now,
             flushed: false,
             retimed: false,
             moved: false,

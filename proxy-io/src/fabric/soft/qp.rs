@@ -48,6 +48,8 @@ pub(super) struct Context {
     pub srqs: Slab<Srq>,
     pub events: Vec<Event>,
     pub now: Instant,
+    /// Bytes that a queue pair may move in a turn.
+    pub turn: usize,
 }
 
 /// Why a queue pair stops.
@@ -121,6 +123,8 @@ pub(super) struct Qp {
     pub heard: bool,
     /// Likewise, bytes have left.
     pub spoke: bool,
+    /// Until when it counts as a bulk stream.
+    pub bulk_until: Option<Instant>,
 }
 
 impl Qp {
@@ -146,6 +150,7 @@ impl Qp {
             destroyed: false,
             heard: false,
             spoke: false,
+            bulk_until: None,
         }
     }
 

@@ -5,7 +5,6 @@ use std::io;
 use arrayvec::ArrayVec;
 use mix_proto::model::{Op, Status};
 
-use super::TURN;
 use super::frame::{Frame, Header, MAX_HEADER};
 use super::qp::{Context, End, Parting, Qp, Step};
 use super::regions::Span;
@@ -58,14 +57,14 @@ fn withdrawn() -> Box<End> {
 impl Qp {
     /// Takes one turn at receiving.
     pub fn receive(&mut self, cx: &mut Context, scratch: &mut [u8]) -> Step<Turn> {
-        let (mut moved, mut work) = (0, 0);
-        while self.input.readable && work < TURN {
+        let (mut moved, mut work, turn) = (0, 0, cx.turn);
+        while self.input.readable && work < turn {
             let carried = self.input.carry.len();
             scratch[..carried].copy_from_slice(&self.input.carry);
             let direct = if self.input.left > DIRECT_FROM { self.target(cx)? } else { None };
             // The last byte goes through the scratch buffer, so that it is stored last.
             let body = self.input.left.saturating_sub(1) as usize;
-            let direct = direct.map(|span| span.first(body.min(TURN)));
+            let direct = direct.map(|span| span.first(body.min(turn)));
             let direct_len = direct.map_or(0, |span| span.len);
             let room = match direct {
                 Some(span) if span.len < body => 0,

@@ -10,7 +10,7 @@ use super::frame::{Frame, Header};
 use super::qp::{Context, End, Qp, Step, trim, trim_bytes};
 use super::regions::Span;
 use super::turns::Turn;
-use super::{BATCH, MAX_LOANS, TURN};
+use super::{BATCH, MAX_LOANS};
 
 /// Frames on their way to the wire.
 #[derive(Default)]
@@ -167,10 +167,10 @@ impl Qp {
             if output.is_empty() || !output.writable {
                 break;
             }
-            if moved >= TURN {
+            if moved >= cx.turn {
                 return Ok(Turn { moved, unfinished: true });
             }
-            let tail = output.tail.map(|sge| cx.regions.lent(sge).first(TURN));
+            let tail = output.tail.map(|sge| cx.regions.lent(sge).first(cx.turn));
             match wire.send(&output.bytes[output.written..], tail) {
                 Ok(len) => {
                     output.advance(len);
