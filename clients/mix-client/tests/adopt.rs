@@ -118,13 +118,19 @@ fn a_page_stays_shared_until_its_last_adoption_ends() {
     assert_eq!((words[1500].load(SeqCst), words[0].load(SeqCst)), (2, 0));
 }
 
+/// Adds one, and says so.
+fn increment(word: &AtomicU64) -> u64 {
+    word.fetch_add(1, SeqCst);
+    1
+}
+
 fn count_while_moving(words: &[AtomicU64]) -> bool {
     let stop = AtomicBool::new(false);
     let before: u64 = words.iter().map(|word| word.load(SeqCst)).sum();
     let added: u64 = std::thread::scope(|scope| {
         let count = || {
             let each = words.iter().step_by(61).cycle().take_while(|_| !stop.load(SeqCst));
-            each.map(|word| word.fetch_add(1, SeqCst)).count() as u64
+            each.map(increment).sum::<u64>()
         };
         let writers = [scope.spawn(count), scope.spawn(count)];
         for _ in 0..40 {
@@ -158,10 +164,8 @@ fn forbid_userfaultfd() {
     let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
     nix::sys::prctl::set_no_new_privs().unwrap();
     // SAFETY: the program is valid, and the kernel copies it.
-    assert_eq!(
-        unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) },
-        0
-    );
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
+    assert_eq!(result, 0);
 }
 
 #[test]
@@ -218,13 +222,13 @@ fn a_fork_loses_no_write_of_the_peer_or_of_another_thread() {
     let adoption = adopt(&words[0], 16).unwrap();
     let (view, stop) = (View::of(&adoption), AtomicBool::new(false));
     let count = |word: &AtomicU64| {
-        (0..).take_while(|_| !stop.load(SeqCst)).map(|_: u64| word.fetch_add(1, SeqCst)).count()
+        std::iter::repeat(word).take_while(|_| !stop.load(SeqCst)).map(increment).sum::<u64>()
     };
     let added = std::thread::scope(|scope| {
         let writers = [scope.spawn(|| count(view.word(0))), scope.spawn(|| count(&words[1]))];
         (0..20).for_each(|_| assert_passes_in_child(|| true));
         stop.store(true, SeqCst);
-        writers.map(|writer| writer.join().unwrap() as u64)
+        writers.map(|writer| writer.join().unwrap())
     });
     assert_eq!([words[0].load(SeqCst), view.word(1).load(SeqCst)], added);
 }
