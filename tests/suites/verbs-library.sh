@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# The client library's whole-system tests, on the verbs fabric.
+# needs: qemu-system-x86 busybox-static cpio kmod iproute2 rdma-core ibverbs-providers jq
+
+# Finds the test program, which `cargo test --workspace` has usually built already.
+before_boot() {
+    need_programs cargo jq
+    local program
+    program=$(cd "$root" && cargo test --workspace --no-run --message-format=json |
+        jq -r 'select(.target.name == "system") | .executable // empty')
+    cp "$program" "$work/system"
+}
+
+# shellcheck source=verbs-lib.sh
+source "$(dirname "$0")/verbs-lib.sh"
+
+cp "$RXE_OUT/system" "$work/"
+for module in model protection one_sided; do
+    step "library::$module"
+    MPXYD_BIN_DIR=$work "$work/system" "library::$module::" | tee "$work/tests.out"
+    grep -qE '^test result: ok\. [1-9]' "$work/tests.out" || fail "no test ran"
+done
+step "passed"
