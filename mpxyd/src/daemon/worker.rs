@@ -18,6 +18,13 @@ pub const MAIL: Token = Token(FABRIC_TOKENS - 1);
 const SHORTEST_SPIN: Duration = Duration::from_micros(25);
 const LONGEST_SPIN: Duration = Duration::from_micros(400);
 
+/// Work for this long earns the threads that wait for our core a turn.
+const LONGEST_RUN: Duration = Duration::from_micros(15);
+/// A thread that keeps the core for this long is no client that polls, but a computation.
+const HOGGED: Duration = Duration::from_micros(900);
+/// How long we then keep our time slices to ourselves.
+const RESPITE: Duration = Duration::from_millis(100);
+
 /// The core, on real fabrics and links.
 pub type Core = proxy_core::Worker<dyn FabricDriver, dyn LinkDriver>;
 
@@ -46,6 +53,31 @@ impl Pacer {
 
     fn keeps_polling(&self, now: Instant) -> bool {
         now - self.last_work < self.spin
+    }
+}
+
+/// Shares a core during a long spell of work. A client that polls on our core would otherwise
+/// wait a whole time slice, milliseconds, for each of its messages.
+#[derive(Debug)]
+struct Courtesy {
+    next: Instant,
+}
+
+impl Courtesy {
+    fn offer(&mut self, now: Instant) {
+        if now >= self.next {
+            std::thread::yield_now();
+            self.note(now, Instant::now());
+        }
+    }
+
+    fn note(&mut self, yielded: Instant, back: Instant) {
+        self.next = back + if back - yielded > HOGGED { RESPITE } else { LONGEST_RUN };
+    }
+
+    /// We have just yielded or slept anyway.
+    fn defer(&mut self, now: Instant) {
+        self.next = self.next.max(now + LONGEST_RUN);
     }
 }
 
@@ -78,6 +110,7 @@ impl Worker {
     pub fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
         let (mut pacer, mut spell) = (Pacer::new(Instant::now()), Spell::new());
+        let mut courtesy = Courtesy { next: Instant::now() };
         loop {
             let now = Instant::now();
             let fabric_due = self.core.fabric_mut().tick(now);
@@ -89,9 +122,11 @@ impl Worker {
             let mut timeout = Some(Duration::ZERO);
             if moved {
                 pacer.worked(now);
+                courtesy.offer(Instant::now());
             } else if self.keeps_polling(&pacer, now) || !self.rest() {
                 // Whoever we wait for may need this core.
                 std::thread::yield_now();
+                courtesy.defer(now);
             } else {
                 let due = fabric_due.into_iter().chain(self.core.poll_deadline()).min();
                 timeout = due.map(|due| due.saturating_duration_since(now));
@@ -189,6 +224,17 @@ mod tests {
             pacer.worked(pacer.last_work + nap);
         }
         pacer
+    }
+
+    #[test]
+    fn a_busy_worker_yields_to_pollers_but_not_to_computations() {
+        let now = Instant::now();
+        let mut courtesy = Courtesy { next: now };
+        courtesy.note(now, now + HOGGED / 10);
+        assert!(courtesy.next < now + HOGGED);
+        courtesy.note(now, now + HOGGED * 3);
+        courtesy.defer(now + HOGGED * 4);
+        assert!(courtesy.next > now + RESPITE);
     }
 
     #[test]
