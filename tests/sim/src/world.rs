@@ -49,7 +49,7 @@ pub struct Datagram {
 
 impl Datagram {
     fn word(&self, at: usize) -> u16 {
-        u16::from_be_bytes([self.bytes[at], self.bytes[at + 1]])
+        self.bytes.get(at..at + 2).map_or(0, |word| u16::from_be_bytes([word[0], word[1]]))
     }
 
     pub fn is(&self, op: mcm_proto::Op) -> bool {

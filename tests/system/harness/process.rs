@@ -173,11 +173,24 @@ impl Process {
         self.child.try_wait().unwrap().is_none()
     }
 
-    /// Sends it a signal, unless it has ended.
+    /// Sends it a signal, unless it has ended. After SIGSTOP, waits until it has stopped.
     pub fn signal(&mut self, signal: Signal) {
         if self.is_running() {
             kill(Pid::from_raw(self.pid().cast_signed()), signal).unwrap();
+            if signal == Signal::SIGSTOP {
+                super::wait_until("every thread to stop", || self.is_stopped());
+            }
         }
+    }
+
+    fn is_stopped(&self) -> bool {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.pid())).unwrap();
+        let states = threads
+            .flatten()
+            .flat_map(|thread| std::fs::read_to_string(thread.path().join("stat")));
+        states.into_iter().all(|stat| {
+            stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['T', 'Z']))
+        })
     }
 
     /// `kill -9`, and waits until it is gone.
