@@ -28,10 +28,10 @@ pub fn sealed_memfd(name: &CStr, len: u64) -> io::Result<OwnedFd> {
     Ok(fd)
 }
 
-/// Asks the kernel to back the first `len` bytes of a new memfd with huge pages, which more than
+/// Asks the kernel to back `len` unused bytes of a memfd with huge pages, which more than
 /// halves the cost of sending from it. They are resident from then on, so a memfd that is very
 /// large, and may be meant to stay sparse, is left as it is. So is any that the kernel refuses.
-pub fn prefer_huge_pages(fd: &OwnedFd, len: u64) {
+pub fn prefer_huge_pages(fd: &OwnedFd, offset: u64, len: u64) {
     const HUGE: usize = 2 << 20;
     const MOST: u64 = 256 << 20;
     const MADV_COLLAPSE: i32 = 25;
@@ -41,7 +41,9 @@ pub fn prefer_huge_pages(fd: &OwnedFd, len: u64) {
     let aligned = NonZeroUsize::new((room.base.as_ptr() as usize).next_multiple_of(HUGE));
     let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
     // SAFETY: it replaces part of `room`, which nothing else uses and which unmaps it again.
-    let Ok(base) = (unsafe { mmap(aligned, whole, READ_WRITE, flags, fd, 0) }) else { return };
+    let Ok(base) = (unsafe { mmap(aligned, whole, READ_WRITE, flags, fd, offset as i64) }) else {
+        return;
+    };
     for offset in (0..whole.get()).step_by(HUGE) {
         // The kernel collapses no range that is all hole.
         // SAFETY: the range is inside that mapping, and neither advice changes its contents.

@@ -23,6 +23,9 @@ const PAGE: u64 = 4096;
 const SMALLEST: u64 = 16 << 10;
 /// What one engine may hold: enough to fill a pipeline, little enough to stay in the cache.
 const SHARE: u64 = 2 << 20;
+/// Outbound extents from this size up are worth huge pages, which are far cheaper to send from.
+const BULK: u64 = 64 << 10;
+const HUGE_PAGE: u64 = 2 << 20;
 const IDLE: Duration = Duration::from_millis(200);
 /// How often to ask again for a budget that other clients hold.
 const RETRY: Duration = Duration::from_millis(1);
@@ -100,6 +103,8 @@ impl Share {
 struct Pool {
     /// The offsets and ends of its extents, in order.
     ranges: Vec<(u64, u64)>,
+    /// Huge pages were asked for up to here. They go back to the system only whole.
+    huge_end: u64,
     /// Extents that nobody holds, oldest first.
     free: Vec<u32>,
     held: u64,
@@ -260,6 +265,12 @@ impl Staging {
         if offset + len > half * (side as u64 + 1) {
             return Ok(None);
         }
+        let huge_end = &mut self.pools[side as usize].huge_end;
+        let wanted = (offset + len).next_multiple_of(HUGE_PAGE);
+        if purpose == Use::Source && len >= BULK && (*huge_end + 1..=half).contains(&wanted) {
+            area.prefer_huge_pages(*huge_end, wanted - *huge_end);
+            *huge_end = wanted;
+        }
         if env.quotas.stage(side, len, first) {
             let (memory, addr, access) = (area.clone(), BASE + offset, purpose.access());
             match env.fabric.register(Registration { domain, memory, offset, len, addr, access }) {
@@ -367,7 +378,7 @@ impl Staging {
         side: Side,
         unwanted: impl Fn(&Extent, Instant) -> bool,
     ) {
-        let Pool { free, ranges, .. } = &mut self.pools[side as usize];
+        let Pool { free, ranges, huge_end, .. } = &mut self.pools[side as usize];
         free.retain(|index| {
             if !unwanted(&self.extents[*index as usize], env.now) {
                 return true;
@@ -375,9 +386,16 @@ impl Staging {
             let extent = self.extents.remove(*index as usize);
             env.fabric.deregister(extent.registered.id);
             env.quotas.unstage(side, extent.len);
-            area.discard(extent.offset, extent.len);
+            if extent.offset + extent.len > *huge_end {
+                area.discard(extent.offset, extent.len);
+            }
             ranges.retain(|(start, _)| *start != extent.offset);
             false
         });
+        let needed = ranges.last().map_or(0, |(_, end)| end.next_multiple_of(HUGE_PAGE));
+        if needed < *huge_end {
+            area.discard(needed, *huge_end - needed);
+            *huge_end = needed;
+        }
     }
 }

@@ -45,4 +45,10 @@ impl Memory for Mem {
     fn discard(&self, offset: u64, len: u64) {
         self.0.discard(offset, len);
     }
+
+    fn prefer_huge_pages(&self, offset: u64, len: u64) {
+        if let [piece] = self.0.pieces() {
+            mix_shm::prefer_huge_pages(&piece.fd, piece.offset + offset, len);
+        }
+    }
 }

@@ -124,7 +124,8 @@ impl Layout {
             end += len;
             Extent { offset: end - len, len }
         });
-        let offset = end.next_multiple_of(64 << 10);
+        // On a huge page's boundary. The gap before it takes no memory.
+        let offset = end.next_multiple_of(2 << 20);
         Self { rings, staging: Extent { offset, len: staging.next_multiple_of(64 << 10) } }
     }
 

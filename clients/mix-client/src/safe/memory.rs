@@ -51,7 +51,7 @@ fn map(len: u64, kind: MemoryKind) -> io::Result<Mapping> {
         MemoryKind::Ordinary => Mapping::private(len),
         MemoryKind::Shared => {
             let fd = sealed_memfd(c"mpxy-region", len)?;
-            prefer_huge_pages(&fd, len);
+            prefer_huge_pages(&fd, 0, len);
             Mapping::shared(vec![Piece { fd, offset: 0, len }])
         }
     }

@@ -89,7 +89,8 @@ impl Socket {
     pub fn unpace_if_local(&self) {
         let ip = |address: io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip());
         let (ours, theirs) = (ip(self.inner.local_addr()), ip(self.inner.peer_addr()));
-        if theirs.is_some_and(|theirs| theirs.to_canonical().is_loopback() || Some(theirs) == ours) {
+        if theirs.is_some_and(|theirs| theirs.to_canonical().is_loopback() || Some(theirs) == ours)
+        {
             // Reno is always built in and allowed. Without it the stream works as before.
             let _ = self.inner.set_tcp_congestion(b"reno");
         }
