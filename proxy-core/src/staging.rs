@@ -22,7 +22,7 @@ const PAGE: u64 = 4096;
 /// Small payloads share an extent of this size.
 const SMALLEST: u64 = 16 << 10;
 /// What one engine may hold: enough to fill a pipeline, little enough to stay in the cache.
-const SHARE: u64 = 2 << 20;
+const SHARE: u64 = 4 << 20;
 /// Outbound extents from this size up are worth huge pages, which are far cheaper to send from.
 const BULK: u64 = 64 << 10;
 const HUGE_PAGE: u64 = 2 << 20;

@@ -19,7 +19,7 @@ const SHORTEST_SPIN: Duration = Duration::from_micros(25);
 const LONGEST_SPIN: Duration = Duration::from_micros(400);
 
 /// Work for this long earns the threads that wait for our core a turn.
-const LONGEST_RUN: Duration = Duration::from_micros(15);
+const LONGEST_RUN: Duration = Duration::from_micros(50);
 /// A thread that keeps the core for this long is no client that polls, but a computation.
 const HOGGED: Duration = Duration::from_micros(900);
 /// How long we then keep our time slices to ourselves.
