@@ -8,7 +8,7 @@ use mix_proto::model::{Error, ErrorCode, Event, Reply};
 use super::{Client, Life, Listener, Pending, check_room, unknown};
 use crate::Link;
 use crate::context::{Env, Holder, World};
-use crate::qp::{check_dialect, peer_info};
+use crate::qp::{check_dialect, check_private, peer_info};
 
 /// Requests that one client may leave unanswered, over all its listeners, past and present.
 const UNANSWERED: u32 = 1 << 16;
@@ -78,13 +78,8 @@ impl<W: World> Client<W> {
         handle: u32,
         refusal: Refusal,
     ) -> Result<(), Error> {
-        if let (Refusal::User(data), Some((_, peer))) = (&refusal, self.requests.get(handle))
-            && data.len() > peer.dialect.max_private_data()
-        {
-            let (name, most) = (peer.dialect.name(), peer.dialect.max_private_data());
-            let text =
-                format!("{} bytes of private data: {name} carries at most {most}", data.len());
-            return Err(Error::new(ErrorCode::Invalid, text));
+        if let (Refusal::User(data), Some((_, peer))) = (&refusal, self.requests.get(handle)) {
+            check_private(peer.dialect, data)?;
         }
         let (request, _) = self.take_request(handle)?;
         env.command(Command::Reject { request, refusal });

@@ -22,7 +22,7 @@ use crate::rings::Rings;
 use crate::status::ConnectionStatus;
 use crate::traffic::{Fault, Traffic};
 use crate::wire::{Role, Wire};
-pub use setup::{check_dialect, peer_info};
+pub use setup::{check_dialect, check_private, peer_info};
 
 /// What a queue pair inherits from its domain and its client.
 #[derive(Clone, Copy, Debug)]

@@ -89,12 +89,7 @@ impl<M: Memory> Qp<M> {
             return Err(Error::new(ErrorCode::Invalid, "the queue pair already has a connection"));
         }
         check_dialect(dialect, self.home.kind)?;
-        if private.len() > dialect.max_private_data() {
-            let (name, most) = (dialect.name(), dialect.max_private_data());
-            let text =
-                format!("{} bytes of private data: {name} carries at most {most}", private.len());
-            return Err(Error::new(ErrorCode::Invalid, text));
-        }
+        check_private(dialect, private)?;
         let port = cx.env.port(self.home.port).filter(|port| port.active).cloned();
         port.ok_or_else(|| Error::new(ErrorCode::NoDevice, "the port is down"))
     }
@@ -402,4 +397,14 @@ pub fn check_dialect(dialect: Dialect, kind: Kind) -> Result<(), Error> {
         dialect.name()
     );
     Err(Error::new(ErrorCode::Unsupported, text))
+}
+
+/// Whether a dialect's messages have room for this private data.
+pub fn check_private(dialect: Dialect, private: &PrivateData) -> Result<(), Error> {
+    let (name, most) = (dialect.name(), dialect.max_private_data());
+    if private.len() <= most {
+        return Ok(());
+    }
+    let text = format!("{} bytes of private data: {name} carries at most {most}", private.len());
+    Err(Error::new(ErrorCode::Invalid, text))
 }
