@@ -102,6 +102,7 @@ pub struct Mapping {
     len: usize,
     shared: bool,
     keep_pages: bool,
+    unmap_aside: bool,
     pieces: Vec<Piece>,
     held: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -131,6 +132,7 @@ impl Mapping {
             len: len.get(),
             shared: false,
             keep_pages: false,
+            unmap_aside: false,
             pieces: Vec::new(),
             held: None,
         })
@@ -171,6 +173,12 @@ impl Mapping {
     /// Keeps `value`, such as a share of a quota, until the memory is unmapped.
     pub fn hold(&mut self, value: impl Any + Send + Sync) {
         self.held = Some(Box::new(value));
+    }
+
+    /// Has a thread of its own unmap it when it is dropped, and so free the pages that nobody else
+    /// maps any more.
+    pub fn unmap_aside(&mut self) {
+        self.unmap_aside = true;
     }
 
     /// Bytes in it.
@@ -237,6 +245,13 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if std::mem::take(&mut self.unmap_aside) {
+            let (pieces, held) = (std::mem::take(&mut self.pieces), self.held.take());
+            let heir = Self { pieces, held, ..*self };
+            // Without a thread, the heir is dropped here.
+            let _ = crate::spawn_helper("unmap", move || drop(heir));
+            return;
+        }
         // SAFETY: the range is ours, and nothing borrows from it any more.
         let _ = unsafe { munmap(self.base.cast(), self.len) };
     }
@@ -245,6 +260,22 @@ impl Drop for Mapping {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn memory_that_is_unmapped_aside_leaves_the_dropping_thread_free() {
+        struct Witness(std::sync::mpsc::Sender<std::thread::ThreadId>);
+        impl Drop for Witness {
+            fn drop(&mut self) {
+                self.0.send(std::thread::current().id()).unwrap();
+            }
+        }
+        let (mut mapping, (sender, dropped_by)) =
+            (Mapping::private(PAGE).unwrap(), std::sync::mpsc::channel());
+        mapping.hold(Witness(sender));
+        mapping.unmap_aside();
+        drop(mapping);
+        assert_ne!(dropped_by.recv().unwrap(), std::thread::current().id());
+    }
 
     #[test]
     fn kept_pages_survive_a_discard() {
