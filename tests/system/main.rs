@@ -1,6 +1,7 @@
 //! Whole-system tests: real daemons and real client processes.
 
 mod bench;
+mod descriptors;
 mod dialects;
 mod doctor;
 mod garbage;

@@ -26,7 +26,7 @@ impl Control {
             self.refused(now, &identity, &why.message);
             return greeting.refuse(&why);
         }
-        match greeting.welcome(&self.settings) {
+        match greeting.welcome(&self.settings, self.roster.leftovers()) {
             Ok(channel) if hello.role == Role::Plain => {
                 let link = plain::link(channel, self.settings.clone(), self.cards.profile.clone());
                 self.attach(identity, link);

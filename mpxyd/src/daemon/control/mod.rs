@@ -199,7 +199,7 @@ impl Control {
     fn note(&mut self, now: Instant, report: Report) {
         match report {
             Report::Cm(command) => self.connections.service.handle_command(now, command),
-            Report::Detached(client) => self.roster.remove(client),
+            Report::Detached(client) => self.roster.remove(now, client),
             Report::Snapshot(part) => {
                 if let Some((snapshot, questions)) = self.survey.add(now, part) {
                     self.publish(now, snapshot, questions);
@@ -233,6 +233,7 @@ impl Control {
         self.lobby.refill();
         let due = [
             connections_due,
+            self.roster.sweep(now),
             self.lobby.deadline(),
             self.cards.deadline(),
             self.desk.deadline(),

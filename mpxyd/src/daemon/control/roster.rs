@@ -1,8 +1,13 @@
 //! Who is attached, and with which worker.
 
 use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use mix_proto::model::{Error, ErrorCode};
+use proxy_io::link::local::Leftovers;
+
+/// How often to look at what former clients have left.
+const SWEEP: Duration = Duration::from_millis(200);
 
 /// The attached clients.
 #[derive(Debug)]
@@ -13,12 +18,15 @@ pub struct Roster {
     clients: HashMap<u64, (u32, usize)>,
     per_user: HashMap<u32, u32>,
     per_worker: Vec<usize>,
+    leftovers: Leftovers,
+    next_sweep: Option<Instant>,
 }
 
 impl Roster {
     pub fn new(workers: usize, per_user_limit: u32) -> Self {
-        let (clients, per_user) = Default::default();
-        Self { per_user_limit, last_id: 0, clients, per_user, per_worker: vec![0; workers] }
+        let (clients, per_user, leftovers, next_sweep) = Default::default();
+        let per_worker = vec![0; workers];
+        Self { per_user_limit, last_id: 0, clients, per_user, per_worker, leftovers, next_sweep }
     }
 
     /// The clients that are attached now.
@@ -34,8 +42,15 @@ impl Roster {
     /// Whether this user may attach one more.
     pub fn check(&self, uid: u32) -> Result<(), Error> {
         let limit = self.per_user_limit;
-        if self.per_user.get(&uid).is_some_and(|count| *count >= limit) {
-            let why = format!("user {uid} has {limit} clients, the limit (max_clients_per_user)");
+        let (attached, unread) =
+            (self.per_user.get(&uid).unwrap_or(&0), self.leftovers.unread(uid));
+        if *attached as usize + unread >= limit as usize {
+            let mut why =
+                format!("user {uid} has {limit} clients, the limit (max_clients_per_user)");
+            if unread > 0 {
+                why +=
+                    &format!("; {unread} of them have ended, but not read or closed their socket");
+            }
             return Err(Error::new(ErrorCode::Limit, why));
         }
         Ok(())
@@ -51,8 +66,22 @@ impl Roster {
         (self.last_id, worker)
     }
 
+    /// What clients leave behind.
+    pub fn leftovers(&self) -> &Leftovers {
+        &self.leftovers
+    }
+
+    /// Lets go of what is no longer left. Returns when to call it next.
+    pub fn sweep(&mut self, now: Instant) -> Option<Instant> {
+        if self.next_sweep.is_some_and(|due| due <= now) {
+            self.next_sweep = self.leftovers.sweep().then_some(now + SWEEP);
+        }
+        self.next_sweep
+    }
+
     /// Strikes one out.
-    pub fn remove(&mut self, id: u64) {
+    pub fn remove(&mut self, now: Instant, id: u64) {
+        self.next_sweep.get_or_insert(now + SWEEP);
         let Some((uid, worker)) = self.clients.remove(&id) else { return };
         self.per_worker[worker] -= 1;
         if let Some(count @ 2..) = self.per_user.remove(&uid) {
@@ -70,7 +99,7 @@ mod tests {
         let mut roster = Roster::new(2, 2);
         assert_eq!([7, 7, 8].map(|uid| roster.add(uid)), [(1, 0), (2, 1), (3, 0)]);
         assert!(roster.check(7).is_err() && roster.check(8).is_ok());
-        roster.remove(2);
+        roster.remove(Instant::now(), 2);
         assert!(roster.check(7).is_ok());
         assert_eq!(roster.add(7), (4, 1));
         assert!(roster.check(7).is_err());

@@ -1,15 +1,15 @@
 //! The daemon's end of a client's copy engine.
 
 use std::collections::VecDeque;
-use std::io;
+use std::io::{self, Read};
 
 use mio::event::Event;
-use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{Malformed, control, decode_result, encode_job};
 use mix_proto::model::CopyJob;
-use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell, silence_bell};
+use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell};
 
+use super::ClientSocket;
 use crate::Mem;
 
 /// Jobs that the client has at once. Their records fit three quarters of either ring.
@@ -21,7 +21,7 @@ const BELLS_PER_READ: u32 = 16;
 /// finish in order.
 #[derive(Debug)]
 pub struct Copier {
-    tx: UnixStream,
+    tx: ClientSocket,
     staging: Mem,
     jobs: Producer,
     results: Consumer,
@@ -36,7 +36,7 @@ pub struct Copier {
 }
 
 impl Copier {
-    pub(super) fn new(area: &Area, tx: UnixStream) -> Self {
+    pub(super) fn new(area: &Area, tx: ClientSocket) -> Self {
         Self {
             tx,
             staging: Mem(area.staging().clone()),
@@ -153,7 +153,8 @@ impl Copier {
     pub fn rest(&mut self) -> bool {
         if self.bells >= BELLS_PER_READ {
             self.bells = 0;
-            silence_bell(&self.tx);
+            // A hang-up raises an event of its own.
+            let _ = self.tx.read(&mut [0; 512]);
         }
         self.asleep.arm();
         self.flush();

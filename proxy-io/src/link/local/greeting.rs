@@ -10,14 +10,14 @@ use mix_shm::{Area, sealed_memfd, send_all};
 use nix::sys::socket::{getsockopt, sockopt};
 use proxy_core::Settings;
 
-use super::Copier;
 use super::rings::RingLink;
+use super::{ClientSocket, Copier, Leftovers};
 use crate::LinkDriver;
 
 /// An accepted socket whose Hello may not have arrived yet. Nothing here blocks.
 #[derive(Debug)]
 pub struct Greeting {
-    stream: UnixStream,
+    stream: ClientSocket,
     hello: [u8; Hello::LEN],
     filled: usize,
     version: u16,
@@ -26,11 +26,12 @@ pub struct Greeting {
 impl Greeting {
     /// Takes a socket that does not block.
     pub fn new(stream: UnixStream) -> Self {
+        let stream = ClientSocket::new(stream);
         Self { stream, hello: [0; Hello::LEN], filled: 0, version: VERSION }
     }
 
     /// The socket, to register. Deregister it before [`Self::welcome`].
-    pub fn stream_mut(&mut self) -> &mut UnixStream {
+    pub fn stream_mut(&mut self) -> &mut ClientSocket {
         &mut self.stream
     }
 
@@ -71,14 +72,16 @@ impl Greeting {
     }
 
     /// The socket of an administrator, who gets no Welcome.
-    pub fn into_admin(self) -> UnixStream {
+    pub fn into_admin(self) -> ClientSocket {
         self.stream
     }
 
     /// Lets in a client of either kind. On failure the client has been told why.
-    pub fn welcome(self, settings: &Settings) -> io::Result<Channel> {
+    pub fn welcome(mut self, settings: &Settings, leftovers: &Leftovers) -> io::Result<Channel> {
+        let (uid, _) = self.credentials()?;
         match self.equip(Layout::new(settings.staging_size())) {
             Ok((area, ev, tx)) => {
+                self.stream.charge_to(leftovers.clone(), uid);
                 Ok(Channel { op: self.stream, ev, copier: Copier::new(&area, tx), area })
             }
             Err(error) => {
@@ -89,7 +92,7 @@ impl Greeting {
         }
     }
 
-    fn equip(&self, layout: Layout) -> io::Result<(Area, UnixStream, UnixStream)> {
+    fn equip(&self, layout: Layout) -> io::Result<(Area, ClientSocket, ClientSocket)> {
         let memory = sealed_memfd(c"mpxyd-client", layout.staging.offset + layout.staging.len)?;
         let area = Area::map(memory, layout, true)?;
         let ((ev, their_ev), (tx, their_tx)) = (socket_pair()?, socket_pair()?);
@@ -102,10 +105,10 @@ impl Greeting {
 }
 
 /// Our end does not block. The two ends share no flags, so the client cannot change that.
-fn socket_pair() -> io::Result<(UnixStream, std::os::unix::net::UnixStream)> {
+fn socket_pair() -> io::Result<(ClientSocket, std::os::unix::net::UnixStream)> {
     let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
     ours.set_nonblocking(true)?;
-    Ok((UnixStream::from_std(ours), theirs))
+    Ok((ClientSocket::new(UnixStream::from_std(ours)), theirs))
 }
 
 /// The daemon's end of a client's sockets and shared memory.
@@ -113,9 +116,9 @@ fn socket_pair() -> io::Result<(UnixStream, std::os::unix::net::UnixStream)> {
 #[non_exhaustive]
 pub struct Channel {
     /// The stream of requests.
-    pub op: UnixStream,
+    pub op: ClientSocket,
     /// A plain client's event stream; a ring client's doorbell.
-    pub ev: UnixStream,
+    pub ev: ClientSocket,
     /// Staging, the copy rings and `tx`.
     pub copier: Copier,
     /// The shared memory.

@@ -5,12 +5,17 @@
 
 mod copier;
 mod greeting;
+mod hurry;
+mod leftovers;
 mod regions;
 mod requests;
 mod rings;
+mod socket;
 #[cfg(test)]
 mod tests;
 
 pub use copier::Copier;
 pub use greeting::{Channel, Greeting};
+pub use leftovers::Leftovers;
 pub use mix_proto::ext::{Hello, Role};
+pub use socket::ClientSocket;

@@ -7,13 +7,16 @@ use std::sync::{Arc, LazyLock};
 
 use mix_proto::ext::Extent;
 use mix_proto::model::{Error, ErrorCode};
-use mix_shm::{Mapping, Piece, Received};
+use mix_shm::{Mapping, Piece};
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::socket::{Dropped, Passed};
 use crate::Mem;
 
 /// Regions from this size up keep their memfds open, which lets the tcp fabric use sendfile.
 const LARGE: u64 = 256 << 10;
+/// From this size up, freeing a dead client's pages would hold the others up for milliseconds.
+const HUGE: u64 = 32 << 20;
 /// The memfds that one client's regions keep open.
 const FILES_PER_CLIENT: usize = 16;
 
@@ -53,6 +56,23 @@ static ALL_FILES: LazyLock<Arc<Budget>> = LazyLock::new(|| {
     Budget::new(getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| (soft / 8) as usize))
 });
 
+fn refusal(dropped: Dropped) -> Error {
+    match dropped {
+        Dropped::NoRoom => Error::new(
+            ErrorCode::NoResources,
+            "the daemon is out of descriptors: try again, or raise its LimitNOFILE",
+        ),
+        Dropped::NotMemfd => Error::new(
+            ErrorCode::UnservableMemory,
+            "this memory cannot be mapped for reading and writing: the descriptor is not a memfd",
+        ),
+        Dropped::Barred => Error::new(
+            ErrorCode::Limit,
+            "the daemon is still closing files that this user passed in place of memfds",
+        ),
+    }
+}
+
 /// One client's budgets.
 #[derive(Debug)]
 pub(super) struct Regions {
@@ -65,15 +85,14 @@ impl Regions {
         Self { mappings: Budget::new(ALL_MAPPINGS.limit / 4), files: Budget::new(FILES_PER_CLIENT) }
     }
 
-    /// Maps `extents` of the `received` memfds end to end.
-    pub(super) fn map(&self, extents: &[Extent], received: Received) -> Result<Mem, Error> {
+    /// Maps `extents` of the `passed` memfds end to end.
+    pub(super) fn map(&self, extents: &[Extent], passed: Passed) -> Result<Mem, Error> {
         let count = extents.len();
-        if received.lost {
-            let why = "the daemon is out of descriptors: try again, or raise its LimitNOFILE";
-            return Err(Error::new(ErrorCode::NoResources, why));
+        if let Some(dropped) = passed.dropped {
+            return Err(refusal(dropped));
         }
-        if received.fds.len() != count {
-            let why = format!("{count} pieces came with {} descriptors", received.fds.len());
+        if passed.memfds.len() != count {
+            let why = format!("{count} pieces came with {} descriptors", passed.memfds.len());
             return Err(Error::new(ErrorCode::Invalid, why));
         }
         let mappings =
@@ -86,7 +105,7 @@ impl Regions {
                 Error::new(ErrorCode::Limit, why)
             })?;
         let piece = |(fd, &Extent { offset, len })| Piece { fd, offset, len };
-        let pieces = received.fds.into_iter().zip(extents).map(piece).collect();
+        let pieces = passed.memfds.into_iter().zip(extents).map(piece).collect();
         let mut mapping = Mapping::shared(pieces).map_err(|error| {
             let code = match error.kind() {
                 ErrorKind::OutOfMemory => ErrorCode::NoResources,
@@ -101,6 +120,9 @@ impl Regions {
         let files = large.then(|| self.files.take(count).zip(ALL_FILES.take(count))).flatten();
         if files.is_none() {
             mapping.close_files();
+        }
+        if mapping.size() >= HUGE {
+            mapping.unmap_aside();
         }
         mapping.hold((mappings, files));
         Ok(mapping.into())

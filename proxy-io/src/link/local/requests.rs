@@ -2,21 +2,20 @@
 
 use std::io::ErrorKind;
 
-use mio::net::UnixStream;
 use mix_proto::ext::{Header, Malformed, WireRequest, decode_request};
 use mix_proto::model::{Error, Request};
-use mix_shm::Received;
 
 use super::regions::Regions;
+use super::socket::{ClientSocket, Dropped, Passed};
 use crate::Mem;
 
 #[derive(Debug)]
 pub(super) struct Requests {
-    pub(super) op: UnixStream,
+    pub(super) op: ClientSocket,
     /// Whether the socket may hold something.
     pub(super) readable: bool,
     message: Vec<u8>,
-    received: Received,
+    passed: Passed,
     regions: Regions,
 }
 
@@ -24,9 +23,9 @@ pub(super) struct Requests {
 pub(super) type Parsed = Result<Request<Mem>, Error>;
 
 impl Requests {
-    pub(super) fn new(op: UnixStream) -> Self {
-        let (message, received) = Default::default();
-        Self { op, readable: true, message, received, regions: Regions::new() }
+    pub(super) fn new(op: ClientSocket) -> Self {
+        let (message, passed) = Default::default();
+        Self { op, readable: true, message, passed, regions: Regions::new() }
     }
 
     /// Reads up to the end of one request. An error ends the link: a hang-up, or a fault.
@@ -38,17 +37,19 @@ impl Requests {
             if let Some(header) = header.filter(|_| filled == wanted) {
                 let request = decode_request(header.op, &self.message[Header::LEN..]);
                 self.message.clear();
-                let received = std::mem::take(&mut self.received);
-                return Ok(Some(request.and_then(|request| self.map(request, received))));
+                let passed = std::mem::take(&mut self.passed);
+                return Ok(Some(request.and_then(|request| self.map(request, passed))));
             }
             self.message.resize(wanted, 0);
-            match self.received.read(&self.op, &mut self.message[filled..]) {
+            match self.op.receive(&mut self.message[filled..], &mut self.passed) {
                 Ok(len @ 1..) => self.message.truncate(filled + len),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.message.truncate(filled);
                     self.readable = false;
                     // Descriptors may not be parked with us on a message that never ends.
-                    self.received.lost |= !std::mem::take(&mut self.received.fds).is_empty();
+                    if !std::mem::take(&mut self.passed.memfds).is_empty() {
+                        self.passed.dropped = Some(Dropped::NoRoom);
+                    }
                     return Ok(None);
                 }
                 _ => return Err(None),
@@ -56,7 +57,7 @@ impl Requests {
         }
     }
 
-    fn map(&self, request: WireRequest, received: Received) -> Parsed {
-        request.map_memory(|pieces| self.regions.map(&pieces, received))
+    fn map(&self, request: WireRequest, passed: Passed) -> Parsed {
+        request.map_memory(|pieces| self.regions.map(&pieces, passed))
     }
 }

@@ -3,7 +3,6 @@
 use std::collections::VecDeque;
 use std::io;
 
-use mio::net::UnixStream;
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{
     MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control, encode_completion, encode_event,
@@ -14,7 +13,7 @@ use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
 use proxy_core::{Incoming, Link};
 
 use super::requests::{Parsed, Requests};
-use super::{Channel, Copier};
+use super::{Channel, ClientSocket, Copier};
 use crate::{LinkDriver, Mem};
 
 /// With this many words of notices waiting for room, 32768 completions, a client is congested.
@@ -22,7 +21,7 @@ const CONGESTED: usize = 128 << 10;
 
 pub(super) struct RingLink {
     requests: Requests,
-    ev: UnixStream,
+    ev: ClientSocket,
     /// It also knows whether the link is closed, and why.
     copier: Copier,
     submissions: Consumer,

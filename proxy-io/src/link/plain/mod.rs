@@ -8,7 +8,6 @@ use std::io;
 use std::sync::Arc;
 
 use mio::event::Event;
-use mio::net::UnixStream;
 use mio::{Registry, Token};
 use mix_proto::model::CopyJob;
 use proxy_core::Settings;
@@ -16,7 +15,7 @@ use proxy_core::plain::{Card, Channel, Profile, Session, Transport};
 
 pub(super) use streams::Streams;
 
-use super::local::{self, Copier};
+use super::local::{self, ClientSocket, Copier};
 use crate::{LinkDriver, Mem};
 
 /// Makes the link of a client that has been welcomed as a plain one.
@@ -47,7 +46,7 @@ impl<T: Driven> LinkDriver for Session<T> {
 }
 
 struct Local {
-    streams: Streams<UnixStream>,
+    streams: Streams<ClientSocket>,
     copier: Copier,
 }
 

@@ -1,10 +1,8 @@
 //! A plain client's `op` and `ev` streams, which are touched only when they may be ready.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
 
-use mio::event::Event;
-use mio::unix::SourceFd;
+use mio::event::{Event, Source};
 use mio::{Interest, Registry, Token};
 use proxy_core::plain::Channel;
 
@@ -23,7 +21,7 @@ pub struct Streams<S> {
     hung_up: bool,
 }
 
-impl<S: Read + Write + AsRawFd> Streams<S> {
+impl<S: Read + Write + Source> Streams<S> {
     pub fn new(op: S, ev: S) -> Self {
         let ends = [op, ev].map(|stream| End { stream, readable: true, writable: true });
         Self { ends, hung_up: false }
@@ -33,10 +31,10 @@ impl<S: Read + Write + AsRawFd> Streams<S> {
         &self.ends[channel as usize].stream
     }
 
-    pub fn register(&self, registry: &Registry, first: Token) -> io::Result<()> {
-        self.ends.iter().zip(first.0..).try_for_each(|(end, token)| {
+    pub fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
+        self.ends.iter_mut().zip(first.0..).try_for_each(|(end, token)| {
             let interest = Interest::READABLE | Interest::WRITABLE;
-            registry.register(&mut SourceFd(&end.stream.as_raw_fd()), Token(token), interest)
+            registry.register(&mut end.stream, Token(token), interest)
         })
     }
 

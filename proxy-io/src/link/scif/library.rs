@@ -6,6 +6,9 @@ use std::os::fd::{AsRawFd, BorrowedFd, RawFd};
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use mio::event::Source;
+use mio::unix::SourceFd;
+use mio::{Interest, Registry, Token};
 use mix_shm::{Mapping, PAGE};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
@@ -230,6 +233,20 @@ impl Write for Endpoint {
 impl AsRawFd for Endpoint {
     fn as_raw_fd(&self) -> RawFd {
         self.epd
+    }
+}
+
+impl Source for Endpoint {
+    fn register(&mut self, registry: &Registry, token: Token, what: Interest) -> io::Result<()> {
+        SourceFd(&self.epd).register(registry, token, what)
+    }
+
+    fn reregister(&mut self, registry: &Registry, token: Token, what: Interest) -> io::Result<()> {
+        SourceFd(&self.epd).reregister(registry, token, what)
+    }
+
+    fn deregister(&mut self, registry: &Registry) -> io::Result<()> {
+        SourceFd(&self.epd).deregister(registry)
     }
 }
 
