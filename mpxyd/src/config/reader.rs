@@ -72,10 +72,12 @@ fn excerpt(text: &str) -> String {
 fn nearest(name: &str) -> &'static str {
     let name: String = name.chars().take(64).collect();
     let likeness = |key: &Key| {
-        strsim::normalized_damerau_levenshtein(&name, key.name)
-            + strsim::jaro_winkler(&name, key.name)
+        let longer = name.chars().count().max(key.name.len());
+        strsim::jaro_winkler(&name, key.name)
+            - strsim::osa_distance(&name, key.name) as f64 / longer as f64
     };
-    KEYS.iter().rev().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).map_or("", |key| key.name)
+    let rated = KEYS.iter().rev().map(|key| (likeness(key), key.name));
+    rated.max_by(|a, b| a.0.total_cmp(&b.0)).map_or("", |(_, name)| name)
 }
 
 /// Splits off words that follow a value, which uDAPL's daemon ignores. Not if they might be the
@@ -99,7 +101,9 @@ impl Findings {
         values: &mut Map<String, Value>,
     ) {
         let Some(key) = KEYS.iter().find(|key| key.name == name) else {
-            let (name, nearest) = (excerpt(name), nearest(name));
+            // The search is slow, and a file that is no configuration has thousands of such lines.
+            let nearest = if self.warnings.len() < MAX_MESSAGES { nearest(name) } else { "" };
+            let name = excerpt(name);
             let warning = format!("unknown key {name} is ignored; the nearest is {nearest}");
             return self.warnings.push(format!("{origin}: {warning}"));
         };
