@@ -10,7 +10,7 @@ use mix_proto::ext::{Layout, VERSION};
 use mix_proto::model::{CopyJob, CopyKind, Reply};
 use mpxy_fuzz::{small, steps};
 use proxy_core::Incoming;
-use proxy_io::link::local::{Greeting, Hello, Role};
+use proxy_io::link::local::{Greeting, Hello, Leftovers, Role};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut client, daemon) = UnixStream::pair().unwrap();
@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         .unwrap();
     let mut greeting = Greeting::new(daemon);
     greeting.read().unwrap().unwrap();
-    let channel = greeting.welcome(&small()).unwrap();
+    let channel = greeting.welcome(&small(), &Leftovers::default()).unwrap();
     let (shared, layout) = (channel.area.rings().clone(), Layout::new(small().staging_size()));
     let (mut link, mut poll, mut events) =
         (channel.into_ring_link(), Poll::new().unwrap(), Events::with_capacity(4));
