@@ -3,6 +3,7 @@
 mod control;
 mod fabric;
 mod mail;
+mod pacing;
 mod process;
 mod worker;
 

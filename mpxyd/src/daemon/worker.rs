@@ -11,75 +11,13 @@ use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
 use tracing::debug;
 
 use super::mail::{Inbox, Order, Outbox, Report};
+use super::pacing::{Courtesy, Handover, Pacer, Source};
 
 /// The token of the inbox. Those below belong to links.
 pub const MAIL: Token = Token(FABRIC_TOKENS - 1);
 
-const SHORTEST_SPIN: Duration = Duration::from_micros(25);
-const LONGEST_SPIN: Duration = Duration::from_micros(400);
-
-/// Work for this long earns the threads that wait for our core a turn.
-const LONGEST_RUN: Duration = Duration::from_micros(50);
-/// A thread that keeps the core for this long is no client that polls, but a computation.
-const HOGGED: Duration = Duration::from_micros(900);
-/// How long we then keep our time slices to ourselves.
-const RESPITE: Duration = Duration::from_millis(100);
-
 /// The core, on real fabrics and links.
 pub type Core = proxy_core::Worker<dyn FabricDriver, dyn LinkDriver>;
-
-/// Decides how long to poll after the last work. It lengthens that time when work came just after
-/// it ran out, and shortens it when polling on would have been in vain.
-#[derive(Debug)]
-struct Pacer {
-    spin: Duration,
-    last_work: Instant,
-    slept: bool,
-}
-
-impl Pacer {
-    fn new(now: Instant) -> Self {
-        Self { spin: SHORTEST_SPIN, last_work: now, slept: false }
-    }
-
-    fn worked(&mut self, now: Instant) {
-        if std::mem::take(&mut self.slept) {
-            let near_miss = now - self.last_work <= LONGEST_SPIN;
-            let spin = if near_miss { self.spin * 2 } else { self.spin / 2 };
-            self.spin = spin.clamp(SHORTEST_SPIN, LONGEST_SPIN);
-        }
-        self.last_work = now;
-    }
-
-    fn keeps_polling(&self, now: Instant) -> bool {
-        now - self.last_work < self.spin
-    }
-}
-
-/// Shares a core during a long spell of work. A client that polls on our core would otherwise
-/// wait a whole time slice, milliseconds, for each of its messages.
-#[derive(Debug)]
-struct Courtesy {
-    next: Instant,
-}
-
-impl Courtesy {
-    fn offer(&mut self, now: Instant) {
-        if now >= self.next {
-            std::thread::yield_now();
-            self.note(now, Instant::now());
-        }
-    }
-
-    fn note(&mut self, yielded: Instant, back: Instant) {
-        self.next = back + if back - yielded > HOGGED { RESPITE } else { LONGEST_RUN };
-    }
-
-    /// We have just yielded or slept anyway.
-    fn defer(&mut self, now: Instant) {
-        self.next = self.next.max(now + LONGEST_RUN);
-    }
-}
 
 /// The time between two sleeps, for the performance log.
 #[derive(Debug)]
@@ -110,7 +48,8 @@ impl Worker {
     pub fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
         let (mut pacer, mut spell) = (Pacer::new(Instant::now()), Spell::new());
-        let mut courtesy = Courtesy { next: Instant::now() };
+        let (mut courtesy, mut handover) = (Courtesy::new(Instant::now()), Handover::default());
+        let mut source = Source::Ring;
         loop {
             let now = Instant::now();
             let fabric_due = self.core.fabric_mut().tick(now);
@@ -122,11 +61,21 @@ impl Worker {
             let mut timeout = Some(Duration::ZERO);
             if moved {
                 pacer.worked(now);
-                courtesy.offer(Instant::now());
-            } else if self.keeps_polling(&pacer, now) || !self.rest() {
+                let done = Instant::now();
+                let handing_over = handover.worked(source, now, done);
+                if (handing_over || courtesy.is_due(done)) && !courtesy.is_hogged(done) {
+                    courtesy.give_way(done);
+                    if handing_over && source == Source::Socket {
+                        // The client has had its turn, so its ring comes before the sockets.
+                        source = Source::Ring;
+                        continue;
+                    }
+                }
+            } else if handover.holds(now) {
+                std::hint::spin_loop();
+            } else if (pacer.keeps_polling(now) && !courtesy.is_hogged(now)) || !self.rest() {
                 // Whoever we wait for may need this core.
-                std::thread::yield_now();
-                courtesy.defer(now);
+                courtesy.give_way(now);
             } else {
                 let due = fabric_due.into_iter().chain(self.core.poll_deadline()).min();
                 timeout = due.map(|due| due.saturating_duration_since(now));
@@ -142,18 +91,17 @@ impl Worker {
                 pacer.slept = true;
                 spell = Spell::new();
             }
+            source = if events.is_empty() { Source::Ring } else { Source::Socket };
             if self.dispatch(&events).is_break() {
                 return Ok(());
             }
         }
     }
 
-    fn keeps_polling(&self, pacer: &Pacer, now: Instant) -> bool {
-        pacer.keeps_polling(now) || (self.always_poll && self.core.client_count() > 0)
-    }
-
+    /// Arms the wake-ups. Returns whether the thread may sleep.
     fn rest(&mut self) -> bool {
-        self.core.rest() && self.core.fabric_mut().rest()
+        let must_poll = self.always_poll && self.core.client_count() > 0;
+        !must_poll && self.core.rest() && self.core.fabric_mut().rest()
     }
 
     fn report(&mut self) {
@@ -211,37 +159,5 @@ impl Worker {
             let why = format!("the daemon cannot watch another client: {error}");
             self.core.dismiss(now, slot, Error::new(ErrorCode::NoResources, why));
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn spin_after_naps_of(nap: Duration, mut pacer: Pacer) -> Pacer {
-        for _ in 0..10 {
-            pacer.slept = true;
-            pacer.worked(pacer.last_work + nap);
-        }
-        pacer
-    }
-
-    #[test]
-    fn a_busy_worker_yields_to_pollers_but_not_to_computations() {
-        let now = Instant::now();
-        let mut courtesy = Courtesy { next: now };
-        courtesy.note(now, now + HOGGED / 10);
-        assert!(courtesy.next < now + HOGGED);
-        courtesy.note(now, now + HOGGED * 3);
-        courtesy.defer(now + HOGGED * 4);
-        assert!(courtesy.next > now + RESPITE);
-    }
-
-    #[test]
-    fn polling_lengthens_for_quick_traffic_and_shortens_for_slow() {
-        let quick = spin_after_naps_of(LONGEST_SPIN / 2, Pacer::new(Instant::now()));
-        assert!(quick.keeps_polling(quick.last_work + LONGEST_SPIN / 2));
-        let slow = spin_after_naps_of(LONGEST_SPIN * 2, quick);
-        assert!(!slow.keeps_polling(slow.last_work + SHORTEST_SPIN));
     }
 }
