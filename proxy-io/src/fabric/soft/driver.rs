@@ -100,7 +100,10 @@ impl SoftFabric {
         self.watched.push(slot);
         let (now, qp) = (self.cx.now, &mut self.qps[slot]);
         if moved > SMALL_TURN {
-            qp.bulk_until = Some(now + LATELY);
+            let first = qp.bulk_until.replace(now + LATELY).is_none();
+            if first && let Some(Wire::Tcp(socket)) = &qp.wire {
+                socket.widen();
+            }
         } else if qp.bulk_until.is_none_or(|until| until < now) {
             self.short_turns_until = now + LATELY;
         }
@@ -149,7 +152,8 @@ impl SoftFabric {
             self.writers.unfinished(slot);
         }
         if turn.moved > 0 {
-            self.moved = true;
+            // Whatever caused a small message was reported as work already.
+            self.moved |= turn.moved > SMALL_TURN;
             self.note_traffic(slot, turn.moved);
         }
         turn.moved

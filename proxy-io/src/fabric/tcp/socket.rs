@@ -14,6 +14,8 @@ use crate::fabric::soft::Span;
 
 /// `TCP_RTO_MAX_MS`, known to Linux since 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
+/// The receive window of a bulk stream, at least. It takes memory only while data waits in it.
+const BULK_WINDOW: libc::c_int = 4 << 20;
 
 pub(crate) struct Socket {
     inner: socket2::Socket,
@@ -70,18 +72,26 @@ impl Socket {
         // Where the kernel has it, this keeps retransmissions and window probes frequent enough
         // for a quick recovery and a timely verdict.
         let longest = (seconds * 125).clamp(1000, 120_000) as libc::c_int;
-        // SAFETY: the value is an integer of the stated size.
-        unsafe {
-            let (value, size) = ((&raw const longest).cast(), size_of_val(&longest) as _);
-            libc::setsockopt(
-                self.inner.as_raw_fd(),
-                libc::IPPROTO_TCP,
-                TCP_RTO_MAX_MS,
-                value,
-                size,
-            );
-        }
+        self.prefer(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, longest);
         Ok(())
+    }
+
+    /// Sets an option that the stream also works without.
+    fn prefer(&self, level: libc::c_int, option: libc::c_int, value: libc::c_int) {
+        let (fd, size) = (self.inner.as_raw_fd(), size_of_val(&value) as _);
+        // SAFETY: the value is an integer of the stated size.
+        unsafe { libc::setsockopt(fd, level, option, (&raw const value).cast(), size) };
+    }
+
+    /// Makes room for [`BULK_WINDOW`]. The kernel sizes the window by the round trip, but a worker
+    /// reads in turns, which are much further apart. With the window shut the sender stalls, and
+    /// on one host its sending is then done on the receiver's core.
+    ///
+    /// A passing low-water mark grows the buffer within `tcp_rmem`. Unlike `SO_RCVBUF` it is not
+    /// cut to `rmem_max`, and lets the kernel grow the buffer further for a long path.
+    pub fn widen(&self) {
+        self.prefer(libc::SOL_SOCKET, libc::SO_RCVLOWAT, BULK_WINDOW);
+        self.prefer(libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
     }
 
     /// A stream that stays on this host meets no congestion, so pacing it, as BBR does, only costs
@@ -234,4 +244,26 @@ fn file_behind(span: Span<'_>) -> Option<(std::os::fd::BorrowedFd<'_>, i64, usiz
         at -= piece.len;
     }
     None
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::{TcpListener, TcpStream};
+
+    use super::*;
+
+    #[test]
+    fn a_widened_stream_has_more_room_and_still_tells_of_one_byte() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = Socket::new(listener.accept().unwrap().0.into());
+        let before = socket.inner.recv_buffer_size().unwrap();
+        socket.widen();
+        assert!(socket.inner.recv_buffer_size().unwrap() > before);
+
+        peer.write_all(b"x").unwrap();
+        let mut fds = [PollFd::new(socket.inner.as_fd(), PollFlags::POLLIN)];
+        assert_eq!(poll(&mut fds, 10_000u16), Ok(1));
+    }
 }
