@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from measure import Dapltest, Iperf, Measure, Ours, Perftest, Ucx
 
@@ -10,9 +11,13 @@ MIB = 1 << 20
 BYTES = "bytes_per_second"
 MESSAGES = "messages_per_second"
 
+# mpxyd widens the window of a bulk stream, so the peers may try the same.
+WINDOW = min(4 * MIB, *(int(Path(f"/proc/sys/net/core/{x}mem_max").read_text()) for x in "rw"))
+
 UCX_SETTINGS = (
     "",
     "UCX_TCP_TX_SEG_SIZE=1M UCX_TCP_RX_SEG_SIZE=1M",
+    f"UCX_TCP_TX_SEG_SIZE=1M UCX_TCP_RX_SEG_SIZE=1M UCX_TCP_RCVBUF={WINDOW >> 10}K",
     "UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K UCX_RNDV_THRESH=inf",
 )
 
@@ -48,8 +53,9 @@ def on_verbs(more: str) -> Ours:
 
 def rows() -> list[Row]:
     """Every row, in the order of the report."""
-    zero_copy = tuple(Iperf(f"-Z -l {length}") for length in ("128K", "1M"))
-    plain = tuple(Iperf(f"-l {length}") for length in ("128K", "1M"))
+    sizes = [f"-l {size}{w}" for size in ("128K", "1M") for w in ("", f" -w {WINDOW >> 10}K")]
+    zero_copy = tuple(Iperf(f"-Z {options}") for options in sizes)
+    plain = tuple(Iperf(options) for options in sizes)
     bulk = tuple(Ucx(t, MIB, s) for t in ("tag_bw", "ucp_put_bw") for s in UCX_SETTINGS)
     small = tuple(Ucx(t, 8) for t in ("tag_bw", "ucp_put_bw", "ucp_am_bw", "stream_bw"))
     tag_lat = (Ucx("tag_lat", 8),)
@@ -60,6 +66,8 @@ def rows() -> list[Row]:
     ping = stream("write", 8, more="--latency")
     read8 = stream("read", 8, more="--latency")
     same = stream("write", MIB, more="--same-host")
+    near = stream("read", 8, more="--latency --same-host")
+    polled = stream("read", 8, more="--latency --same-host --set mcm_op_poll=1")
     many = stream("write", MIB, more="--clients 16")
     beside = stream("write", 8, more="--latency --beside-bulk")
     crowded = stream("write", 8, more="--idle 1000")
@@ -78,6 +86,7 @@ def rows() -> list[Row]:
         Row("ping", "tcp", "8-byte ping-pong, median", ping, "p50_us", tag_lat, 2),
         Row("read8", "tcp", "8-byte read, round trip", read8, round_trip, tag_lat, 1.75),
         Row("same", "tcp", "Same daemon, 1 MiB write", same, BYTES, (same,), 0.8, memcpy),
+        Row("polled", "tcp", "Same daemon, polled 8-byte read", polled, round_trip, (near,), None),
         Row("direct", "vm", "1 MiB write, direct landing", direct, BYTES, perftest, 0.95),
         Row("staged", "vm", "1 MiB write, staged, shared", staged, BYTES, perftest, 0.8),
         Row("copied", "vm", "1 MiB write, staged, ordinary", copied, BYTES, perftest, 0.8),
