@@ -14,12 +14,11 @@ MESSAGES = "messages_per_second"
 # mpxyd widens the window of a bulk stream, so the peers may try the same.
 WINDOW = min(4 * MIB, *(int(Path(f"/proc/sys/net/core/{x}mem_max").read_text()) for x in "rw"))
 
-UCX_SETTINGS = (
-    "",
+UCX_SEGMENTS = (
     "UCX_TCP_TX_SEG_SIZE=1M UCX_TCP_RX_SEG_SIZE=1M",
-    f"UCX_TCP_TX_SEG_SIZE=1M UCX_TCP_RX_SEG_SIZE=1M UCX_TCP_RCVBUF={WINDOW >> 10}K",
     "UCX_TCP_TX_SEG_SIZE=256K UCX_TCP_RX_SEG_SIZE=256K UCX_RNDV_THRESH=inf",
 )
+UCX_SETTINGS = ("", *UCX_SEGMENTS, *(f"{s} UCX_TCP_RCVBUF={WINDOW >> 10}K" for s in UCX_SEGMENTS))
 
 
 @dataclass(frozen=True)
