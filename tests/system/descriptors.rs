@@ -116,7 +116,7 @@ fn a_client_that_leaves_its_welcome_unread_still_counts_as_one() {
         socket
     };
     let mut sockets = Vec::from([Role::Rings, Role::Plain, Role::Rings].map(leave_unread));
-    let refusal = daemon.attach().err().expect("a fourth client got in");
+    let refusal = daemon.attach().expect_err("a fourth client got in");
     assert_eq!(refusal.kind(), ErrorKind::Limit);
     assert!(refusal.to_string().contains("3 of them have ended"), "{refusal}");
 
