@@ -14,19 +14,22 @@ const UNCONTESTED: Duration = Duration::from_nanos(800);
 const HOGGED: Duration = Duration::from_micros(900);
 /// Looks between two yields on a core of one's own.
 const LOOKS: u32 = 32;
-/// Waits that go straight to sleep after the core was hogged.
-const RESPITE: u32 = 16;
+/// Waits that go straight to sleep after the core was hogged: at first, and if that goes on.
+const SHORTEST_RESPITE: u32 = 16;
+const LONGEST_RESPITE: u32 = 4096;
 
 /// What a thread has learned about its waits: spinning pays while they are short and cores yield.
 #[derive(Clone, Copy, Debug)]
 pub struct Patience {
     budget: Duration,
     respite: u32,
+    /// The length of the last respite. It fades as yields come back in time.
+    penalty: u32,
 }
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { budget: LONGEST / 4, respite: 0 }
+        Self { budget: LONGEST / 4, respite: 0, penalty: 0 }
     }
 }
 
@@ -39,7 +42,14 @@ impl Patience {
 
     /// Learns from a wait that has ended.
     pub fn learn(&mut self, spin: &Spin) {
-        self.respite = if spin.hogged { RESPITE } else { self.respite.saturating_sub(1) };
+        if spin.hogged {
+            self.penalty = (self.penalty * 4).clamp(SHORTEST_RESPITE, LONGEST_RESPITE);
+            self.respite = self.penalty;
+        } else if self.respite > 0 {
+            self.respite -= 1;
+        } else {
+            self.penalty -= self.penalty.div_ceil(8);
+        }
         self.budget = if spin.now - spin.start <= LONGEST { LONGEST } else { self.budget / 2 };
     }
 }
@@ -100,4 +110,31 @@ pub fn spawn_helper(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resu
     let thread = std::thread::Builder::new().name(name.into()).spawn(run);
     before.thread_set_mask()?;
     thread
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Has one wait lose the core, and counts the waits after it that do not spin.
+    fn respite_after_a_hog(patience: &mut Patience) -> usize {
+        let now = Instant::now();
+        patience.learn(&Spin { hogged: true, ..patience.begin(now) });
+        let sleeping = std::iter::from_fn(|| {
+            let spin = patience.begin(now);
+            spin.budget.is_zero().then(|| patience.learn(&spin))
+        });
+        sleeping.count()
+    }
+
+    #[test]
+    fn a_core_that_stays_hogged_is_tried_ever_more_seldom_until_it_is_free() {
+        let mut patience = Patience::default();
+        let respites = [(); 6].map(|()| respite_after_a_hog(&mut patience));
+        assert_eq!(respites, [16, 64, 256, 1024, 4096, 4096]);
+        for _ in 0..100 {
+            patience.learn(&patience.begin(Instant::now()));
+        }
+        assert_eq!(respite_after_a_hog(&mut patience), 16);
+    }
 }
