@@ -25,7 +25,7 @@ async fn serve(domain: &Domain) -> Result<()> {
         let (incoming, domain) = (listener.wait_async().await?, domain.clone());
         tokio::spawn(async move {
             let Err(end) = echo(&domain, incoming).await;
-            println!("{end}");
+            println!("a client has left: {end}");
         });
     }
 }

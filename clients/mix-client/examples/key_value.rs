@@ -37,7 +37,7 @@ fn serve(domain: &Domain, entries: &[String]) -> Result<()> {
         let connection = domain.connection(&ConnectionOptions::default())?;
         listener.wait(None)?.accept(&connection, &table.remote(0).to_bytes())?;
         // Nothing completes here: the wait ends when the client leaves.
-        println!("{}", connection.wait(None).expect_err("nothing was posted"));
+        println!("a client has left: {}", connection.wait(None).expect_err("nothing was posted"));
     }
 }
 
