@@ -23,7 +23,7 @@ UCX_SETTINGS = ("", *UCX_SEGMENTS, *(f"{s} UCX_TCP_RCVBUF={WINDOW >> 10}K" for s
 
 @dataclass(frozen=True)
 class Row:
-    """One comparison. Of several `against`, a trial run picks the best."""
+    """One comparison. Of several `against`, the one with the best median counts."""
 
     key: str
     group: str
