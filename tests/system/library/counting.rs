@@ -110,8 +110,10 @@ fn posting_and_polling_allocate_nothing_and_make_no_call_per_request() {
             connection.post(work.id(id)).unwrap();
         }
     };
+    // Reading the environment can allocate, so it stays out of what is counted.
+    let patience = patience();
     let collect = |buffers: &mut Vec<Buffer>| {
-        let deadline = Instant::now() + patience();
+        let deadline = Instant::now() + patience;
         for id in 0..WINDOW {
             let done = std::iter::repeat_with(|| connection.poll().unwrap())
                 .find(|done| done.is_some() || Instant::now() > deadline);
