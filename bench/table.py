@@ -34,10 +34,10 @@ class Row:
     target: float | None
     their_figure: str | None = None
 
-    @property
-    def lower_is_better(self) -> bool:
-        """Whether the target is a ceiling."""
-        return self.figure.endswith(("_us", "_cpu_share"))
+
+def lower_is_better(figure: str) -> bool:
+    """Whether a figure is a cost, so that its target is a ceiling."""
+    return figure.endswith(("_us", "_cpu_share"))
 
 
 def stream(op: str, size: int, memory: str = "shared", more: str = "") -> Ours:
