@@ -78,7 +78,7 @@ fn run(rig: &mut Rig, area: &rig::Area, input: &[u8]) {
     let (qp, number) = rig.b().create_qp(9, Receives::Own(8));
     let route = rig.sides[A].port.route(Dialect::Mcm);
     let (remote, local_gid) = (QpAddr { qpn: OUR_NUMBER, ..route }, route.gid);
-    let path = Path { remote, route, local_gid, active: false, mtu: 5, reads_in: 4, reads_out: 4 };
+    let path = Path { tenant: String::new(), remote, route, local_gid, active: false, mtu: 5, reads_in: 4, reads_out: 4 };
     rig.b().fabric.connect_qp(qp, &path).unwrap();
     let (mut stream, hello) = (dial(rig), Hello::new(OUR_NUMBER, number, None).unwrap());
     stream.write_all(hello.as_bytes()).unwrap();

@@ -9,7 +9,8 @@
 use std::time::Duration;
 
 use crate::{
-    Cause, ConnectError, Dialect, Offer, Peer, Phase, PortId, PrivateData, RingInfo, Target,
+    Cause, ConnectError, Dialect, Offer, Peer, Phase, PortId, Principal, PrivateData, Purpose,
+    RingInfo, Target,
 };
 
 /// Names a listener or a connection. Chosen by the caller, and never used twice.
@@ -19,6 +20,30 @@ pub struct Owner {
     pub worker: u16,
     /// Its number there.
     pub id: u64,
+}
+
+impl Owner {
+    /// Who gets the requests for the queue pair with this number. It is no listener, has no
+    /// backlog, and checks the tenant itself.
+    pub fn of_number(number: u32, workers: u16) -> Self {
+        Self { worker: (number % u32::from(workers.max(1))) as u16, id: 0 }
+    }
+}
+
+/// Why a side ends a connection. Our daemons say so in the DREQ; any other peer's is `Orderly`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum DisconnectReason {
+    /// Its program asked, and all that it had posted was carried out.
+    #[default]
+    Orderly,
+    /// Its program asked, or destroyed the queue pair, without waiting for what it had posted.
+    Abrupt,
+    /// Its program is gone.
+    Died,
+    /// Its daemon is stopping.
+    Stopping,
+    /// A request failed, or a drain gave up.
+    Broken,
 }
 
 /// Names an inbound request that awaits an answer.
@@ -49,13 +74,16 @@ pub enum ListenError {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Command {
-    /// Answered by `Listening`. At most `backlog` requests await an answer at once.
+    /// Answered by `Listening`. At most `backlog` requests await an answer at once. `purpose` is
+    /// `Service` or `Id`; with `Id`, service 0 picks a free one. Each tenant has its own numbers.
     Listen {
         owner: Owner,
         port: PortId,
         dialect: Dialect,
         service: u16,
         backlog: u32,
+        purpose: Purpose,
+        principal: Principal,
     },
     /// Without a `timeout`, the dialect's retries alone decide when to give up.
     Connect {
@@ -92,11 +120,13 @@ pub enum Command {
     /// a handshake. Ends in `Disconnected`.
     Disconnect {
         owner: Owner,
+        reason: DisconnectReason,
     },
     /// The owner is gone and hears nothing more. A connection is disconnected as above. A listener
     /// stops; requests that it was told of still await `Accept` or `Reject`.
     Release {
         owner: Owner,
+        reason: DisconnectReason,
     },
 }
 
@@ -104,7 +134,8 @@ pub enum Command {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Notice {
-    Listening(Result<(), ListenError>),
+    /// With the service number.
+    Listening(Result<u16, ListenError>),
     /// To a listener.
     Request {
         request: RequestId,
@@ -128,6 +159,6 @@ pub enum Notice {
         image: Option<Box<[u8; 256]>>,
     },
     /// The peer is leaving. Drain, then answer with `Disconnect`.
-    DisconnectRequested,
+    DisconnectRequested(DisconnectReason),
     Disconnected,
 }

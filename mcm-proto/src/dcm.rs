@@ -92,6 +92,8 @@ impl Header {
         let (qp, version) = (self.saddr.get().qp, self.ver.get());
         let states_mtu = version >= 9 && (1..=5).contains(&self.mtu);
         Offer {
+            purpose: Default::default(),
+            principal: None,
             kind: Kind::Host,
             rx: qp,
             tx: qp,

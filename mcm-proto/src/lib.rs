@@ -19,10 +19,13 @@ mod wire;
 
 pub use action::{Action, StreamAction, StreamEvent, StreamId};
 pub use addr::{Addr, Dialect, Gid, Kind, QpAddr, Route, Target};
-pub use command::{Command, ListenError, Notice, Owner, Refusal, RequestId};
+pub use command::{Command, DisconnectReason, ListenError, Notice, Owner, Refusal, RequestId};
 pub use failure::{Cause, ConnectError, Outcome, Phase};
 pub use log_limit::LogLimit;
-pub use offer::{Features, MAX_PRIVATE_DATA, Offer, Peer, PrivateData, RingInfo};
+pub use offer::{
+    Features, MAX_ID_PRIVATE_DATA, MAX_PRIVATE_DATA, Offer, Peer, Principal, PrivateData, Purpose,
+    RingInfo,
+};
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
 pub use service::Service;
 pub use settings::{Retries, ServiceSettings};

@@ -29,6 +29,23 @@ impl LogLimit {
     }
 }
 
+/// Logs as a `tracing` macro does, if a [`LogLimit`] allows it: `limited!(limit, now, warn, "...")`.
+#[macro_export]
+macro_rules! limited {
+    ($limit:expr, $now:expr, $level:ident, target: $target:expr, $($text:tt)*) => {
+        match $limit.allow($now) {
+            Some(0) => ::tracing::$level!(target: $target, $($text)*),
+            Some(held) => ::tracing::$level!(
+                target: $target, "{} ({held} such lines were left out)", format_args!($($text)*)
+            ),
+            None => {}
+        }
+    };
+    ($limit:expr, $now:expr, $level:ident, $($text:tt)*) => {
+        $crate::limited!($limit, $now, $level, target: module_path!(), $($text)*)
+    };
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -229,6 +229,8 @@ impl Message {
             rx.gid = tx.gid;
         }
         Some(Offer {
+            purpose: Default::default(),
+            principal: None,
             kind: Kind::from_wire(first.ep_map)?,
             rx,
             tx,

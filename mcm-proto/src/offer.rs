@@ -2,11 +2,46 @@
 
 use crate::{Dialect, Kind, QpAddr, Route};
 
-/// The most private data in any dialect.
+/// The most private data in any of uDAPL's dialects.
 pub const MAX_PRIVATE_DATA: usize = 68;
+/// The most between two bare connection ids: rdma_cm's 196 bytes, and room for its parameters.
+pub const MAX_ID_PRIVATE_DATA: usize = 224;
 
 /// The consumer's own bytes in a request, a reply or a reject.
-pub type PrivateData = arrayvec::ArrayVec<u8, MAX_PRIVATE_DATA>;
+pub type PrivateData = arrayvec::ArrayVec<u8, MAX_ID_PRIVATE_DATA>;
+
+/// What a connection is for. All but `Service` need MCM, and one of our daemons at the other end.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Purpose {
+    /// A queue pair, through a listener's service number.
+    #[default]
+    Service,
+    /// Two bare connection ids, with service numbers of their own. The offers name no queue pair
+    /// and no ring, and private data may take [`MAX_ID_PRIVATE_DATA`] bytes.
+    Id,
+    /// Joins the queue pair numbered `from` to the one numbered `to`. It has no listener and no
+    /// service number: the request goes to [`Owner::of_number`](crate::Owner::of_number).
+    Pair { from: u32, to: u32 },
+    /// Carries datagrams to the queue pair numbered `to`, and is delivered likewise.
+    Datagrams { to: u32 },
+}
+
+/// Whom a daemon acts for. It vouches for `uid`, `user` and `tenant` to its peer.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Principal {
+    /// The user, as the kernel reports it. Cards count as the daemon's user.
+    pub uid: u32,
+    /// That user's name; empty if it has none.
+    pub user: String,
+    /// Empty for the default tenant.
+    pub tenant: String,
+    /// It is the daemon's own user, in the daemon's network namespace, so the daemon can reach
+    /// nothing for it that it could not reach itself. Never sent.
+    pub local: bool,
+    /// It speaks plain MIX. Never sent.
+    pub plain: bool,
+}
 
 bitflags::bitflags! {
     /// What a side can do beyond MCM version 1. Empty for an original peer.
@@ -21,6 +56,11 @@ bitflags::bitflags! {
         const ATOMICS = 4;
         /// Two hosts use one pair of queue pairs, their `rx`, for both directions.
         const ONE_QP = 8;
+        /// Proxy-in serves sends with immediate, and honours a limit on waiting for a receive.
+        const SEND_IMM = 16;
+        /// It may cut a write with immediate that lands directly, so it wants a place to state the
+        /// whole length.
+        const CUTS_WRITES = 32;
     }
 }
 
@@ -60,6 +100,10 @@ pub struct Offer {
     pub features: Features,
     /// The consumer's bytes.
     pub private: PrivateData,
+    /// In a reply, the request's.
+    pub purpose: Purpose,
+    /// Ours always has one. A peer's has one only if its daemon vouches for it.
+    pub principal: Option<Principal>,
 }
 
 /// The other side of a connection.

@@ -59,6 +59,9 @@ pub struct PortInfo {
     pub lid: u16,
     /// The GID for MCM.
     pub gid: Gid,
+    /// The daemon's published IP address, as a GID, by which programs name its queue pairs. On
+    /// `tcp` it equals `gid`.
+    pub host: Gid,
     /// The GID for connecting to stock SCM and UCM peers: index 0 unless one is configured.
     pub stock_gid: Gid,
     /// Every usable GID, best first.

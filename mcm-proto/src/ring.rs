@@ -17,6 +17,9 @@ pub const WR_STRIDE: u16 = 256;
 /// The stride of our WC rings.
 pub const WC_STRIDE: u16 = 128;
 
+/// The bit of [`WrEntry::send_flags`] that asks for a solicited event.
+pub const SOLICITED: u32 = 4;
+
 /// The immediate data of a ring write: which ring, and which slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -52,6 +55,7 @@ pub mod opcode {
     pub const WRITE: u32 = 0;
     pub const WRITE_IMM: u32 = 1;
     pub const SEND: u32 = 2;
+    pub const SEND_IMM: u32 = 3;
     /// The receiver writes the data to the entry's first SGE before it answers.
     pub const READ: u32 = 4;
     pub const COMPARE_SWAP: u32 = 5;
@@ -109,14 +113,15 @@ pub struct WrEntry {
     pub sge_count: U32,
     /// One of [`opcode`].
     pub opcode: U32,
-    /// The verbs flags; receivers ignore them.
+    /// The verbs flags; receivers heed only [`SOLICITED`].
     pub send_flags: U32,
     immediate: [u8; 4],
     /// The target of this segment.
     pub remote_addr: U64,
     /// The key of the target's region.
     pub remote_key: U32,
-    _padding: U32,
+    /// Extension: 0 to wait for a receive without end, or else one more than the number of retries.
+    pub rnr_tries: U32,
     /// Extension: what an atomic adds or expects, and what it stores.
     pub operands: [U64; 2],
     /// The source; for a read, where the data goes.

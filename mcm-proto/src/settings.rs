@@ -42,6 +42,8 @@ pub struct ServiceSettings {
     pub max_lingering: usize,
     /// The most REQs and DREQs that are fresh on their way to one peer. The others queue.
     pub window: usize,
+    /// How many workers the daemon has, for [`Owner::of_number`](crate::Owner::of_number).
+    pub workers: u16,
 }
 
 impl Default for ServiceSettings {
@@ -70,6 +72,7 @@ impl Default for ServiceSettings {
             max_half_open: 16_384,
             max_lingering: 16_384,
             window: 64,
+            workers: 1,
         }
     }
 }

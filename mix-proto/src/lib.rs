@@ -7,6 +7,6 @@ pub mod model;
 pub mod v5;
 
 pub use mcm_proto::{
-    Addr, ConnectError, DeviceLimits, Dialect, Gid, Kind, LinkLayer, MAX_PRIVATE_DATA, Outcome,
-    Phase, PortId, PortInfo, PrivateData, QpAddr, Target,
+    Addr, ConnectError, DeviceLimits, Dialect, Gid, Kind, LinkLayer, MAX_ID_PRIVATE_DATA,
+    MAX_PRIVATE_DATA, Outcome, Phase, PortId, PortInfo, Principal, PrivateData, QpAddr, Target,
 };

@@ -98,7 +98,7 @@ impl<W: World> Env<W> {
     /// Tells the connection service that `owner` is gone, once.
     pub fn release(&mut self, owner: Owner) {
         if self.owners.remove(&owner.id).is_some() {
-            self.command(Command::Release { owner });
+            self.command(Command::Release { owner, reason: Default::default() });
         }
     }
 

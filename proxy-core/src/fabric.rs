@@ -1,9 +1,12 @@
 //! The verbs model, as one worker sees it.
 
 use mcm_proto::{Gid, PortId, QpAddr, Route};
-use mix_proto::model::{Access, Error, Op, PathOptions, Status};
+use mix_proto::model::{Access, CompletionFlags, Error, Op, PathOptions, Status};
 
 use crate::Memory;
+
+/// The most pieces of local memory in one request or receive.
+pub const MAX_SGES: usize = mix_proto::model::MAX_DIRECT_SEGMENTS;
 
 /// A protection domain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,8 +86,10 @@ pub struct QpSpec {
 }
 
 /// The way to a peer's queue pair. Both PSNs are 1.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Path {
+    /// Whose connection it is; empty for the default tenant.
+    pub tenant: String,
     /// The peer's queue pair. Its GID may be zero; `route` then supplies it.
     pub remote: QpAddr,
     /// The peer's connection service.
@@ -142,9 +147,16 @@ pub enum Event {
     Done { qp: u64, count: u32 },
     /// The oldest outstanding request, an atomic, has succeeded and found `value`.
     AtomicDone { qp: u64, value: u64 },
-    /// A receive is used up: by a write if `immediate` is set, else by a send. `len` is the
-    /// message's length in both cases.
-    Received { qp: u64, id: u64, status: Status, len: u32, immediate: Option<[u8; 4]> },
+    /// A receive is used up: by a write if `immediate` is set and `flags` lacks `IMMEDIATE`, else
+    /// by a send. `len` is the message's length in both cases.
+    Received {
+        qp: u64,
+        id: u64,
+        status: Status,
+        len: u32,
+        immediate: Option<[u8; 4]>,
+        flags: CompletionFlags,
+    },
     /// A write with immediate has landed; see [`Receives::Immediates`].
     Immediate { qp: u64, data: [u8; 4] },
     /// The queue pair's last event: it is dead, and touches no memory any more. `status` belongs
@@ -156,6 +168,28 @@ pub enum Event {
     Registered { token: u64, result: Result<Registered, Error> },
     /// Ends [`Fabric::begin_deregister`].
     Deregistered { token: u64 },
+}
+
+/// What a connected queue pair takes from the daemon's budgets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct QpCost {
+    pub descriptors: u64,
+    pub mappings: u64,
+    pub adapter_queues: u64,
+    /// Bytes.
+    pub memory: u64,
+}
+
+/// What the fabric knows about the stream under a queue pair.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct StreamStatus {
+    /// The smoothed round-trip time, in microseconds.
+    pub rtt_us: u32,
+    /// Segments sent again, in all.
+    pub retransmissions: u32,
+    /// Why it does not move now, if the fabric can tell.
+    pub stall: Option<&'static str>,
 }
 
 /// A fabric. No call blocks on a peer.
@@ -181,7 +215,8 @@ pub trait Fabric {
     fn deregister(&mut self, region: RegionId);
     /// Registers memory of any size without holding up the caller.
     fn begin_register(&mut self, token: u64, what: Registration<Self::Memory>);
-    /// The same for deregistering. After its event, nothing touches the memory.
+    /// The same for deregistering. After its event, nothing touches the memory. Posted receives
+    /// may still name it: each fails with `LOCAL_PROTECTION` if a send comes to use it.
     fn begin_deregister(&mut self, token: u64, region: RegionId);
 
     /// Creates a shared receive queue.
@@ -209,6 +244,20 @@ pub trait Fabric {
     /// using a receive, where the fabric can tell.
     fn unaided_bytes(&self, _qp: QpId) -> (u64, u64) {
         (0, 0)
+    }
+
+    /// A number that changes whenever a byte of this queue pair has moved, in either direction, or
+    /// waits only for its turn on this worker. Asked seldom, so it may cost a system call.
+    fn progress(&mut self, _qp: QpId) -> u64 {
+        0
+    }
+    /// What `qp` will hold once it is connected along `path`. Asked before `connect_qp`.
+    fn qp_cost(&self, _qp: QpId, _path: &Path) -> QpCost {
+        QpCost::default()
+    }
+    /// For `status`; `None` where there is no stream.
+    fn stream_status(&self, _qp: QpId) -> Option<StreamStatus> {
+        None
     }
 
     /// Sends what was queued. Called after each pass, so that one pass makes one batch.

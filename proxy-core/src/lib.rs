@@ -4,6 +4,7 @@
 //! [`Memory`], so the same code runs in the daemon and in a seeded simulation.
 #![forbid(unsafe_code)]
 
+mod budget;
 mod client;
 mod context;
 pub mod fabric;
@@ -25,6 +26,7 @@ mod traffic;
 mod wire;
 mod worker;
 
+pub use budget::{Budget, Caps, Level, Receipt, Resource};
 pub use fabric::Fabric;
 pub use link::{Incoming, Link};
 pub use memory::Memory;

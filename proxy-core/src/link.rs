@@ -1,6 +1,8 @@
 //! The way to one client.
 
-use mix_proto::model::{Completion, CopyJob, Error, Event, Post, Receive, Reply, Request};
+use mix_proto::model::{
+    Completion, CopyJob, Datagram, Error, Event, Post, Receive, Reply, Request,
+};
 
 use crate::Memory;
 
@@ -13,6 +15,8 @@ pub enum Incoming<'a, M> {
     Post(Post<'a>),
     /// Work for a receive queue.
     Receive(Receive<'a>),
+    /// A message from a datagram queue pair.
+    Datagram(Datagram<'a>),
     /// The client has gone (`None`), or broke the protocol in this way.
     Closed(Option<String>),
 }
@@ -34,6 +38,8 @@ pub trait Link {
     fn event(&mut self, event: Event);
     /// Queues a completion.
     fn complete(&mut self, completion: &Completion);
+    /// Queues a datagram. A link whose clients can make no datagram queue pair never gets one.
+    fn datagram(&mut self, _datagram: &Datagram<'_>) {}
     /// Whether the client is so far behind in reading that no more should be taken from it.
     fn congested(&self) -> bool;
 

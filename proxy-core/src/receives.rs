@@ -58,7 +58,18 @@ impl Buffer {
             Some(bytes) => (Opcode::ReceiveImm, u32::from_le_bytes(bytes).into(), self.len),
             None => (Opcode::Receive, 0, self.len),
         };
-        cx.complete(&Completion { id: self.id, value, qp, len, opcode, status: self.status }, true);
+        cx.complete(
+            &Completion {
+                id: self.id,
+                value,
+                qp,
+                len,
+                opcode,
+                status: self.status,
+                flags: Default::default(),
+            },
+            true,
+        );
     }
 
     /// Completes it as flushed, unless it has failed already.

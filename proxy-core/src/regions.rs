@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{Access, MAX_SEGMENTS, Remote, Segment, Status};
+use mix_proto::model::{Access, MAX_DIRECT_SEGMENTS, Remote, Segment, Status};
 
 use crate::fabric::{RegionId, Registered, Sge};
 use crate::table::Table;
@@ -46,8 +46,8 @@ pub struct Span {
     pub fabric: Option<RegionId>,
 }
 
-pub type Spans = ArrayVec<Span, MAX_SEGMENTS>;
-pub type Sges = ArrayVec<Sge, MAX_SEGMENTS>;
+pub type Spans = ArrayVec<Span, MAX_DIRECT_SEGMENTS>;
+pub type Sges = ArrayVec<Sge, MAX_DIRECT_SEGMENTS>;
 
 impl Span {
     #[inline]
@@ -139,7 +139,7 @@ impl<M> Regions<M> {
         need: Access,
         spans: &mut Spans,
     ) -> Result<u64, Status> {
-        if segments.len() > MAX_SEGMENTS {
+        if segments.len() > MAX_DIRECT_SEGMENTS {
             return Err(Status::LOCAL_OPERATION);
         }
         let mut total = 0;

@@ -3,6 +3,10 @@
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
+use mcm_proto::Principal;
+
+use crate::Budget;
+
 /// Bounds on what clients may hold. Past one, a request is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
@@ -70,6 +74,10 @@ pub struct Settings {
     pub mtu: Option<u8>,
     /// How long a disconnect waits for work that makes no progress.
     pub drain_timeout: Duration,
+    /// How long a request waits for a peer that connects by number.
+    pub peer_timeout: Duration,
+    /// How many workers the daemon has.
+    pub workers: u16,
     /// Bytes of staging for the whole daemon; `None` where registering locks no memory.
     pub staging_budget: Option<u64>,
     /// Quotas.
@@ -102,6 +110,8 @@ impl Default for Settings {
             service_level: None,
             mtu: None,
             drain_timeout: Duration::from_secs(2),
+            peer_timeout: Duration::from_secs(30),
+            workers: 1,
             staging_budget: None,
             limits: Limits::default(),
         }
@@ -109,12 +119,14 @@ impl Default for Settings {
 }
 
 /// Who a client is.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default)]
 pub struct Identity {
     /// Its number, unique in this daemon.
     pub id: u64,
-    /// Its user, as the kernel reports it. Cards count as the daemon's user.
-    pub uid: u32,
+    /// Its user and tenant.
+    pub principal: Principal,
+    /// Its own, at [`Level::Client`](crate::Level::Client).
+    pub budget: Budget,
     /// Its process, or 0 if not known.
     pub pid: u32,
     /// What it calls itself. Untrusted text.

@@ -2,9 +2,9 @@
 
 use std::ffi::CString;
 
-use mix_client::raw::MAX_SEGMENTS;
 use mix_client::{Dialect, Opened};
 use mix_proto::LinkLayer;
+use mix_proto::model::MAX_DIRECT_SEGMENTS;
 
 use crate::abi::constants::*;
 use crate::abi::structs::{EpAttr, IaAttr, NamedAttr, Pointer, ProviderAttr};
@@ -12,7 +12,7 @@ use crate::evd::MAX_EVENTS;
 use crate::handle::MAX_OBJECTS;
 use crate::ia::Ia;
 
-pub const SEGMENTS: i32 = MAX_SEGMENTS as i32;
+pub const SEGMENTS: i32 = MAX_DIRECT_SEGMENTS as i32;
 
 pub fn count(value: u32) -> i32 {
     i32::try_from(value).unwrap_or(i32::MAX)

@@ -101,8 +101,15 @@ impl Ia {
                 self.post_receive(state, owner, posted.cookie, posted.segments)?;
             } else if let Ok(evd) = state.eps.get(owner).map(|ep| ep.param.recv_evd_handle) {
                 let (opcode, status) = (Opcode::Receive, Status::FLUSHED);
-                let flush =
-                    Completion { id: posted.cookie, value: 0, qp: 0, len: 0, opcode, status };
+                let flush = Completion {
+                    id: posted.cookie,
+                    value: 0,
+                    qp: 0,
+                    len: 0,
+                    opcode,
+                    status,
+                    flags: Default::default(),
+                };
                 self.deliver(state, evd, dto_event(owner, &flush));
             }
         }

@@ -21,7 +21,7 @@ impl Service {
     pub fn handle_command(&mut self, now: Instant, command: Command) {
         tracing::debug!(target: "cm", "{}", Summary(&command));
         match command {
-            Command::Listen { owner, port, dialect, service, backlog } => {
+            Command::Listen { owner, port, dialect, service, backlog, .. } => {
                 let backlog = backlog.max(1) as usize;
                 self.listen(Listener { owner, port, dialect, service, backlog, socket: None });
             }
@@ -57,10 +57,10 @@ impl Service {
                     }
                 })
             }
-            Command::Disconnect { owner } => {
+            Command::Disconnect { owner, .. } => {
                 self.update_owned(now, owner, |this, record| this.disconnect(now, record));
             }
-            Command::Release { owner } => {
+            Command::Release { owner, .. } => {
                 self.stop_listening(owner);
                 self.update_owned(now, owner, |this, record| {
                     record.owner = None;

@@ -87,7 +87,7 @@ impl Service {
     /// The peer is leaving a connection: its owner drains, and then disconnects.
     pub(super) fn peer_leaves(&mut self, now: Instant, record: &mut Record) {
         record.enter(State::PeerLeaving, Some(now + self.settings.answer_timeout));
-        self.tell(record.owner, Notice::DisconnectRequested);
+        self.tell(record.owner, Notice::DisconnectRequested(Default::default()));
     }
 
     /// Ends a connection that was established.

@@ -74,7 +74,7 @@ impl Service {
             self.listeners.insert(listener);
         }
         if let Some(result) = notice {
-            self.tell(Some(listener.owner), Notice::Listening(result));
+            self.tell(Some(listener.owner), Notice::Listening(result.map(|()| listener.service)));
         }
     }
 
@@ -109,7 +109,7 @@ impl Service {
                 other => other,
             }
         });
-        self.tell(Some(listener.owner), Notice::Listening(result));
+        self.tell(Some(listener.owner), Notice::Listening(result.map(|()| listener.service)));
     }
 
     pub(super) fn stop_listening(&mut self, owner: Owner) {

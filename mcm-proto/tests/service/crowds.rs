@@ -63,7 +63,9 @@ impl Crowd {
                     match notice {
                         Notice::Request { request, .. } => self.requests.push_back(request),
                         Notice::Reply { .. } => node.command(Command::Ready { owner, mtu: 5 }),
-                        Notice::DisconnectRequested => node.command(Command::Disconnect { owner }),
+                        Notice::DisconnectRequested(_) => {
+                            node.command(Command::Disconnect { owner, reason: Default::default() })
+                        }
                         _ => {}
                     }
                     let last = self.heard.insert(owner, notice);
@@ -91,7 +93,7 @@ impl Crowd {
 
     fn disconnect_all(&mut self) {
         for &owner in self.heard.keys().filter(|owner| (10..SERVERS).contains(&owner.id)) {
-            self.pair.active.command(Command::Disconnect { owner });
+            self.pair.active.command(Command::Disconnect { owner, reason: Default::default() });
         }
     }
 }

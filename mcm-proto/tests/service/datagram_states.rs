@@ -74,7 +74,7 @@ fn rule_14_a_provider_reject_is_warned_of_and_a_user_reject_is_not() {
         pair.active.failure(CLIENT, Outcome::PeerRejected, Phase::AwaitingReply);
         assert_eq!(log(), [""; 0]);
 
-        pair.passive.command(Command::Release { owner: LISTENER });
+        pair.passive.command(Command::Release { owner: LISTENER, reason: Default::default() });
         pair.start(None);
         let sent = pair.forth(Op::Req);
         logged_once(&["refused lid 1", "nothing listens"]);
@@ -128,7 +128,7 @@ fn an_unexpected_message_is_logged_with_its_op_state_and_sender_at_a_limited_rat
 fn a_request_that_is_given_up_is_withdrawn_and_accepting_it_fails() {
     for mut pair in Pair::each() {
         let request = pair.requested();
-        pair.active.command(Command::Disconnect { owner: CLIENT });
+        pair.active.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         assert_eq!(pair.active.notice(CLIENT), Notice::Disconnected);
         pair.forth(Op::RejCm);
         assert_eq!(pair.passive.notice(LISTENER), Notice::Withdrawn { request });
@@ -265,7 +265,7 @@ fn between_our_daemons_a_connection_survives_its_dreq_overtaking_the_rtu() {
         let mut pair = Pair::new(Dialect::Mcm);
         pair.ready();
         pair.active.lose();
-        pair.active.command(Command::Release { owner: CLIENT });
+        pair.active.command(Command::Release { owner: CLIENT, reason: Default::default() });
         pair.forth(Op::Dreq);
         if sender_gave_up {
             pair.active.pass(Duration::from_secs(80));
@@ -277,7 +277,13 @@ fn between_our_daemons_a_connection_survives_its_dreq_overtaking_the_rtu() {
             pair.give_passive(&sent);
         }
         let notices: Vec<_> = pair.passive.notices.drain(..).map(|(_, notice)| notice).collect();
-        assert_eq!(notices, [Notice::Established { wc_ring: None }, Notice::DisconnectRequested]);
+        assert_eq!(
+            notices,
+            [
+                Notice::Established { wc_ring: None },
+                Notice::DisconnectRequested(Default::default())
+            ]
+        );
     }
 }
 
@@ -294,12 +300,12 @@ fn dreqs_without_an_rtu_are_not_put_off_for_ever() {
 fn a_passive_side_that_leaves_before_the_rtu_strands_nobody() {
     for mut pair in Pair::each() {
         pair.ready();
-        pair.passive.command(Command::Disconnect { owner: SERVER });
+        pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         assert_eq!(pair.passive.notice(SERVER), Notice::Disconnected);
         assert_eq!(pair.passive.lose(), [Op::RejCm, Op::Dreq]);
         pair.forth(Op::Rtu);
         pair.back(Op::Dreq);
-        assert_eq!(pair.active.notice(CLIENT), Notice::DisconnectRequested);
+        assert_eq!(pair.active.notice(CLIENT), Notice::DisconnectRequested(Default::default()));
     }
 }
 
@@ -307,13 +313,13 @@ fn a_passive_side_that_leaves_before_the_rtu_strands_nobody() {
 fn the_drep_waits_for_the_drain_and_is_repeated_when_lost() {
     for mut pair in Pair::each() {
         pair.connected();
-        pair.passive.command(Command::Disconnect { owner: SERVER });
-        pair.passive.command(Command::Disconnect { owner: SERVER });
+        pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
+        pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         pair.back(Op::Dreq);
-        assert_eq!(pair.active.notice(CLIENT), Notice::DisconnectRequested);
+        assert_eq!(pair.active.notice(CLIENT), Notice::DisconnectRequested(Default::default()));
         pair.forge_back(Op::Dreq);
         pair.active.quiet();
-        pair.active.command(Command::Disconnect { owner: CLIENT });
+        pair.active.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         assert_eq!(pair.active.notice(CLIENT), Notice::Disconnected);
         pair.active.only(Op::Drep);
         all_but(&[Op::Dreq, Op::Drep]).into_iter().for_each(|op| pair.forge_forth(op));
@@ -334,8 +340,8 @@ fn the_drep_waits_for_the_drain_and_is_repeated_when_lost() {
 fn crossing_dreqs_answer_each_other() {
     for mut pair in Pair::each() {
         pair.connected();
-        pair.active.command(Command::Disconnect { owner: CLIENT });
-        pair.passive.command(Command::Disconnect { owner: SERVER });
+        pair.active.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
+        pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         let crossing = pair.passive.only(Op::Dreq);
         pair.forth(Op::Dreq);
         pair.give_active(&crossing);
@@ -351,10 +357,10 @@ fn crossing_dreqs_answer_each_other() {
 fn an_owner_that_is_gone_disconnects_and_hears_nothing() {
     for mut pair in Pair::each() {
         pair.connected();
-        pair.active.command(Command::Release { owner: CLIENT });
+        pair.active.command(Command::Release { owner: CLIENT, reason: Default::default() });
         pair.forth(Op::Dreq);
-        assert_eq!(pair.passive.notice(SERVER), Notice::DisconnectRequested);
-        pair.passive.command(Command::Release { owner: SERVER });
+        assert_eq!(pair.passive.notice(SERVER), Notice::DisconnectRequested(Default::default()));
+        pair.passive.command(Command::Release { owner: SERVER, reason: Default::default() });
         pair.back(Op::Drep);
         pair.finished();
     }

@@ -59,7 +59,7 @@ fn a_reply_is_sent_ten_times() {
 fn an_mcm_dreq_is_sent_six_times_but_its_owner_waits_five_seconds() {
     let mut pair = Pair::new(Dialect::Mcm);
     pair.connected();
-    pair.active.command(Command::Disconnect { owner: CLIENT });
+    pair.active.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
     assert_eq!(pair.active.until_notice(), Duration::from_secs(5));
     assert_eq!(pair.active.notice(CLIENT), Notice::Disconnected);
     pair.active.pass(Duration::from_secs(70));
@@ -71,7 +71,7 @@ fn an_mcm_dreq_is_sent_six_times_but_its_owner_waits_five_seconds() {
 fn a_ucm_dreq_is_sent_twice_and_the_second_is_not_waited_for() {
     let mut pair = Pair::new(Dialect::Ucm);
     pair.connected();
-    pair.active.command(Command::Disconnect { owner: CLIENT });
+    pair.active.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
     follows(&mut pair.active, Op::Dreq, [200, 0]);
     assert_eq!(pair.active.notice(CLIENT), Notice::Disconnected);
     pair.active.finished();
@@ -157,7 +157,7 @@ fn a_query_that_nobody_waits_for_is_cancelled() {
         assert_eq!(node.lookups.pop(), Some(Action::CancelResolve { token }));
     }
     let token = resolving(&mut node, Dialect::Mcm, by_ip(), None);
-    node.command(Command::Release { owner: CLIENT });
+    node.command(Command::Release { owner: CLIENT, reason: Default::default() });
     assert_eq!(node.lookups, [Action::CancelResolve { token }]);
     node.finished();
 }
@@ -181,7 +181,7 @@ fn an_unreachable_peer_ends_handshakes_and_disconnects_at_once_and_nothing_else(
         "port closed"
     );
 
-    node.command(Command::Disconnect { owner: CLIENT });
+    node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
     node.only(Op::Dreq);
     refuse(node, route);
     assert_eq!(node.notice(CLIENT), Notice::Disconnected);

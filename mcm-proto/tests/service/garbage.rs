@@ -91,7 +91,7 @@ impl Chaos {
             }
             4 => node.command(Command::Reject { request: request?, refusal: Refusal::Provider }),
             5..=7 => node.command(Command::Ready { owner: old?, mtu: 1 }),
-            8 => node.command(Command::Disconnect { owner: old? }),
+            8 => node.command(Command::Disconnect { owner: old?, reason: Default::default() }),
             9 => node.command(Command::Fail {
                 owner: old?,
                 phase: Phase::MovingToRtr,
@@ -99,7 +99,7 @@ impl Chaos {
             }),
             10 => {
                 self.ended.insert(old?);
-                node.command(Command::Release { owner: old? });
+                node.command(Command::Release { owner: old?, reason: Default::default() });
             }
             11 => node.pass(ms(1 << self.rng.u8(..16))),
             12 => {
@@ -170,7 +170,7 @@ fn every_owner_hears_one_end_and_every_socket_is_closed() {
             chaos.observe();
         }
         for &owner in &chaos.owners {
-            chaos.node.command(Command::Disconnect { owner });
+            chaos.node.command(Command::Disconnect { owner, reason: Default::default() });
         }
         chaos.node.pass(Duration::from_secs(1000));
         chaos.observe();

@@ -15,12 +15,12 @@ fn a_service_has_one_listener_in_each_dialect() {
         node.try_listen(owner(id), dialect, service, 1);
         node.notice(owner(id))
     };
-    assert_eq!(listen(1, Dialect::Mcm, 65535), Notice::Listening(Ok(())));
-    assert_eq!(listen(2, Dialect::Ucm, 65535), Notice::Listening(Ok(())));
+    assert_eq!(listen(1, Dialect::Mcm, 65535), Notice::Listening(Ok(65535)));
+    assert_eq!(listen(2, Dialect::Ucm, 65535), Notice::Listening(Ok(65535)));
     assert_eq!(listen(3, Dialect::Mcm, 65535), Notice::Listening(Err(ListenError::InUse(65535))));
     assert_eq!(listen(4, Dialect::Mcm, 0), Notice::Listening(Err(ListenError::InUse(0))));
-    for (released, expected) in [(3, Err(ListenError::InUse(65535))), (1, Ok(()))] {
-        node.command(Command::Release { owner: owner(released) });
+    for (released, expected) in [(3, Err(ListenError::InUse(65535))), (1, Ok(65535))] {
+        node.command(Command::Release { owner: owner(released), reason: Default::default() });
         node.try_listen(owner(10 + released), Dialect::Mcm, 65535, 1);
         assert_eq!(node.notice(owner(10 + released)), Notice::Listening(expected));
     }
@@ -30,14 +30,14 @@ fn a_service_has_one_listener_in_each_dialect() {
 fn requests_outlive_their_listener_and_a_listener_its_connections() {
     let mut pair = Pair::new(Dialect::Mcm);
     pair.connected();
-    pair.passive.command(Command::Release { owner: SERVER });
+    pair.passive.command(Command::Release { owner: SERVER, reason: Default::default() });
     pair.back(Op::Dreq);
     pair.active.notice(CLIENT);
-    pair.active.command(Command::Release { owner: CLIENT });
+    pair.active.command(Command::Release { owner: CLIENT, reason: Default::default() });
     pair.forth(Op::Drep);
 
     let request = pair.requested();
-    pair.passive.command(Command::Release { owner: LISTENER });
+    pair.passive.command(Command::Release { owner: LISTENER, reason: Default::default() });
     pair.passive.accept(request);
     pair.back(Op::Rep);
     pair.active.reply();
@@ -52,7 +52,7 @@ fn ephemeral_ports_go_round_and_avoid_listeners_and_live_connections() {
         node.connect(owner(id), Dialect::Ucm, target, None);
         let sent = node.only(Op::Req);
         if release {
-            node.command(Command::Release { owner: owner(id) });
+            node.command(Command::Release { owner: owner(id), reason: Default::default() });
             node.sent.clear();
         }
         u16::from_be_bytes([sent.bytes[4], sent.bytes[5]])
@@ -115,10 +115,13 @@ fn a_new_request_from_an_old_port_replaces_the_connection_that_the_peer_forgot()
     pair.connected();
     let old = pair.forth.clone().unwrap().as_op(Op::Req);
     pair.give_passive(&Sent { bytes: patched(&old.bytes, 39, &[0x77]), ..old });
-    assert_eq!(pair.passive.notices.remove(0), (SERVER, Notice::DisconnectRequested));
+    assert_eq!(
+        pair.passive.notices.remove(0),
+        (SERVER, Notice::DisconnectRequested(Default::default()))
+    );
     let (request, _) = pair.passive.request();
     // A DREP would reach the new connection.
-    pair.passive.command(Command::Disconnect { owner: SERVER });
+    pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
     assert_eq!(pair.passive.notice(SERVER), Notice::Disconnected);
     pair.passive.command(Command::Accept {
         owner: owner(4),
@@ -136,7 +139,7 @@ fn a_late_copy_of_a_request_is_not_a_new_one() {
         pair.passive.accept(id);
         pair.forge_forth(Op::Rtu);
         pair.forge_forth(Op::Dreq);
-        pair.passive.command(Command::Disconnect { owner: SERVER });
+        pair.passive.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         (pair.passive.notices, pair.passive.sent) = Default::default();
         pair.give_passive(&request);
         pair.passive.quiet();
@@ -163,7 +166,7 @@ fn a_message_for_an_earlier_connection_between_the_same_ports_is_not_taken() {
 fn a_stray_reply_is_rejected_only_if_one_of_our_daemons_sent_it() {
     for mut pair in Pair::each() {
         pair.accepted();
-        pair.active.command(Command::Release { owner: CLIENT });
+        pair.active.command(Command::Release { owner: CLIENT, reason: Default::default() });
         pair.active.lose();
         pair.back(Op::Rep);
         if !pair.original {

@@ -69,8 +69,8 @@ fn as_the_passive_side() {
         node.datagram(Dialect::Mcm, None, &rtu.to_bytes());
         assert_eq!(node.notice(SERVER), Notice::Established { wc_ring: rtu.wc.get() });
         node.datagram(Dialect::Mcm, None, &dreq.to_bytes());
-        assert_eq!(node.notice(SERVER), Notice::DisconnectRequested);
-        node.command(Command::Disconnect { owner: SERVER });
+        assert_eq!(node.notice(SERVER), Notice::DisconnectRequested(Default::default()));
+        node.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         same(&node.only(Op::Drep), Message { saddr1, ..drep });
     }
 }
@@ -101,7 +101,7 @@ fn as_the_active_side() {
         node.command(Command::Ready { owner: CLIENT, mtu: 5 });
         node.established(CLIENT);
         same(&node.only(Op::Rtu), Message { sport, wr, wc, ..rtu });
-        node.command(Command::Disconnect { owner: CLIENT });
+        node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         same(&node.only(Op::Dreq), Message { sport, wr, wc, ..dreq });
         node.datagram(Dialect::Mcm, None, &Message { dport: sport, ..drep }.to_bytes());
         assert_eq!(node.notice(CLIENT), Notice::Disconnected);

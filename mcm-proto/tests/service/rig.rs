@@ -173,6 +173,8 @@ impl Node {
     pub fn offer(&self, private: &[u8]) -> Offer {
         let qp = |qpn| QpAddr { lid: self.port.lid, gid: self.port.gid, qpn };
         Offer {
+            purpose: Default::default(),
+            principal: None,
             kind: Kind::Host,
             rx: qp(0x100),
             tx: qp(0x101),
@@ -191,12 +193,20 @@ impl Node {
     }
 
     pub fn try_listen(&mut self, owner: Owner, dialect: Dialect, service: u16, backlog: u32) {
-        self.command(Command::Listen { owner, port: PORT, dialect, service, backlog });
+        self.command(Command::Listen {
+            owner,
+            port: PORT,
+            dialect,
+            service,
+            backlog,
+            purpose: Default::default(),
+            principal: Default::default(),
+        });
     }
 
     pub fn listen(&mut self, dialect: Dialect, backlog: u32) {
         self.try_listen(LISTENER, dialect, SERVICE, backlog);
-        assert_eq!(self.notice(LISTENER), Notice::Listening(Ok(())));
+        assert!(matches!(self.notice(LISTENER), Notice::Listening(Ok(_))));
     }
 
     pub fn connect_with(&mut self, dialect: Dialect, target: Target, service: u16, offer: Offer) {

@@ -86,7 +86,7 @@ fn rules_7_and_8_each_message_is_one_write_and_the_socket_is_silent_until_disc()
         let stream = caller.connected();
         caller.node.pass(Duration::from_secs(100_000));
         caller.node.quiet();
-        caller.node.command(Command::Disconnect { owner: CLIENT });
+        caller.node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         assert_eq!(caller.node.written(), caller.rest[2]);
         assert_eq!(caller.node.notice(CLIENT), Notice::Disconnected);
         caller.node.closed(stream);
@@ -104,8 +104,8 @@ fn any_byte_close_or_error_disconnects() {
             1 => node.stream(StreamEvent::Closed { stream }),
             _ => node.break_stream(stream, ErrorKind::ConnectionReset),
         }
-        assert_eq!(node.notice(CLIENT), Notice::DisconnectRequested);
-        node.command(Command::Disconnect { owner: CLIENT });
+        assert_eq!(node.notice(CLIENT), Notice::DisconnectRequested(Default::default()));
+        node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         assert_eq!(node.notice(CLIENT), Notice::Disconnected);
         if ending == 0 {
             assert_eq!(node.written(), DISC);
@@ -133,7 +133,7 @@ fn rules_1_2_6_and_7_a_reply_of_any_version_is_read_in_any_two_pieces() {
             );
             caller.node.command(Command::Ready { owner: CLIENT, mtu });
             assert_eq!(caller.node.written(), RTU);
-            caller.node.command(Command::Release { owner: CLIENT });
+            caller.node.command(Command::Release { owner: CLIENT, reason: Default::default() });
             (caller.node.notices, caller.node.streams) = Default::default();
             caller.call();
         }

@@ -35,7 +35,7 @@ impl Server {
         let mut node = Node::new(port(link, 2), settings);
         let (listener, local) = listen(&mut node, 2);
         node.stream(StreamEvent::Listening { listener, result: Ok(()) });
-        assert_eq!(node.notice(LISTENER), Notice::Listening(Ok(())));
+        assert_eq!(node.notice(LISTENER), Notice::Listening(Ok(SERVICE)));
         Self { node, listener, local, last: StreamId::FIRST_ACCEPTED }
     }
 
@@ -90,8 +90,8 @@ fn a_stock_client_is_answered_as_stock_would() {
         }
         server.node.established(SERVER);
         server.node.feed(stream, &messages[3]);
-        assert_eq!(server.node.notice(SERVER), Notice::DisconnectRequested);
-        server.node.command(Command::Disconnect { owner: SERVER });
+        assert_eq!(server.node.notice(SERVER), Notice::DisconnectRequested(Default::default()));
+        server.node.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         assert_eq!(server.node.written(), messages[4]);
     }
 }
@@ -199,7 +199,7 @@ fn rule_13_what_we_refuse_is_a_cm_reject_without_data() {
     let over_backlog = server.called(&request());
     refused(&mut server, over_backlog);
 
-    server.node.command(Command::Release { owner: LISTENER });
+    server.node.command(Command::Release { owner: LISTENER, reason: Default::default() });
     server.node.closed(server.listener);
     server.node.feed(late, &request());
     refused(&mut server, late);
@@ -232,7 +232,10 @@ fn anything_but_an_rtu_is_a_non_peer_reject() {
     }
     let stream = server.awaiting_rtu();
     server.node.feed(stream, &[RTU, DISC].concat());
-    assert_eq!(server.node.notices.pop(), Some((SERVER, Notice::DisconnectRequested)));
+    assert_eq!(
+        server.node.notices.pop(),
+        Some((SERVER, Notice::DisconnectRequested(Default::default())))
+    );
     server.node.established(SERVER);
 }
 

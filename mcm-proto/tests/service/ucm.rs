@@ -92,8 +92,8 @@ fn as_the_passive_side() {
         deliver(&mut node, &messages[2]);
         node.established(SERVER);
         deliver(&mut node, &messages[3]);
-        assert_eq!(node.notice(SERVER), Notice::DisconnectRequested);
-        node.command(Command::Disconnect { owner: SERVER });
+        assert_eq!(node.notice(SERVER), Notice::DisconnectRequested(Default::default()));
+        node.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
         sent_as(&mut node, &messages[4]);
     }
 }
@@ -103,7 +103,7 @@ fn as_the_active_side() {
     for name in WHOLE {
         let (mut node, messages) = active(name);
         ready(&mut node, &messages[1], &messages[2]);
-        node.command(Command::Disconnect { owner: CLIENT });
+        node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
         sent_as(&mut node, &messages[3]);
         deliver(&mut node, &messages[4]);
         assert_eq!(node.notice(CLIENT), Notice::Disconnected);
@@ -114,13 +114,13 @@ fn as_the_active_side() {
 fn the_passive_side_disconnects() {
     let (mut node, messages) = passive("no_pdata_passive_disconnects");
     deliver(&mut node, &messages[2]);
-    node.command(Command::Disconnect { owner: SERVER });
+    node.command(Command::Disconnect { owner: SERVER, reason: Default::default() });
     sent_as(&mut node, &messages[3]);
 
     let (mut node, messages) = active("no_pdata_passive_disconnects");
     ready(&mut node, &messages[1], &messages[2]);
     deliver(&mut node, &messages[3]);
-    node.command(Command::Disconnect { owner: CLIENT });
+    node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
     sent_as(&mut node, &messages[4]);
 }
 
@@ -190,7 +190,7 @@ fn rule_9_resent_messages_are_numbered() {
 
     let (mut node, messages) = active("lost_drep");
     ready(&mut node, &messages[1], &messages[2]);
-    node.command(Command::Disconnect { owner: CLIENT });
+    node.command(Command::Disconnect { owner: CLIENT, reason: Default::default() });
     sent_as(&mut node, &messages[3]);
     node.until_notice();
     sent_as(&mut node, &messages[5]);

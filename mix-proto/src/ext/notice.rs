@@ -2,22 +2,27 @@
 
 use zerocopy::IntoBytes;
 
-use super::record::{first_word, pair, split_first};
+use super::record::{DATAGRAM, MAX_DATAGRAM_WORDS, decode_datagram, first_word, pair, split_first};
 use super::wire::{Malformed, Parsed, get, put};
-use crate::model::{Completion, Error, Event, Opcode, Opened, Reply, Status};
+use crate::model::{
+    Completion, CompletionFlags, Datagram, Error, Event, Opcode, Opened, Reply, Status,
+};
 
 /// The longest record of the notice ring.
-pub const MAX_NOTICE_WORDS: usize = 1 + super::MAX_BODY / 8;
+pub const MAX_NOTICE_WORDS: usize = MAX_DATAGRAM_WORDS;
+const _: () = assert!(MAX_NOTICE_WORDS > super::MAX_BODY / 8);
 
 const COMPLETION: u8 = 1;
 const REPLY: u8 = 2;
 const EVENT: u8 = 3;
 
-/// The record of a completion.
+/// The record of a completion, and its length: it has the last word only if it has flags.
 #[inline]
-pub fn encode_completion(completion: &Completion) -> [u64; 4] {
-    let &Completion { id, value, qp, len, opcode, status } = completion;
-    [first_word(4, COMPLETION, opcode as u8, qp), id, value, pair(len, status.0.into())]
+pub fn encode_completion(completion: &Completion) -> ([u64; 5], usize) {
+    let &Completion { id, value, qp, len, opcode, status, flags } = completion;
+    let words = 4 + usize::from(!flags.is_empty());
+    let first = first_word(words, COMPLETION, opcode as u8, qp);
+    ([first, id, value, pair(len, status.0.into()), flags.bits().into()], words)
 }
 
 /// A record whose flags say which message it is, and whose argument counts the body's bytes.
@@ -43,27 +48,29 @@ pub fn encode_reply(reply: &Result<Reply, Error>) -> Vec<u64> {
         Ok(Reply::Done) => message!(REPLY, 1),
         Ok(Reply::Opened(opened)) => message!(REPLY, 2, Opened::clone(opened)),
         Ok(Reply::Handle(handle)) => message!(REPLY, 3, handle),
+        Ok(Reply::Numbered { handle, number }) => message!(REPLY, 3, handle, number),
         Ok(Reply::Region { region, key }) => message!(REPLY, 4, region, key),
     }
 }
 
-/// The record of an event; `None` for one that only plain MIX has.
-pub fn encode_event(event: &Event) -> Option<Vec<u64>> {
-    Some(match event {
+/// The record of an event.
+pub fn encode_event(event: &Event) -> Vec<u64> {
+    match event {
         Event::Request { listener, request, peer } => message!(EVENT, 1, listener, request, peer),
         Event::Established { qp, peer } => message!(EVENT, 2, qp, peer),
         Event::Failed { qp, error, .. } => message!(EVENT, 3, qp, error),
         Event::Disconnected { qp, error } => message!(EVENT, 4, qp, error),
         Event::Port { active } => message!(EVENT, 5, active),
         Event::Closing(error) => message!(EVENT, 6, error),
-        Event::Replied { .. } => return None,
-    })
+        Event::Replied { qp, peer } => message!(EVENT, 7, qp, peer),
+    }
 }
 
 /// A record of the notice ring.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
-pub enum Notice {
+pub enum Notice<'a> {
+    Datagram(Datagram<'a>),
     Completion(Completion),
     Reply(Result<Reply, Error>),
     Event(Box<Event>),
@@ -71,19 +78,22 @@ pub enum Notice {
     Unknown,
 }
 
-impl Notice {
+impl<'a> Notice<'a> {
     /// Reads a private copy of one whole record.
     #[inline]
-    pub fn decode(record: &[u64]) -> Parsed<Self> {
+    pub fn decode(record: &'a [u64]) -> Parsed<Self> {
         const SHORT: Malformed = Malformed("a notice is too short");
         let (first, rest) = record.split_first().ok_or(SHORT)?;
         match (split_first(*first), rest) {
-            ((COMPLETION, number, qp), &[id, value, both, ..]) => {
+            ((COMPLETION, number, qp), &[id, value, both, ref more @ ..]) => {
+                let flags =
+                    CompletionFlags::from_bits_truncate(more.first().map_or(0, |w| *w as u8));
                 let (len, status) = (both as u32, Status((both >> 32) as u8));
                 let opcode = opcode(number)?;
-                Ok(Self::Completion(Completion { id, value, qp, len, opcode, status }))
+                Ok(Self::Completion(Completion { id, value, qp, len, opcode, status, flags }))
             }
             ((COMPLETION, ..), _) => Err(SHORT),
+            ((DATAGRAM, ..), _) => decode_datagram(record).map(Self::Datagram),
             ((kind @ (REPLY | EVENT), which, len), _) => {
                 let body = &mut rest.as_bytes().get(..len as usize).ok_or(SHORT)?;
                 if kind == REPLY { reply(which, body).map(Self::Reply) } else { event(which, body) }
@@ -105,13 +115,14 @@ fn reply(which: u8, b: &mut &[u8]) -> Parsed<Result<Reply, Error>> {
         0 => Err(get(b)?),
         1 => Ok(Reply::Done),
         2 => Ok(Reply::Opened(Box::new(get(b)?))),
+        3 if b.len() >= 8 => Ok(Reply::Numbered { handle: get(b)?, number: get(b)? }),
         3 => Ok(Reply::Handle(get(b)?)),
         4 => Ok(Reply::Region { region: get(b)?, key: get(b)? }),
         _ => return Err(Malformed("unknown kind of reply")),
     })
 }
 
-fn event(which: u8, b: &mut &[u8]) -> Parsed<Notice> {
+fn event(which: u8, b: &mut &[u8]) -> Parsed<Notice<'static>> {
     Ok(Notice::Event(Box::new(match which {
         1 => Event::Request { listener: get(b)?, request: get(b)?, peer: get(b)? },
         2 => Event::Established { qp: get(b)?, peer: get(b)? },
@@ -119,6 +130,7 @@ fn event(which: u8, b: &mut &[u8]) -> Parsed<Notice> {
         4 => Event::Disconnected { qp: get(b)?, error: get(b)? },
         5 => Event::Port { active: get(b)? },
         6 => Event::Closing(get(b)?),
+        7 => Event::Replied { qp: get(b)?, peer: get(b)? },
         _ => return Ok(Notice::Unknown),
     })))
 }

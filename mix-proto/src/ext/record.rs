@@ -5,12 +5,15 @@ use zerocopy::IntoBytes;
 
 use super::wire::{Malformed, Parsed};
 use crate::model::{
-    Atomic, CopyJob, CopyKind, Data, MAX_INLINE, MAX_SEGMENTS, Op, Post, Receive, ReceiveQueue,
-    Remote, Segment,
+    Atomic, CopyJob, CopyKind, Data, Datagram, MAX_CARRIED, MAX_DATAGRAM, MAX_SEGMENTS, Op, Post,
+    Receive, ReceiveQueue, Remote, Segment,
 };
+use crate::{Gid, QpAddr};
 
 /// The longest record of the submission ring.
-pub const MAX_SUBMISSION_WORDS: usize = 5 + MAX_INLINE / 8;
+pub const MAX_SUBMISSION_WORDS: usize = 5 + MAX_CARRIED / 8;
+/// The longest record of a datagram, in either ring.
+pub const MAX_DATAGRAM_WORDS: usize = 5 + MAX_DATAGRAM / 8;
 /// The length of a copy job.
 pub const JOB_WORDS: usize = 5;
 
@@ -22,11 +25,15 @@ const FETCH_ADD: u8 = 5;
 const COMPARE_SWAP: u8 = 6;
 const RECEIVE: u8 = 7;
 const RECEIVE_SHARED: u8 = 8;
+const SEND_IMM: u8 = 9;
+pub(super) const DATAGRAM: u8 = 10;
 
 const SIGNALED: u8 = 1;
 const FENCE: u8 = 2;
 const SOLICITED: u8 = 4;
 const INLINE: u8 = 8;
+/// Of a datagram.
+const IMMEDIATE: u8 = 16;
 
 const FETCH: u8 = 1;
 const PLACE: u8 = 2;
@@ -88,15 +95,19 @@ pub fn encode_post(post: &Post<'_>, out: &mut [u64; MAX_SUBMISSION_WORDS]) -> us
         | (u8::from(post.solicited) * SOLICITED);
     let (kind, remote, immediate) = match post.op {
         Op::Send => (SEND, Remote::default(), 0),
+        Op::SendImm(bytes) => (SEND_IMM, Remote::default(), u32::from_le_bytes(bytes)),
         Op::Write(remote) => (WRITE, remote, 0),
         Op::WriteImm(remote, bytes) => (WRITE_IMM, remote, u32::from_le_bytes(bytes)),
         Op::Read(remote) => (READ, remote, 0),
         Op::Atomic(remote, atomic) => (split_atomic(atomic).0, remote, 0),
     };
     let words = match (post.op, post.data) {
-        (Op::Atomic(_, atomic), _) => {
+        (Op::Atomic(_, atomic), data) => {
             (_, out[4], out[5]) = split_atomic(atomic);
-            6
+            match data {
+                Data::Segments(segments) => 6 + put_segments(segments, &mut out[6..]),
+                Data::Inline(_) => 6,
+            }
         }
         (_, Data::Segments(segments)) => 4 + put_segments(segments, &mut out[4..]),
         (_, Data::Inline(bytes)) => {
@@ -125,6 +136,38 @@ pub fn encode_receive(receive: &Receive<'_>, out: &mut [u64; MAX_SUBMISSION_WORD
     words
 }
 
+/// Writes the record of a datagram, the same in both rings, and returns its length. `out` has room
+/// for [`MAX_DATAGRAM_WORDS`].
+pub fn encode_datagram(datagram: &Datagram<'_>, out: &mut [u64]) -> usize {
+    let &Datagram { qp, peer, qkey, immediate, solicited, bytes } = datagram;
+    let words = 5 + bytes.len().div_ceil(8);
+    let flags = (u8::from(solicited) * SOLICITED) | (u8::from(immediate.is_some()) * IMMEDIATE);
+    out[words - 1] = 0;
+    out[0] = first_word(words, DATAGRAM, flags, qp);
+    out[1] = pair(peer.qpn, u32::from(peer.lid) | (bytes.len() as u32) << 16);
+    out[2] = pair(qkey, immediate.map_or(0, u32::from_le_bytes));
+    out[3..5].as_mut_bytes().copy_from_slice(&peer.gid.0);
+    out[5..].as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+    words
+}
+
+/// Reads that record.
+pub fn decode_datagram(record: &[u64]) -> Parsed<Datagram<'_>> {
+    const BAD: Malformed = Malformed("a datagram has a bad length");
+    let &[first, peer, keys, high, low, ref rest @ ..] = record else { return Err(BAD) };
+    let (_, flags, qp) = split_first(first);
+    let len = Some((peer >> 48) as usize).filter(|len| *len <= MAX_DATAGRAM).ok_or(BAD)?;
+    let gid = Gid(zerocopy::transmute!([high, low]));
+    Ok(Datagram {
+        qp,
+        peer: QpAddr { lid: (peer >> 32) as u16, gid, qpn: peer as u32 },
+        qkey: keys as u32,
+        immediate: (flags & IMMEDIATE != 0).then_some(((keys >> 32) as u32).to_le_bytes()),
+        solicited: flags & SOLICITED != 0,
+        bytes: rest.as_bytes().get(..len).ok_or(BAD)?,
+    })
+}
+
 /// Where a decoded submission keeps its segments.
 pub type Scratch = [Segment; MAX_SEGMENTS];
 
@@ -134,6 +177,7 @@ pub type Scratch = [Segment; MAX_SEGMENTS];
 pub enum Submission<'a> {
     Post(Post<'a>),
     Receive(Receive<'a>),
+    Datagram(Datagram<'a>),
 }
 
 #[inline]
@@ -157,6 +201,9 @@ impl<'a> Submission<'a> {
         const SHORT: Malformed = Malformed("a request in the ring is too short");
         let &[first, id, ref rest @ ..] = record else { return Err(SHORT) };
         let (kind, flags, qp) = split_first(first);
+        if kind == DATAGRAM {
+            return decode_datagram(record).map(Self::Datagram);
+        }
         if let RECEIVE | RECEIVE_SHARED = kind {
             let queue =
                 if kind == RECEIVE { ReceiveQueue::Qp(qp) } else { ReceiveQueue::Shared(qp) };
@@ -171,16 +218,17 @@ impl<'a> Submission<'a> {
         let op = match (kind, rest) {
             _ if flags >= 2 * INLINE => return Err(Malformed("a request has unknown flags")),
             (SEND, _) => Op::Send,
+            (SEND_IMM, _) => Op::SendImm(((both >> 32) as u32).to_le_bytes()),
             (WRITE, _) => Op::Write(remote),
             (WRITE_IMM, _) => Op::WriteImm(remote, ((both >> 32) as u32).to_le_bytes()),
             (READ, _) if flags & INLINE == 0 => Op::Read(remote),
-            (FETCH_ADD | COMPARE_SWAP, &[a, b]) => Op::Atomic(remote, join_atomic(kind, a, b)),
+            (FETCH_ADD | COMPARE_SWAP, &[a, b, ..]) => Op::Atomic(remote, join_atomic(kind, a, b)),
             _ => return Err(Malformed("a request in the ring is of no known type and shape")),
         };
         let data = match (op, rest) {
-            (Op::Atomic(..), _) => Data::Segments(&[]),
+            (Op::Atomic(..), _) => Data::Segments(get_segments(&rest[2..], scratch)?),
             _ if flags & INLINE == 0 => Data::Segments(get_segments(rest, scratch)?),
-            (_, [len, bytes @ ..]) if *len <= MAX_INLINE.min(8 * bytes.len()) as u64 => {
+            (_, [len, bytes @ ..]) if *len <= MAX_CARRIED.min(8 * bytes.len()) as u64 => {
                 Data::Inline(&bytes.as_bytes()[..*len as usize])
             }
             _ => return Err(Malformed("a request has a bad inline length")),

@@ -32,6 +32,11 @@ const CONNECT: u8 = 77;
 const ACCEPT: u8 = 78;
 const REJECT: u8 = 79;
 const DISCONNECT: u8 = 80;
+const CREATE_DATAGRAM_QP: u8 = 81;
+const MODIFY_QP: u8 = 82;
+const CREATE_ID: u8 = 83;
+const LISTEN_FOR_IDS: u8 = 84;
+const READY: u8 = 85;
 
 /// What comes before a request's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +102,11 @@ pub fn encode_request(request: &WireRequest) -> Option<Vec<u8>> {
         }
         Request::Reject { request, user, private } => body!(REJECT, request, user, private),
         Request::Disconnect { qp, abrupt } => body!(DISCONNECT, qp, abrupt),
+        Request::CreateDatagramQp => CREATE_DATAGRAM_QP,
+        Request::ModifyQp { qp, state, attributes } => body!(MODIFY_QP, qp, state, attributes),
+        Request::CreateId => CREATE_ID,
+        Request::ListenForIds { service, backlog } => body!(LISTEN_FOR_IDS, backlog, service),
+        Request::Ready { qp } => body!(READY, qp),
         _ => return None,
     };
     let len = (bytes.len() - Header::LEN) as u32;
@@ -142,6 +152,11 @@ fn decode_body(op: u8, b: &mut &[u8]) -> Parsed<Option<WireRequest>> {
         ACCEPT => fields!(Accept request qp private, card_qp: None),
         REJECT => fields!(Reject request user private),
         DISCONNECT => fields!(Disconnect qp abrupt),
+        CREATE_DATAGRAM_QP => Request::CreateDatagramQp,
+        MODIFY_QP => fields!(ModifyQp qp state attributes),
+        CREATE_ID => Request::CreateId,
+        LISTEN_FOR_IDS => fields!(ListenForIds backlog service),
+        READY => fields!(Ready qp),
         _ => return Ok(None),
     }))
 }

@@ -13,6 +13,12 @@ fn private() -> PrivateData {
 
 fn peer() -> PeerInfo {
     PeerInfo {
+        principal: Some(crate::Principal {
+            uid: 7,
+            user: "ann".into(),
+            tenant: "red".into(),
+            ..Default::default()
+        }),
         dialect: Dialect::Ucm,
         addr: Addr { family: 10, ep_map: 4, ..Addr::default() },
         service: 9,
@@ -95,7 +101,7 @@ fn replies_and_events_come_back_whole() {
         Event::Port { active: true },
         Event::Closing(error.clone()),
     ] {
-        assert_eq!(Notice::decode(&encode_event(&event).unwrap()), Ok(Notice::Event(event.into())));
+        assert_eq!(Notice::decode(&encode_event(&event)), Ok(Notice::Event(event.into())));
     }
     // The longest reply there can be.
     let limits =
@@ -107,6 +113,7 @@ fn replies_and_events_come_back_whole() {
         ..Default::default()
     };
     let opened = Opened {
+        principal: peer().principal,
         port,
         listen: "[::1]:7468".parse().unwrap(),
         path: PathOptions::default(),
@@ -169,9 +176,13 @@ fn version_1_keeps_its_bytes() {
         len: 2,
         opcode: Opcode::Write,
         status: Status::FLUSHED,
+        flags: CompletionFlags::empty(),
     };
-    assert_eq!(encode_completion(&done), [0x2_0101_0004, 7, 0, 0x5_0000_0002]);
-    assert_eq!(Notice::decode(&encode_completion(&done)), Ok(Notice::Completion(done)));
+    assert_eq!(encode_completion(&done), ([0x2_0101_0004, 7, 0, 0x5_0000_0002, 0], 4));
+    for done in [done, Completion { flags: CompletionFlags::all(), ..done }] {
+        let (record, len) = encode_completion(&done);
+        assert_eq!(Notice::decode(&record[..len]), Ok(Notice::Completion(done)));
+    }
 }
 
 #[test]

@@ -4,10 +4,12 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use crate::model::{Access, Error, ErrorCode, Opened, PathOptions, PeerInfo};
+use crate::model::{
+    Access, Error, ErrorCode, Opened, PathOptions, PeerInfo, QpAttributes, QpState,
+};
 use crate::{
     Addr, ConnectError, DeviceLimits, Dialect, Gid, Kind, LinkLayer, Outcome, Phase, PortId,
-    PortInfo, PrivateData, Target,
+    PortInfo, Principal, PrivateData, QpAddr, Target,
 };
 
 /// Longer text is cut.
@@ -111,6 +113,8 @@ macro_rules! numbered {
 numbered!(Dialect, Err(Malformed("unknown dialect")), 0 Mcm, 1 Scm, 2 Ucm);
 numbered!(Kind, Err(Malformed("unknown kind of domain")),
     1 Host, 2 SameSocket, 3 CrossSocket, 4 FullOffload);
+numbered!(QpState, Err(Malformed("unknown state")),
+    0 Reset, 1 Init, 2 ReadyToReceive, 3 ReadyToSend, 6 Error);
 numbered!(LinkLayer, Ok(Self::Tcp), 0 Tcp, 1 InfiniBand, 2 Roce);
 numbered!(Outcome, Ok(Self::Broken),
     2 PeerRejected, 3 NonPeerRejected, 6 Broken, 7 TimedOut, 8 Unreachable);
@@ -124,7 +128,7 @@ numbered!(Phase, Ok(Self::Connecting),
 
 /// A struct that travels as a block: its length, then its fields.
 macro_rules! block {
-    ($type:ty { $($field:ident),* $(; $absent:ident)? }) => {
+    ($type:ty { $($field:ident),* $(; $($absent:ident),*)? }) => {
         impl Wire for $type {
             fn put(&self, out: &mut Vec<u8>) {
                 let mut fields = Vec::new();
@@ -133,7 +137,7 @@ macro_rules! block {
             }
             fn get(input: &mut &[u8]) -> Parsed<Self> {
                 let fields = &mut get_block(input)?;
-                Ok(Self { $($field: get(fields)?,)* $($absent: None)? })
+                Ok(Self { $($field: get(fields)?,)* $($($absent: Default::default(),)*)? })
             }
         }
     };
@@ -141,7 +145,10 @@ macro_rules! block {
 
 block!(Error { code, message });
 block!(ConnectError { outcome, phase, peer, cause, private });
-block!(PeerInfo { dialect, addr, service, can_read, can_atomic, private, name; image });
+block!(PeerInfo { dialect, addr, service, can_read, can_atomic, private, name, principal; image });
+block!(Principal { uid, user, tenant; local, plain });
+block!(QpAddr { gid, lid, qpn });
+block!(QpAttributes { peer, access, rnr_retry, rnr_timer });
 block!(PathOptions {
     ack_timer,
     ack_retry,
@@ -185,7 +192,8 @@ block!(PortInfo {
     ucm_qpn,
     device,
     gids,
-    limits
+    limits,
+    host
 });
 block!(Opened {
     max_message,
@@ -196,7 +204,8 @@ block!(Opened {
     max_inline,
     listen,
     path,
-    port
+    port,
+    principal
 });
 
 impl Wire for String {
@@ -213,7 +222,7 @@ impl Wire for PrivateData {
         put_block(out, self);
     }
     fn get(input: &mut &[u8]) -> Parsed<Self> {
-        get_block(input)?.try_into().map_err(|_| Malformed("more than 68 bytes of private data"))
+        get_block(input)?.try_into().map_err(|_| Malformed("more than 224 bytes of private data"))
     }
 }
 
@@ -266,10 +275,17 @@ impl Wire for Target {
     }
 }
 
-impl Wire for Option<Error> {
+/// A block that may be missing, after a `bool` that says whether it is there.
+trait Optional: Wire {}
+impl Optional for Error {}
+impl Optional for Principal {}
+
+impl<T: Optional> Wire for Option<T> {
     fn put(&self, out: &mut Vec<u8>) {
         self.is_some().put(out);
-        self.iter().for_each(|error| error.put(out));
+        if let Some(block) = self {
+            block.put(out);
+        }
     }
     fn get(input: &mut &[u8]) -> Parsed<Self> {
         bool::get(input)?.then(|| get(input)).transpose()

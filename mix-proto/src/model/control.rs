@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use super::Error;
-use crate::{Addr, ConnectError, Dialect, Kind, PortInfo, PrivateData, QpAddr, Target};
+use crate::{Addr, ConnectError, Dialect, Kind, PortInfo, Principal, PrivateData, QpAddr, Target};
 
 bitflags::bitflags! {
     /// What may be done to a region, numbered as in verbs. It can always be read locally.
@@ -69,6 +69,42 @@ pub enum Backing<M> {
     Window(u64),
 }
 
+/// The states of a reliable queue pair, as in verbs. It is created in `Init`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum QpState {
+    /// It has no peer and no work. What was posted is flushed before the reply.
+    Reset,
+    /// It takes work, which waits.
+    Init,
+    /// It names its peer, and serves it once the peer names it too. The reply does not wait for
+    /// that; [`Event::Established`] tells of it.
+    ReadyToReceive,
+    /// Its own requests go out too. They wait for the peer for up to the peer timeout.
+    ReadyToSend,
+    /// Its work is flushed before the reply, and later work at once.
+    Error,
+}
+
+/// What [`Request::ModifyQp`] sets, each time in full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QpAttributes {
+    /// The peer's queue pair number, and its daemon: by IP address in the GID (see
+    /// [`PortInfo::host`]) or, where that is zero, by LID. Read on entering `ReadyToReceive`.
+    pub peer: QpAddr,
+    /// What the peer may do through this queue pair, whatever the regions allow.
+    pub access: Access,
+    /// How often a send looks for a receive again before it fails with status 13; 7 is for ever.
+    pub rnr_retry: u8,
+    /// The verbs code for how long the peer's sends wait between those tries.
+    pub rnr_timer: u8,
+}
+
+impl Default for QpAttributes {
+    fn default() -> Self {
+        Self { peer: QpAddr::default(), access: Access::all(), rnr_retry: 7, rnr_timer: 12 }
+    }
+}
+
 /// A request. Each gets exactly one [`Reply`] or [`Error`]: `Done` unless another is named.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -101,7 +137,9 @@ pub enum Request<M> {
         backing: Backing<M>,
         key: KeyChoice,
     },
-    /// Busy while a posted request names the region. Waits for what peers have in flight.
+    /// Waits for what peers have in flight. A receive that names the region fails with
+    /// `LOCAL_PROTECTION` when a message claims it. An unfinished request of a send queue that names
+    /// it fails likewise, before the reply, and ends its connection.
     Deregister {
         region: u32,
     },
@@ -114,13 +152,42 @@ pub enum Request<M> {
     DestroySrq {
         srq: u32,
     },
-    /// `card_qp` is an MSS client's own receive queue pair. → `Handle`
+    /// `card_qp` is an MSS client's own receive queue pair. → `Numbered`, with a 24-bit number
+    /// that no other queue pair of the daemon has.
     CreateQp {
         domain: u32,
         send_depth: u32,
         receive_depth: u32,
         srq: Option<u32>,
         card_qp: Option<QpAddr>,
+    },
+    /// Makes a queue pair for [`Datagram`](super::Datagram)s. `DestroyQp` ends it. → `Numbered`
+    CreateDatagramQp,
+    /// Connects a reliable queue pair of a staged domain by number, with no listener.
+    ///
+    /// A state may follow itself or the one before it, and `Reset` and `Error` may follow any. A
+    /// peer that ends the connection on purpose gives `Disconnected` without an error, and, as on
+    /// an adapter, the state and the receives stay: the next request fails with status 12. A failed
+    /// request, or a peer or its daemon dying, moves to `Error` and gives `Disconnected` with one.
+    /// Moving to `Reset` or `Error` gives no event.
+    ModifyQp {
+        qp: u32,
+        state: QpState,
+        attributes: QpAttributes,
+    },
+    /// Makes a bare connection id, which drives no queue pair and only exchanges private data of
+    /// up to [`MAX_ID_PRIVATE_DATA`](crate::MAX_ID_PRIVATE_DATA) bytes with another. → `Handle`
+    ///
+    /// Its handle stands for `qp` in `Connect`, `Ready`, `Accept`, `Disconnect`, `DestroyQp` and the
+    /// events. The active side gets `Replied`, and answers with `Ready`. When the peer disconnects
+    /// or goes, it gets `Disconnected` at once; the side that asked gets it when the other has
+    /// disconnected too, or after 5 s. A peer's daemon that dies is not noticed.
+    CreateId,
+    /// Listens for bare ids, which have service numbers of their own; 0 picks a free one.
+    /// → `Numbered`, with the service number
+    ListenForIds {
+        service: u16,
+        backlog: u32,
     },
     /// Ends its connection at once. Its requests are flushed before the reply, and nothing names
     /// it afterwards.
@@ -148,7 +215,7 @@ pub enum Request<M> {
         private: PrivateData,
         timeout: Option<Duration>,
     },
-    /// A plain client's answer to [`Event::Replied`].
+    /// A plain client's or a bare id's answer to [`Event::Replied`].
     Ready {
         qp: u32,
     },
@@ -202,6 +269,10 @@ impl<M> Request<M> {
             CreateSrq { domain, depth },
             DestroySrq { srq },
             CreateQp { domain, send_depth, receive_depth, srq, card_qp },
+            CreateDatagramQp {},
+            ModifyQp { qp, state, attributes },
+            CreateId {},
+            ListenForIds { service, backlog },
             DestroyQp { qp },
             Listen { dialect, service, backlog, domain },
             Unlisten { listener },
@@ -244,6 +315,8 @@ pub struct Opened {
     pub max_regions: u32,
     /// The most bytes to send inline.
     pub max_inline: u32,
+    /// This client's own user and tenant.
+    pub principal: Option<Principal>,
 }
 
 /// The answer to a [`Request`].
@@ -253,6 +326,10 @@ pub enum Reply {
     Done,
     Opened(Box<Opened>),
     Handle(u32),
+    Numbered {
+        handle: u32,
+        number: u32,
+    },
     /// `key` is what peers use. It is never 0.
     Region {
         region: u32,
@@ -277,6 +354,8 @@ pub struct PeerInfo {
     pub can_atomic: bool,
     /// Its data from the REQ or REP.
     pub private: PrivateData,
+    /// Its user and tenant, if its daemon vouches for them.
+    pub principal: Option<Principal>,
     /// The MCM message as received. Plain clients only.
     pub image: Option<Box<[u8; 256]>>,
 }
@@ -287,7 +366,7 @@ pub struct PeerInfo {
 pub enum Event {
     /// Answer with `Accept` or `Reject`.
     Request { listener: u32, request: u32, peer: PeerInfo },
-    /// Plain clients only: the peer accepted.
+    /// Plain clients and bare ids only: the peer accepted.
     Replied { qp: u32, peer: PeerInfo },
     /// Comes before any successful completion of the connection.
     Established { qp: u32, peer: PeerInfo },

@@ -1,9 +1,18 @@
 //! Work requests and their completions.
 
+use crate::QpAddr;
+
 /// Segments in one request.
-pub const MAX_SEGMENTS: usize = 4;
-/// Bytes that can travel inside a request.
+pub const MAX_SEGMENTS: usize = 16;
+/// Segments in a receive of a direct domain, which the fabric fills unaided.
+pub const MAX_DIRECT_SEGMENTS: usize = 4;
+/// Bytes that a program can give as inline data.
 pub const MAX_INLINE: usize = 256;
+/// Bytes that can travel inside a request. Up to here, a library does better to copy ordinary
+/// memory into the ring than to wait for a copy job.
+pub const MAX_CARRIED: usize = 8192;
+/// Bytes in a datagram.
+pub const MAX_DATAGRAM: usize = 4096;
 
 /// A piece of the client's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -66,18 +75,20 @@ pub enum Atomic {
 #[allow(missing_docs)]
 pub enum Op {
     Send,
+    /// Fails with `LOCAL_OPERATION` where the peer is an original uDAPL daemon or program.
+    SendImm([u8; 4]),
     Write(Remote),
     /// The immediate is opaque: its bytes are never reordered end to end.
     WriteImm(Remote, [u8; 4]),
     Read(Remote),
-    /// Takes no local data.
+    /// Takes no segment, or one of 8 bytes, in which the old value is stored too.
     Atomic(Remote, Atomic),
 }
 
 /// The local side of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Data<'a> {
-    /// The bytes themselves, at most [`MAX_INLINE`]. Not for reads.
+    /// The bytes themselves, at most [`MAX_CARRIED`]. Not for reads and atomics.
     Inline(&'a [u8]),
     /// At most [`MAX_SEGMENTS`].
     Segments(&'a [Segment]),
@@ -98,8 +109,28 @@ pub struct Post<'a> {
     pub signaled: bool,
     /// Start only once earlier reads and atomics have completed.
     pub fence: bool,
-    /// Passed on to the peer's adapter.
+    /// The receive that it uses up reports [`CompletionFlags::SOLICITED`].
     pub solicited: bool,
+}
+
+/// A message between datagram queue pairs. It travels whole in the rings, so the daemon has no
+/// completion and no receive for it: those, and the Q_Key's check, are the library's. It is dropped
+/// if its destination does not exist or is far behind in reading.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Datagram<'a> {
+    /// The local queue pair's handle.
+    pub qp: u32,
+    /// Where it goes or came from, as in [`QpAttributes::peer`](super::QpAttributes::peer). On
+    /// arrival all three fields are set.
+    pub peer: QpAddr,
+    /// The sender's Q_Key.
+    pub qkey: u32,
+    /// Opaque.
+    pub immediate: Option<[u8; 4]>,
+    /// The verbs flag.
+    pub solicited: bool,
+    /// At most [`MAX_DATAGRAM`].
+    pub bytes: &'a [u8],
 }
 
 /// Where a receive is posted.
@@ -188,13 +219,24 @@ impl Op {
     /// The opcode of its completion.
     pub fn opcode(&self) -> Opcode {
         match self {
-            Self::Send => Opcode::Send,
+            Self::Send | Self::SendImm(_) => Opcode::Send,
             Self::Write(_) => Opcode::Write,
             Self::WriteImm(..) => Opcode::WriteImm,
             Self::Read(_) => Opcode::Read,
             Self::Atomic(_, Atomic::FetchAdd(_)) => Opcode::FetchAdd,
             Self::Atomic(_, Atomic::CompareSwap { .. }) => Opcode::CompareSwap,
         }
+    }
+}
+
+bitflags::bitflags! {
+    /// More about a successful receive.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct CompletionFlags: u8 {
+        /// Its sender set the solicited flag.
+        const SOLICITED = 1;
+        /// It holds a send with immediate. Its opcode is `Receive`, and its value the immediate.
+        const IMMEDIATE = 2;
     }
 }
 
@@ -215,4 +257,6 @@ pub struct Completion {
     pub opcode: Opcode,
     /// How it ended.
     pub status: Status,
+    /// Empty but for receives.
+    pub flags: CompletionFlags,
 }

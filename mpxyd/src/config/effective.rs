@@ -130,6 +130,7 @@ impl Config {
             max_half_open: self.max_half_open as usize,
             max_lingering: self.cm_max_lingering as usize,
             window: self.cm_window as usize,
+            workers: self.worker_count(),
         }
     }
 
@@ -150,6 +151,8 @@ impl Config {
             service_level: self.service_level,
             mtu: self.mtu,
             drain_timeout: millis(self.drain_timeout_ms),
+            peer_timeout: millis(self.peer_timeout_ms),
+            workers: self.worker_count(),
             staging_budget,
             limits: Limits {
                 pinned_per_user: self.max_pinned_per_user,

@@ -32,7 +32,15 @@ impl<W: World> Client<W> {
         }
         let listener = self.listeners.insert(|handle| {
             let owner = env.new_owner(self.holdings.slot, Holder::Listener(handle));
-            env.command(Command::Listen { owner, port, dialect, service, backlog });
+            env.command(Command::Listen {
+                owner,
+                port,
+                dialect,
+                service,
+                backlog,
+                purpose: Default::default(),
+                principal: self.holdings.identity.principal.clone(),
+            });
             Listener { owner, service }
         });
         self.pending = Some(Pending::Listen(listener));
@@ -109,7 +117,7 @@ impl<W: World> Client<W> {
         match notice {
             Notice::Listening(result) if matches!(self.pending, Some(Pending::Listen(l)) if l == listener) =>
             {
-                let reply = result.map(|()| Reply::Handle(listener)).map_err(|error| {
+                let reply = result.map(|_| Reply::Handle(listener)).map_err(|error| {
                     drop(self.unlisten(env, listener));
                     let code = if matches!(error, ListenError::InUse(_)) {
                         ErrorCode::InUse

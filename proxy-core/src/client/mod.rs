@@ -228,6 +228,7 @@ impl<W: World> Client<W> {
                 None => return count > 0,
                 Some(Incoming::Post(post)) => intake.post(env, &post, &mut self.paces),
                 Some(Incoming::Receive(receive)) => intake.receive(env, &receive),
+                Some(Incoming::Datagram(_)) => continue,
                 Some(Incoming::Request(request)) => {
                     self.request(env, request);
                     continue;
@@ -297,7 +298,13 @@ impl<W: World> Client<W> {
             Request::DestroySrq { srq } => self.destroy_srq(env, srq).map(done),
             Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp } => self
                 .create_qp(env, domain, (send_depth, receive_depth), srq, card_qp)
-                .map(Reply::Handle),
+                .map(|handle| Reply::Numbered { handle, number: 0 }),
+            Request::CreateDatagramQp
+            | Request::ModifyQp { .. }
+            | Request::CreateId
+            | Request::ListenForIds { .. } => {
+                Err(Error::new(ErrorCode::Unsupported, "this daemon cannot do that"))
+            }
             Request::DestroyQp { qp } => {
                 self.with_qp(env, qp, |qp, cx| qp.close(cx))?;
                 self.pending = Some(Pending::DestroyQp(qp));
@@ -416,7 +423,7 @@ impl<W: World> Client<W> {
         for Region { store, len, .. } in self.holdings.regions.table.take_all() {
             if let Store::Shared { fabric, .. } = store {
                 env.fabric.begin_deregister(resources::NOBODY, fabric.id);
-                env.quotas.unpin(self.holdings.identity.uid, len);
+                env.quotas.unpin(self.holdings.identity.principal.uid, len);
             }
         }
         self.pending
@@ -451,7 +458,7 @@ impl<W: World> Client<W> {
         let port = self.port().and_then(|port| env.port(port));
         snapshot.clients.push(ClientStatus {
             id: identity.id,
-            uid: identity.uid,
+            uid: identity.principal.uid,
             pid: identity.pid,
             name: identity.name.clone(),
             link: identity.link.into(),

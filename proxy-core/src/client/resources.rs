@@ -92,6 +92,7 @@ impl<W: World> Client<W> {
             max_regions: settings.limits.regions_per_client,
             max_inline: settings.inline_threshold,
             port,
+            principal: Some(self.holdings.identity.principal.clone()),
         })))
     }
 
@@ -185,7 +186,7 @@ impl<W: World> Client<W> {
                         "the region does not lie in its shared memory as its address says",
                     );
                 }
-                env.quotas.pin(self.holdings.identity.uid, regions.shared_bytes, len)?;
+                env.quotas.pin(self.holdings.identity.principal.uid, regions.shared_bytes, len)?;
                 // In a staged domain the fabric's key serves only the peer's proxy-in, which reads
                 // what we send. Peers' own requests go through our key.
                 let exposed = match kind {
@@ -237,7 +238,7 @@ impl<W: World> Client<W> {
                 Ok(self.add_region(Region::new(domain, (addr, len), access, key, store)))
             }
             _ => {
-                env.quotas.unpin(self.holdings.identity.uid, len);
+                env.quotas.unpin(self.holdings.identity.principal.uid, len);
                 result
                     .map(|fabric| env.fabric.begin_deregister(NOBODY, fabric.id))
                     .map(|()| Reply::Done)
@@ -265,7 +266,7 @@ impl<W: World> Client<W> {
         self.leave_domain(region.domain);
         if matches!(region.store, Store::Shared { .. }) {
             self.holdings.regions.shared_bytes -= region.len;
-            env.quotas.unpin(self.holdings.identity.uid, region.len);
+            env.quotas.unpin(self.holdings.identity.principal.uid, region.len);
         }
     }
 

@@ -48,6 +48,7 @@ fn homeless(qp: u32, id: u64, opcode: Opcode) -> Box<Trouble> {
         len: 0,
         opcode,
         status: Status::FLUSHED,
+        flags: Default::default(),
     }))
 }
 

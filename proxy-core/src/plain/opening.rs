@@ -1,7 +1,7 @@
 //! IA_OPEN, the queries, and the post ring's set-up.
 
 use mcm_proto::{Addr, Dialect, LinkLayer, QpAddr};
-use mix_proto::model::{Error, ErrorCode, MAX_SEGMENTS, PathOptions, Reply, Request};
+use mix_proto::model::{Error, ErrorCode, MAX_DIRECT_SEGMENTS, PathOptions, Reply, Request};
 use mix_proto::v5::{self, Header, flag, ring, status};
 
 use super::{Client, Pending, Session, Step, Transport};
@@ -140,7 +140,7 @@ impl<T: Transport> Session<T> {
             page_size_cap: 4096.into(),
             max_qp: limit(opened.max_qps),
             max_qp_wr: limit(opened.max_send_depth.min(opened.max_receive_depth)),
-            max_sge: limit(MAX_SEGMENTS as u32),
+            max_sge: limit(MAX_DIRECT_SEGMENTS as u32),
             max_cq: limit(self.most_queues()),
             max_cqe: limit(self.settings.limits.requests_per_client),
             max_mr: limit(opened.max_regions),

@@ -228,7 +228,7 @@ impl<T: Transport> Session<T> {
 
     pub(super) fn qp_created(&mut self, mut qp: v5::Qp, reply: Result<Reply, Error>) {
         let status = match (reply, &self.client) {
-            (Ok(Reply::Handle(id)), Some(client)) => {
+            (Ok(Reply::Numbered { handle: id, .. }), Some(client)) => {
                 let queues = Queues { send: qp.qp_t.scq_id.get(), receive: qp.qp_r.rcq_id.get() };
                 for id in [queues.send, queues.receive] {
                     self.resources.cqs.entry(id).and_modify(|cq| cq.used = true);

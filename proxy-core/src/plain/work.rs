@@ -1,7 +1,7 @@
 //! Work requests and their completions.
 
 use mix_proto::model::{
-    Completion, Data, MAX_SEGMENTS, Op, Opcode, Post, Receive, ReceiveQueue, Remote, Segment,
+    Completion, Data, MAX_DIRECT_SEGMENTS, Op, Opcode, Post, Receive, ReceiveQueue, Remote, Segment,
 };
 use mix_proto::v5::{Wc, Work, flag, verbs};
 
@@ -26,8 +26,10 @@ impl<T: Transport> Session<T> {
             return Err(format!("it posted to queue pair {}, which it does not have", work.qp_id));
         }
         let count = if inline { 0 } else { work.wr.num_sge.get() as usize };
-        if count > MAX_SEGMENTS {
-            return Err(format!("it posted {count} segments, and the most is {MAX_SEGMENTS}"));
+        if count > MAX_DIRECT_SEGMENTS {
+            return Err(format!(
+                "it posted {count} segments, and the most is {MAX_DIRECT_SEGMENTS}"
+            ));
         }
         let pieces = work.sge[..count].iter().filter(|sge| sge.length != 0);
         self.segments = pieces

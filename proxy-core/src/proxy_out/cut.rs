@@ -22,6 +22,7 @@ impl Route {
         match op {
             Op::Read(_) if !self.can_read => Some("the peer does not serve RDMA reads"),
             Op::Atomic(..) if !self.can_atomic => Some("the peer does not serve atomics"),
+            Op::SendImm(_) => Some("the peer does not serve sends with immediate"),
             _ => None,
         }
     }

@@ -56,7 +56,10 @@ impl Request {
             _ => self.len,
         };
         let (id, value, opcode) = (self.id, self.value, self.op.opcode());
-        cx.complete(&Completion { id, value, qp, len, opcode, status }, self.signaled);
+        cx.complete(
+            &Completion { id, value, qp, len, opcode, status, flags: Default::default() },
+            self.signaled,
+        );
     }
 }
 
@@ -402,7 +405,7 @@ impl ProxyOut {
             .collect();
         let local = if local.is_empty() { "inline".into() } else { local.join(" and ") };
         let remote = match request.op {
-            Op::Send => "the peer's receive".into(),
+            Op::Send | Op::SendImm(_) => "the peer's receive".into(),
             Op::Write(at) | Op::WriteImm(at, _) | Op::Read(at) | Op::Atomic(at, _) => {
                 format!("{:#x} with key {:#x}", at.addr, at.key)
             }

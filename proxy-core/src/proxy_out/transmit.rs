@@ -20,7 +20,7 @@ fn piece_op(op: Op, piece: &Piece) -> Op {
         Op::WriteImm(at, immediate) if piece.last => Op::WriteImm(shift(at), immediate),
         Op::Write(at) | Op::WriteImm(at, _) => Op::Write(shift(at)),
         Op::Read(at) => Op::Read(shift(at)),
-        Op::Send | Op::Atomic(..) => op,
+        Op::Send | Op::SendImm(_) | Op::Atomic(..) => op,
     }
 }
 
@@ -175,6 +175,7 @@ fn describe(request: &Request, piece: &Piece, extended: bool) -> WrEntry {
     let mut entry = WrEntry::new_zeroed();
     let (code, remote) = match piece_op(request.op, piece) {
         Op::Send => (opcode::SEND, Remote::default()),
+        Op::SendImm(_) => (opcode::SEND_IMM, Remote::default()),
         Op::Write(at) => (opcode::WRITE, at),
         Op::WriteImm(at, immediate) => {
             entry.set_immediate(immediate);

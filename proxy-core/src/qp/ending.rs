@@ -172,7 +172,10 @@ impl<M: Memory> Qp<M> {
             }
             engine.into_iter().for_each(|engine| engine.refuse(cx));
             connection.stage = Stage::Leaving(now + patience);
-            cx.env.command(Command::Disconnect { owner: connection.owner });
+            cx.env.command(Command::Disconnect {
+                owner: connection.owner,
+                reason: Default::default(),
+            });
             return self.keep_leaving(cx, now + patience);
         }
         let foreign = connection.paths.is_some_and(|paths| !paths.route.extended);

@@ -28,7 +28,7 @@ impl<M: Memory> Qp<M> {
             Notice::Established { wc_ring } => self.open(cx, wc_ring),
             Notice::Failed { error, image } => self.stop(cx, Some(Box::new((error, image)))),
             Notice::Disconnected => self.stop(cx, None),
-            Notice::DisconnectRequested => match &mut connection.stage {
+            Notice::DisconnectRequested(_) => match &mut connection.stage {
                 Stage::Connected => self.drain(cx, true),
                 Stage::Draining { asked, .. } => *asked = true,
                 _ => self.stop(cx, None),

@@ -67,6 +67,7 @@ pub fn peer_info(peer: &Peer, port: Option<&PortInfo>, plain: bool) -> PeerInfo 
         can_read,
         can_atomic,
         private: offer.private.clone(),
+        principal: offer.principal.clone(),
         image: peer.image.clone().filter(|_| plain),
     }
 }
@@ -217,6 +218,8 @@ impl<M: Memory> Qp<M> {
                 Features::empty()
             },
             private,
+            purpose: Default::default(),
+            principal: Some(cx.client.identity.principal.clone()),
         }
     }
 
@@ -267,6 +270,7 @@ impl<M: Memory> Qp<M> {
                 self.receives.hand_over(&mut *cx.env.fabric, wire.id);
             }
             let path = Path {
+                tenant: cx.client.identity.principal.tenant.clone(),
                 remote: if (role == Role::Rx) == one_pair { theirs.rx } else { theirs.tx },
                 route: peer.route,
                 local_gid: gid,

@@ -177,6 +177,7 @@ impl Rig {
             let route = self.sides[other].port.route(Dialect::Mcm);
             let side = &mut self.sides[own];
             let path = Path {
+                tenant: String::new(),
                 remote: QpAddr { qpn, ..route },
                 route,
                 local_gid: side.port.gid,

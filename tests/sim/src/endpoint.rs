@@ -133,7 +133,7 @@ impl World {
 
     pub fn handle(&mut self, client: usize, request: Request<Bytes>) -> u32 {
         match self.request(client, request) {
-            Ok(Reply::Handle(handle)) => handle,
+            Ok(Reply::Handle(handle) | Reply::Numbered { handle, .. }) => handle,
             other => panic!("expected a handle, got {other:?}"),
         }
     }

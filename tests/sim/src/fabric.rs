@@ -123,7 +123,7 @@ impl Fabric for SimFabric {
         if self.net.borrow().paths_fail {
             return Err(PathError { phase: Phase::MovingToRtr, cause: "no route".into() });
         }
-        self.with_qp(qp, |qp| assert!(qp.path.replace(*path).is_none(), "connected twice"));
+        self.with_qp(qp, |qp| assert!(qp.path.replace(path.clone()).is_none(), "connected twice"));
         Ok(())
     }
 

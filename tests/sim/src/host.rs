@@ -101,6 +101,7 @@ impl Host {
         for (qp, remote) in self.qps.into_iter().zip([offer.tx, offer.rx]) {
             let (route, local_gid) = (port_of(0).route(Dialect::Mcm), port_of(MACHINE).gid);
             let path = Path {
+                tenant: String::new(),
                 remote,
                 route,
                 local_gid,

@@ -128,7 +128,7 @@ impl Net {
     }
 
     fn peer(&self, qp: &Qp) -> Option<&Qp> {
-        self.qps.get(&qp.path?.remote.qpn).filter(|peer| !peer.stopped && !peer.stopping)
+        self.qps.get(&qp.path.as_ref()?.remote.qpn).filter(|peer| !peer.stopped && !peer.stopping)
     }
 
     fn receives(&self, qp: &Qp) -> usize {
@@ -244,15 +244,15 @@ impl Net {
 
     fn execute(&mut self, qpn: u32) {
         let work = self.qps.get_mut(&qpn).unwrap().queue.pop_front().unwrap();
-        let target = self.qps[&qpn].path.unwrap().remote.qpn;
+        let target = self.qps[&qpn].path.as_ref().unwrap().remote.qpn;
         assert_eq!(
-            self.qps[&target].path.unwrap().remote.qpn,
+            self.qps[&target].path.as_ref().unwrap().remote.qpn,
             qpn,
             "the queue pairs are not a pair"
         );
         assert_eq!(
-            self.qps[&target].path.unwrap().mtu,
-            self.qps[&qpn].path.unwrap().mtu,
+            self.qps[&target].path.as_ref().unwrap().mtu,
+            self.qps[&qpn].path.as_ref().unwrap().mtu,
             "the MTUs differ"
         );
         let answer = self.at_target(qpn, target, work).unwrap_or_else(Answer::Failed);
@@ -288,7 +288,7 @@ impl Net {
                 };
                 Some(immediate)
             }
-            Op::Send => None,
+            Op::Send | Op::SendImm(_) => None,
         };
         let (seat, token) = (target.fabric, target.spec.token);
         let list = match target.spec.receives {
@@ -308,6 +308,7 @@ impl Net {
         }
         let status = if fits { Status::SUCCESS } else { Status::LOCAL_LENGTH };
         self.seats[seat].events.push(Event::Received {
+            flags: Default::default(),
             qp: token,
             id,
             status,

@@ -111,6 +111,7 @@ pub struct World {
 pub fn port_of(machine: usize) -> PortInfo {
     let gid = Gid([machine as u8 + 1; 16]);
     PortInfo {
+        host: gid,
         id: PortId(0),
         device: "sim0".into(),
         number: 1,

@@ -181,8 +181,13 @@ impl Link {
         request: &WireRequest,
         effect: impl FnOnce(&mut State, u32) + Send + 'static,
     ) -> Result<u32> {
-        let handle =
-            |reply: &Reply| if let Reply::Handle(handle) = reply { Some(*handle) } else { None };
+        let handle = |reply: &Reply| {
+            if let Reply::Handle(handle) | Reply::Numbered { handle, .. } = reply {
+                Some(*handle)
+            } else {
+                None
+            }
+        };
         let reply = self.call(request, &[], move |state, reply| {
             if let Some(handle) = handle(reply) {
                 effect(state, handle);

@@ -263,8 +263,17 @@ mod tests {
         for (can_read, can_atomic) in [(false, false), (true, false), (false, true)] {
             let (dialect, addr, service, private, image) = Default::default();
             let name = "old".into();
-            let peer =
-                PeerInfo { dialect, addr, service, name, can_read, can_atomic, private, image };
+            let peer = PeerInfo {
+                dialect,
+                addr,
+                service,
+                name,
+                can_read,
+                can_atomic,
+                private,
+                image,
+                principal: None,
+            };
             let state = QpState::Connected(peer.into());
             let qp = Qp { state, ..Qp::new(1, QpOptions::default()) };
             for (op, allowed, what) in [

@@ -156,7 +156,7 @@ impl State {
                 Notice::Completion(completion) => self.complete(completion)?,
                 Notice::Reply(reply) => self.answer(reply)?,
                 Notice::Event(event) => self.event(event),
-                Notice::Unknown => {}
+                Notice::Datagram(_) | Notice::Unknown => {}
             }
         }
         self.record = Some(buffer);
@@ -253,6 +253,7 @@ impl State {
             len: 0,
             opcode,
             status: Status::FLUSHED,
+            flags: Default::default(),
         };
         let mut flushes = Vec::new();
         for (handle, qp) in &self.qps {

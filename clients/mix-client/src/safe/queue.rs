@@ -176,7 +176,7 @@ impl Queue {
     ) -> Result<usize> {
         let Inbox { client, handle, .. } = self.inbox();
         client.take_tagged(*handle, max, timeout, only, |item, tag| match item {
-            Item::Completion(raw::Completion { id, value, qp, len, opcode, status }) => {
+            Item::Completion(raw::Completion { id, value, qp, len, opcode, status, .. }) => {
                 let (buffer, more_buffers) = self.reclaim(tag).unwrap_or_default();
                 let (connection, len) = (qp, len as usize);
                 let completion =

@@ -21,7 +21,14 @@ impl Control {
             let stream = Box::new(greeting.into_admin());
             return self.desk.open(now, self.poll.registry(), Asker::Admin(uid), stream);
         }
-        let identity = Identity { id: 0, uid, pid, name: hello.name, link: "local" };
+        let identity = Identity {
+            id: 0,
+            principal: mcm_proto::Principal { uid, ..Default::default() },
+            budget: Default::default(),
+            pid,
+            name: hello.name,
+            link: "local",
+        };
         if let Err(why) = self.may_attach(uid) {
             self.refused(now, &identity, &why.message);
             return greeting.refuse(&why);
@@ -48,9 +55,9 @@ impl Control {
 
     /// Gives a client its number and a worker.
     pub(super) fn attach(&mut self, mut identity: Identity, link: Box<dyn LinkDriver>) {
-        let (id, worker) = self.roster.add(identity.uid);
+        let (id, worker) = self.roster.add(identity.principal.uid);
         identity.id = id;
-        let Identity { uid, pid, name, .. } = &identity;
+        let Identity { principal: mcm_proto::Principal { uid, .. }, pid, name, .. } = &identity;
         info!("client {id} is {name:?} of user {uid}, process {pid}");
         debug!("client {id} goes to worker {worker}");
         self.workers.tell(worker, Order::Attach(identity, link));
@@ -60,7 +67,7 @@ impl Control {
     pub(super) fn refused(&mut self, now: Instant, client: &Identity, why: &str) {
         self.refusals += 1;
         if let Some(held) = self.log_limit.allow(now) {
-            let Identity { uid, pid, name, .. } = client;
+            let Identity { principal: mcm_proto::Principal { uid, .. }, pid, name, .. } = client;
             warn!("refused {name:?} of user {uid}, process {pid}: {why}{}", held_back(held));
         }
     }

@@ -84,8 +84,14 @@ impl Control {
         for Arrival { node, link } in self.cards.poll(now, self.poll.registry()) {
             // SCIF does not say who calls.
             let uid = nix::unistd::geteuid().as_raw();
-            let identity =
-                Identity { id: 0, uid, pid: 0, name: format!("node {node}"), link: "scif" };
+            let identity = Identity {
+                id: 0,
+                principal: mcm_proto::Principal { uid, plain: true, ..Default::default() },
+                budget: Default::default(),
+                pid: 0,
+                name: format!("node {node}"),
+                link: "scif",
+            };
             match self.may_attach(uid) {
                 Ok(()) => self.attach(identity, link),
                 Err(why) => self.refused(now, &identity, &why.message),

@@ -177,6 +177,7 @@ impl Bench {
     fn step(&mut self) -> Option<Seen> {
         let total = |segments: &[mix_proto::model::Segment]| segments.iter().map(|s| s.len).sum();
         Some(match self.session.next()? {
+            Incoming::Datagram(_) => panic!("plain MIX has no datagrams"),
             Incoming::Request(request) => Seen::Request(request),
             Incoming::Post(post) => {
                 let len = match post.data {
@@ -216,6 +217,7 @@ impl Bench {
         let opened = |mut path: mix_proto::model::PathOptions| {
             path.mtu = if path.mtu == 0 { self.port.mtu } else { path.mtu };
             Reply::Opened(Box::new(Opened {
+                principal: None,
                 port: self.port.clone(),
                 listen: Settings::default().listen,
                 path,
@@ -237,7 +239,7 @@ impl Bench {
             }
             Request::CreateQp { .. } => {
                 self.qps += 1;
-                Reply::Handle(self.qps)
+                Reply::Numbered { handle: self.qps, number: 0 }
             }
             _ => Reply::Done,
         }
@@ -263,7 +265,15 @@ impl Bench {
     }
 
     fn complete(&mut self, id: u64, opcode: Opcode, status: Status) {
-        self.session.complete(&Completion { id, value: 0, qp: 1, len: 0, opcode, status });
+        self.session.complete(&Completion {
+            id,
+            value: 0,
+            qp: 1,
+            len: 0,
+            opcode,
+            status,
+            flags: Default::default(),
+        });
     }
 }
 
@@ -273,6 +283,7 @@ fn read<T: FromBytes>(bytes: &[u8]) -> T {
 
 fn peer(image: Option<[u8; 256]>, private: PrivateData) -> PeerInfo {
     PeerInfo {
+        principal: None,
         dialect: Dialect::Mcm,
         addr: Addr::default(),
         service: 1,

@@ -38,7 +38,15 @@ fn cause(bench: &mut Bench, op: Op, recorded: &[u8]) {
                 };
                 let (id, value) = (wc.wr_id.get(), u32::from_le_bytes(wc.imm_data).into());
                 let (len, status) = (wc.byte_len.get(), Status(wc.status.get() as u8));
-                bench.session.complete(&Completion { id, value, qp: 1, len, opcode, status });
+                bench.session.complete(&Completion {
+                    id,
+                    value,
+                    qp: 1,
+                    len,
+                    opcode,
+                    status,
+                    flags: Default::default(),
+                });
             }
             return;
         }

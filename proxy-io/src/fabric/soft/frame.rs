@@ -200,7 +200,7 @@ impl Header {
                 let long = if total == self.len { 0 } else { TOTAL };
                 let flags = long | if quiet { QUIET } else { 0 };
                 match op {
-                    Op::Send => out.extend(word(SEND | flags)),
+                    Op::Send | Op::SendImm(_) => out.extend(word(SEND | flags)),
                     Op::Write(remote) => put_remote(out, WRITE | flags, remote),
                     Op::WriteImm(remote, immediate) => {
                         put_remote(out, WRITE_IMM | flags, remote);

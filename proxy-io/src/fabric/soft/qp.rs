@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::Instant;
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{MAX_SEGMENTS, Status};
+use mix_proto::model::{MAX_DIRECT_SEGMENTS, Status};
 use proxy_core::fabric::{DomainId, Event, QpSpec, Receives, Sge};
 use slab::Slab;
 
@@ -23,7 +23,7 @@ const ENDLESS_CREDITS: u32 = 1 << 30;
 /// Bytes of room that a queue of an idle queue pair keeps.
 const IDLE_ROOM: usize = 512;
 
-pub(super) type Sges = ArrayVec<Sge, MAX_SEGMENTS>;
+pub(super) type Sges = ArrayVec<Sge, MAX_DIRECT_SEGMENTS>;
 
 /// A posted receive.
 pub(super) struct Receive {

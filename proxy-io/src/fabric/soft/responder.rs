@@ -153,7 +153,14 @@ impl Qp {
             self.responder.arriving.take()
         {
             let qp = self.token;
-            cx.events.push(Event::Received { qp, id, status: ours, len: 0, immediate: None });
+            cx.events.push(Event::Received {
+                qp,
+                id,
+                status: ours,
+                len: 0,
+                immediate: None,
+                flags: Default::default(),
+            });
         }
         self.fail(cx, theirs, what);
     }
@@ -168,7 +175,14 @@ impl Qp {
             cx.srqs[srq.0 as usize].receives.push_front(receive);
         } else {
             let (qp, id, status) = (self.token, receive.id, Status::FLUSHED);
-            cx.events.push(Event::Received { qp, id, status, len: 0, immediate: None });
+            cx.events.push(Event::Received {
+                qp,
+                id,
+                status,
+                len: 0,
+                immediate: None,
+                flags: Default::default(),
+            });
         }
     }
 
@@ -309,7 +323,14 @@ impl Qp {
         match (&arriving.receive, immediate) {
             (Some(Receive { id, .. }), _) => {
                 let status = Status::SUCCESS;
-                cx.events.push(Event::Received { qp, id: *id, status, len, immediate });
+                cx.events.push(Event::Received {
+                    qp,
+                    id: *id,
+                    status,
+                    len,
+                    immediate,
+                    flags: Default::default(),
+                });
             }
             (None, Some(data)) => cx.events.push(Event::Immediate { qp, data }),
             (None, None) => self.responder.unaided.0 += u64::from(len),

@@ -114,6 +114,7 @@ impl Network for TcpNetwork {
             ..DeviceLimits::default()
         };
         vec![PortInfo {
+            host: gid,
             id: PortId(0),
             device: self.name().into(),
             number: 1,

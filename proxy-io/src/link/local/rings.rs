@@ -5,10 +5,10 @@ use std::io;
 
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{
-    MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control, encode_completion, encode_event,
-    encode_reply, record_words,
+    MAX_DATAGRAM_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control,
+    encode_completion, encode_datagram, encode_event, encode_reply, record_words,
 };
-use mix_proto::model::{Completion, CopyJob, Error, Event, Reply};
+use mix_proto::model::{Completion, CopyJob, Datagram, Error, Event, Reply};
 use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
 use proxy_core::{Incoming, Link};
 
@@ -128,6 +128,7 @@ impl Link for RingLink {
         match popped.and_then(|record| Submission::decode(record, &mut self.scratch)) {
             Ok(Submission::Post(post)) => Some(Incoming::Post(post)),
             Ok(Submission::Receive(receive)) => Some(Incoming::Receive(receive)),
+            Ok(Submission::Datagram(datagram)) => Some(Incoming::Datagram(datagram)),
             Err(fault) => {
                 self.copier.close(Some(fault));
                 closed(&self.copier)
@@ -146,14 +147,19 @@ impl Link for RingLink {
     }
 
     fn event(&mut self, event: Event) {
-        if let Some(record) = encode_event(&event) {
-            self.notify(&record);
-        }
+        self.notify(&encode_event(&event));
     }
 
     #[inline]
     fn complete(&mut self, completion: &Completion) {
-        self.notify(&encode_completion(completion));
+        let (record, len) = encode_completion(completion);
+        self.notify(&record[..len]);
+    }
+
+    fn datagram(&mut self, datagram: &Datagram<'_>) {
+        let mut record = [0; MAX_DATAGRAM_WORDS];
+        let len = encode_datagram(datagram, &mut record);
+        self.notify(&record[..len]);
     }
 
     fn congested(&self) -> bool {

@@ -41,8 +41,15 @@ fn send(id: u64) -> [u64; 4] {
     [0x0001_0004, id, 0, 0]
 }
 
-const DONE: Completion =
-    Completion { id: 0, value: 0, qp: 1, len: 0, opcode: Opcode::Send, status: Status::SUCCESS };
+const DONE: Completion = Completion {
+    id: 0,
+    value: 0,
+    qp: 1,
+    len: 0,
+    opcode: Opcode::Send,
+    status: Status::SUCCESS,
+    flags: mix_proto::model::CompletionFlags::empty(),
+};
 
 impl Pair {
     fn new() -> Self {
@@ -75,11 +82,11 @@ impl Pair {
         self.submissions.publish();
     }
 
-    fn notices(&mut self) -> Vec<Notice> {
+    fn notices(&mut self) -> Vec<Notice<'static>> {
         let (mut record, mut notices) = ([0; MAX_NOTICE_WORDS], Vec::new());
         self.notices.refresh().unwrap();
         while let Some(record) = self.notices.pop(&mut record).unwrap() {
-            notices.push(Notice::decode(record).unwrap());
+            notices.push(Notice::decode(record.to_vec().leak()).unwrap());
         }
         notices
     }

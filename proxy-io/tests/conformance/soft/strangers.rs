@@ -44,7 +44,16 @@ fn is_closed(stream: &mut TcpStream) -> bool {
 fn path(rig: &Rig, to: usize, qpn: u32) -> Path {
     let route = rig.sides[to].port.route(Dialect::Mcm);
     let (remote, local_gid) = (QpAddr { qpn, ..route }, route.gid);
-    Path { remote, route, local_gid, active: to == B, mtu: 5, reads_in: 4, reads_out: 4 }
+    Path {
+        tenant: String::new(),
+        remote,
+        route,
+        local_gid,
+        active: to == B,
+        mtu: 5,
+        reads_in: 4,
+        reads_out: 4,
+    }
 }
 
 /// A queue pair of `B` that waits for the scripted one.

@@ -297,8 +297,9 @@ fn f15_both_ends_agree_on_the_mtu() {
         ..Setup::of(Kind::FullOffload)
     };
     let mut world = World::new(15, &[Settings::default(), Settings::default()]);
-    let newest =
-        |world: &World| world.net.borrow().qps.values().rev().find_map(|qp| qp.path).unwrap().mtu;
+    let newest = |world: &World| {
+        world.net.borrow().qps.values().rev().find_map(|qp| qp.path.as_ref()).unwrap().mtu
+    };
     for (active, passive, agreed) in [(5, 4, 4), (3, 5, 3), (0, 0, 5)] {
         // The pretend adapter refuses traffic between ends that disagree.
         let (a, b) = End::pair(&mut world, [with(active), with(passive)]);

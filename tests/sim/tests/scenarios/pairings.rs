@@ -66,8 +66,16 @@ impl Side {
         let Some(own) = &mut self.own else { return };
         let remote = Message::from_bytes(&*image.unwrap()).unwrap().offer().unwrap().tx;
         let (route, local_gid) = (remote, port_of(0).gid);
-        let path =
-            Path { remote, route, local_gid, active: false, mtu: 5, reads_in: 16, reads_out: 16 };
+        let path = Path {
+            tenant: String::new(),
+            remote,
+            route,
+            local_gid,
+            active: false,
+            mtu: 5,
+            reads_in: 16,
+            reads_out: 16,
+        };
         own.fabric.connect_qp(own.qp, &path).unwrap();
     }
 

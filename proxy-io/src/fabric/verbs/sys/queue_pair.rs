@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{Atomic, MAX_SEGMENTS, Op, PathOptions};
+use mix_proto::model::{Atomic, MAX_DIRECT_SEGMENTS, Op, PathOptions};
 use rdma_mummy_sys::{
     self as ffi, ibv_access_flags as Rights, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
     ibv_send_flags as Flags, ibv_wr_opcode as Opcode,
@@ -59,7 +59,7 @@ pub struct Link {
 pub enum SendData {
     /// These of the bytes given to [`QueuePair::post`].
     Inline(Range<usize>),
-    Sges(ArrayVec<Sge, MAX_SEGMENTS>),
+    Sges(ArrayVec<Sge, MAX_DIRECT_SEGMENTS>),
 }
 
 /// A request for a reliable send queue.
@@ -277,7 +277,7 @@ fn describe(request: &SendRequest) -> ffi::ibv_send_wr {
         wr.wr.rdma = ffi::rdma_t { remote_addr: remote.addr, rkey: remote.key };
     }
     wr.opcode = match request.op {
-        Op::Send => Opcode::IBV_WR_SEND,
+        Op::Send | Op::SendImm(_) => Opcode::IBV_WR_SEND,
         Op::Write(_) => Opcode::IBV_WR_RDMA_WRITE,
         Op::Read(_) => Opcode::IBV_WR_RDMA_READ,
         Op::WriteImm(_, data) => {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::{io, ptr};
 
-use mix_proto::model::MAX_SEGMENTS;
+use mix_proto::model::MAX_DIRECT_SEGMENTS;
 use rdma_mummy_sys as ffi;
 
 use super::queue_pair::receive_request;
@@ -18,7 +18,8 @@ pub struct SharedQueue {
 impl SharedQueue {
     /// Creates one.
     pub fn new(domain: &Arc<Domain>, depth: u32) -> io::Result<Arc<Self>> {
-        let attr = ffi::ibv_srq_attr { max_wr: depth, max_sge: MAX_SEGMENTS as u32, srq_limit: 0 };
+        let attr =
+            ffi::ibv_srq_attr { max_wr: depth, max_sge: MAX_DIRECT_SEGMENTS as u32, srq_limit: 0 };
         let mut attributes = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain exists.
         let queue = unsafe { ffi::ibv_create_srq(domain.handle.get(), &mut attributes) };

@@ -116,7 +116,14 @@ impl VerbsFabric {
         let (status, immediate) = (completion.status(), completion.immediate());
         let len = if status.is_ok() { completion.0.byte_len } else { 0 };
         queue.heard = true;
-        self.news.push(Event::Received { qp: queue.token, id, status, len, immediate });
+        self.news.push(Event::Received {
+            qp: queue.token,
+            id,
+            status,
+            len,
+            immediate,
+            flags: Default::default(),
+        });
         if !status.is_ok() {
             self.begin_stop(key, &format!("a receive failed: {status}"));
         }

@@ -14,7 +14,7 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 use mcm_proto::PortId;
 use mio::{Registry, Token};
-use mix_proto::model::{Error, ErrorCode, MAX_INLINE, MAX_SEGMENTS};
+use mix_proto::model::{Error, ErrorCode, MAX_DIRECT_SEGMENTS, MAX_INLINE};
 use mix_shm::Mapping;
 use proxy_core::Fabric;
 use proxy_core::fabric::{
@@ -123,7 +123,10 @@ fn live(queues: &mut Slab<Queue>, key: Key) -> Option<&mut Queue> {
 
 /// A list for the adapter, unless a region's device has gone.
 #[inline]
-fn translate(regions: &Slab<Region>, sges: &[Sge]) -> Option<ArrayVec<sys::Sge, MAX_SEGMENTS>> {
+fn translate(
+    regions: &Slab<Region>,
+    sges: &[Sge],
+) -> Option<ArrayVec<sys::Sge, MAX_DIRECT_SEGMENTS>> {
     let region = |sge: &Sge| regions.get(sge.region.0 as usize)?.region.as_ref();
     sges.iter().map(|sge| Some(region(sge)?.sge(sge.offset, sge.len))).collect()
 }

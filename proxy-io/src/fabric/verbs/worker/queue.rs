@@ -5,7 +5,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use mcm_proto::{Phase, QpAddr};
-use mix_proto::model::{MAX_SEGMENTS, PathOptions, Status};
+use mix_proto::model::{MAX_DIRECT_SEGMENTS, PathOptions, Status};
 use proxy_core::fabric::{Event, Path, PathError, QpSpec, Receives};
 
 use super::adapter::Need;
@@ -90,7 +90,7 @@ impl VerbsFabric {
         let domain = &self.domains[spec.domain.0 as usize];
         let bounce = domain.bounce.as_ref().ok_or_else(gone)?;
         let (receive_depth, receive_sges, shared) = match spec.receives {
-            Receives::Own(depth) => (depth.max(1), MAX_SEGMENTS as u32, None),
+            Receives::Own(depth) => (depth.max(1), MAX_DIRECT_SEGMENTS as u32, None),
             Receives::Immediates(depth) => (depth.max(1), 1, None),
             Receives::Shared(id) => (0, 0, Some((id.0 as usize, &self.shared[id.0 as usize]))),
         };
@@ -111,7 +111,7 @@ impl VerbsFabric {
             completions: &adapter.lanes[lane].queue,
             shared: shared_queue,
             send_depth,
-            send_sges: MAX_SEGMENTS as u32,
+            send_sges: MAX_DIRECT_SEGMENTS as u32,
             receive_depth,
             receive_sges,
             inline_size: adapter.inline_size,
