@@ -6,6 +6,7 @@
 
 mod guard;
 mod inbound;
+mod keyring;
 mod keys;
 mod lids;
 mod peer;
@@ -27,7 +28,8 @@ use nix::errno::Errno;
 use zerocopy::IntoBytes;
 
 use self::guard::{Budget, Clock, Seen};
-pub use self::keys::{KeyError, Keys, PROOF_LEN, Proof};
+pub use self::keyring::{KeySet, Keyring};
+pub use self::keys::{KeyError, Keys, Origin, PROOF_LEN, Proof};
 pub use self::lids::Lids;
 use self::peer::Peer;
 use self::queries::{Queries, Question};
