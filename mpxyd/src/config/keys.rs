@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use super::kinds::{
     Address, Choice, DEFAULT_PORT, File, Flag, Kind, LidTable, Log, LogTarget, Mask, Mode, Name,
-    Or, Socket, bytes, range,
+    Or, Pkey, Socket, Switch, bytes, range,
 };
 
 /// The `fabric` key.
@@ -125,9 +125,16 @@ keys! {
         device: Option<String> = "all", Or("all", Name("NAME or NAME:PORT"));
         /// The entry of the port's GID table to use. `auto` prefers the RoCE v2 GID of `listen`.
         gid_index: Option<u8> = "auto", Or("auto", range(0, 255));
+        /// The partition to use on verbs, such as 0x8001. `auto` is the first entry of the port's
+        /// table.
+        pkey: Option<u16> = "auto", Or("auto", Pkey);
         /// The secret that all peers share, made by `mpxyd keygen`. It may hold two keys during a
         /// rotation.
         key_file: Option<PathBuf> = "none", Or("none", File);
+        /// With `key_file`, encrypt and authenticate all that leaves the host on the tcp fabric.
+        /// `off` is faster, for a trusted network. Both ends need the same. Data on an adapter is
+        /// never encrypted.
+        encryption: bool = "on", Switch;
         /// Listen beyond loopback without a key, so that anyone on the network can connect.
         allow_unauthenticated: bool = "0", Flag;
         /// Let clients listen for SCM peers on a `listen` address beyond loopback. SCM has no

@@ -131,6 +131,46 @@ impl Kind for Flag {
     }
 }
 
+/// The same, spelled `on` and `off`.
+pub(super) struct Switch;
+
+impl Kind for Switch {
+    type Value = bool;
+
+    fn parse(&self, text: &str) -> Option<bool> {
+        Flag.parse(text)
+    }
+
+    fn show(&self, value: &bool) -> String {
+        if *value { "on" } else { "off" }.into()
+    }
+
+    fn allowed(&self) -> String {
+        "on or off".into()
+    }
+}
+
+/// An InfiniBand partition key.
+pub(super) struct Pkey;
+
+impl Kind for Pkey {
+    type Value = u16;
+
+    fn parse(&self, text: &str) -> Option<u16> {
+        // Tools print these in hexadecimal, so a bare 8001 could mean either. The top bit only
+        // says "full member", and partition 0 is invalid.
+        u16::try_from(digits(hexadecimal(text)?, 16)?).ok().filter(|pkey| pkey & 0x7fff != 0)
+    }
+
+    fn show(&self, value: &u16) -> String {
+        format!("{value:#06x}")
+    }
+
+    fn allowed(&self) -> String {
+        "0x0001 to 0xffff but for 0x8000, with the 0x".into()
+    }
+}
+
 /// The `log_level` bits, written as in C.
 pub(super) struct Mask;
 
