@@ -14,7 +14,7 @@ use mpxy_fuzz::{small, steps};
 use mpxy_sim::fabric::SimFabric;
 use mpxy_sim::memory::Bytes;
 use mpxy_sim::world::port_of;
-use proxy_core::plain::{Card, Channel, Profile, Session, Transport};
+use mix_plain::{Card, Channel, Profile, Session, Transport};
 use proxy_core::{Identity, Output, Quotas, Worker};
 
 struct Script {

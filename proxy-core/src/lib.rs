@@ -10,7 +10,6 @@ mod context;
 pub mod fabric;
 mod link;
 mod memory;
-pub mod plain;
 mod proxy_in;
 mod proxy_out;
 mod qp;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::Registry;
-use proxy_core::plain::Profile;
 use proxy_core::{Identity, Settings};
 use proxy_io::Network;
+use proxy_io::link::plain::Profile;
 use proxy_io::link::scif::{Arrival, Listener, OpenError, Options};
 use tracing::{info, warn};
 

@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use mio::event::Event;
 use mio::{Registry, Token};
+use mix_plain::{Card, Channel, Session, Transport};
 use mix_proto::model::CopyJob;
 use proxy_core::Settings;
-use proxy_core::plain::{Card, Channel, Profile, Session, Transport};
 
+pub use mix_plain::Profile;
 pub(super) use streams::Streams;
 
 use super::local::{self, ClientSocket, Copier};

@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind, Read, Write};
 
 use mio::event::{Event, Source};
 use mio::{Interest, Registry, Token};
-use proxy_core::plain::Channel;
+use mix_plain::Channel;
 
 /// The tokens that they take.
 pub const TOKENS: usize = 2;

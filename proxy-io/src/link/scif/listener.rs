@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use mcm_proto::LogLimit;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
+use mix_plain::{Card, Profile, Session};
 use proxy_core::Settings;
-use proxy_core::plain::{Card, Profile, Session};
 
 use super::library::{Address, Endpoint, Library};
 use super::{Rma, Scif, Streams};

@@ -9,9 +9,9 @@ use std::io;
 
 use mio::event::Event;
 use mio::{Registry, Token};
+use mix_plain::{Channel, Transport};
 use mix_proto::model::CopyJob;
 use mix_proto::v5::MAX_MESSAGE;
-use proxy_core::plain::{Channel, Transport};
 
 pub use listener::{Arrival, Listener, OpenError, Options};
 

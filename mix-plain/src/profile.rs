@@ -50,7 +50,7 @@ pub struct Card {
 impl Profile {
     /// The mode for a client that opened `port` stating the address `own`; `None` if it can only
     /// be MSS, and the fabric has no adapter for it to receive on.
-    pub(super) fn mode(
+    pub(crate) fn mode(
         &self,
         version: Version,
         own: &Addr,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use mix_proto::v5::{Completions, Header, Op, Version, Wc, status};
 use zerocopy::{Immutable, IntoBytes};
 
-use super::{Channel, Transport};
+use crate::transport::{Channel, Transport};
 
 /// The backlog at which no more is taken from a client. It is generous, because the thread that
 /// reads a client's events also writes to `op`, and must not find that blocked.
@@ -14,7 +14,7 @@ const CONGESTED: usize = 4 << 20;
 const KEPT: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Outbox {
+pub struct Outbox {
     op: VecDeque<u8>,
     ev: VecDeque<u8>,
     /// The last event, while there is room in it.

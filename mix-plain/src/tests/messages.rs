@@ -101,9 +101,7 @@ fn unknown_ids_are_refused_and_the_client_lives_on() {
 
 #[test]
 fn what_only_the_session_keeps_is_bounded() {
-    let mut settings = Settings::default();
-    (settings.limits.qps_per_client, settings.limits.regions_per_client) = (2, 3);
-    let mut bench = Bench::new(settings, 1);
+    let mut bench = Bench { max_qps: 2, max_regions: 1 + 3, ..Bench::new(Settings::default(), 1) };
     bench.open(Kind::SameSocket);
     let pz = v5::Pz { hdr: bench.header(Op::PzCreate, 0), ..Default::default() };
     let mr = v5::Mr { hdr: bench.header(Op::MrCreate, 0), ..Default::default() };

@@ -2,8 +2,7 @@
 
 use mix_proto::model::CopyJob;
 use mix_proto::v5::MAX_MESSAGE;
-
-use crate::Memory;
+use proxy_core::Memory;
 
 /// One of a client's two byte streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,7 +15,7 @@ pub enum Channel {
 
 /// A client's streams, post ring and copy engine. No call blocks.
 ///
-/// The methods from `staging` on are those of [`crate::Link`].
+/// The methods from `staging` on are those of [`proxy_core::Link`].
 pub trait Transport {
     /// The memory that it maps.
     type Memory: Memory;

@@ -13,11 +13,11 @@ use mix_proto::model::{
     Request, Status,
 };
 use mix_proto::v5::{self, Header, MAX_MESSAGE, Op, Version};
+use proxy_core::{Incoming, Link, Memory, Settings};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use super::Channel::{self, Ev};
-use super::{Card, Profile, Session, Transport};
-use crate::{Incoming, Link, Memory, Settings};
+use crate::Channel::{self, Ev};
+use crate::{Card, Profile, Session, Transport};
 
 /// A session moves no payload.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -115,11 +115,14 @@ struct Bench {
     port: PortInfo,
     regions: u32,
     qps: u32,
+    max_qps: u32,
+    max_regions: u32,
     /// The answer to the next request, in place of yes.
     refusal: Option<Error>,
 }
 
 const LISTENER: u32 = 1;
+const WINDOW: u32 = 1000;
 
 impl Bench {
     fn new(settings: Settings, node: u16) -> Self {
@@ -127,7 +130,16 @@ impl Bench {
         let session = Session::new(Wires::default(), Arc::new(settings), profile, card);
         let link_layer = LinkLayer::InfiniBand;
         let port = PortInfo { link_layer, active: true, lid: 1, mtu: 5, ..PortInfo::default() };
-        Self { session, version: Version::V5, port, regions: 0, qps: 0, refusal: None }
+        Self {
+            session,
+            version: Version::V5,
+            port,
+            regions: 0,
+            qps: 0,
+            max_qps: 100,
+            max_regions: 100,
+            refusal: None,
+        }
     }
 
     /// A client with one completion queue, whose context is 0xc1, and queue pair 1.
@@ -175,7 +187,10 @@ impl Bench {
     }
 
     fn step(&mut self) -> Option<Seen> {
-        let total = |segments: &[mix_proto::model::Segment]| segments.iter().map(|s| s.len).sum();
+        let total = |segments: &[mix_proto::model::Segment]| {
+            assert!(segments.iter().all(|segment| segment.region == WINDOW));
+            segments.iter().map(|segment| segment.len).sum()
+        };
         Some(match self.session.next()? {
             Incoming::Datagram(_) => panic!("plain MIX has no datagrams"),
             Incoming::Request(request) => Seen::Request(request),
@@ -224,8 +239,8 @@ impl Bench {
                 max_message: 16 << 20,
                 max_send_depth: 4096,
                 max_receive_depth: 4096,
-                max_qps: 100,
-                max_regions: 100,
+                max_qps: self.max_qps,
+                max_regions: self.max_regions,
                 max_inline: 256,
             }))
         };
@@ -233,6 +248,14 @@ impl Bench {
             Request::Open { path, .. } => opened(*path),
             Request::Query => opened(Default::default()),
             Request::CreateDomain { .. } | Request::Listen { .. } => Reply::Handle(LISTENER),
+            Request::Register { len: u64::MAX, access, .. } => {
+                assert_eq!(
+                    *access,
+                    mix_proto::model::Access::LOCAL_WRITE,
+                    "peers could use the window"
+                );
+                Reply::Region { region: WINDOW, key: WINDOW }
+            }
             Request::Register { .. } => {
                 self.regions += 1;
                 Reply::Region { region: self.regions, key: self.regions }
@@ -248,14 +271,14 @@ impl Bench {
     /// The next message to the client, with zeros after it.
     fn take<T: FromBytes>(&mut self, channel: Channel) -> T {
         self.session.flush();
-        let stream = &mut self.session.transport.to_client[channel as usize];
+        let stream = &mut self.wires().to_client[channel as usize];
         let size = v5::size_to_client(&read(stream)).expect("a message");
         read(stream.drain(..size).as_slice())
     }
 
     fn is_silent(&mut self, channel: Channel) -> bool {
         self.session.flush();
-        self.session.transport.to_client[channel as usize].is_empty()
+        self.wires().to_client[channel as usize].is_empty()
     }
 
     fn call<T: FromBytes>(&mut self, message: &(impl IntoBytes + Immutable + ?Sized)) -> T {

@@ -6,7 +6,7 @@
 
 use mix_proto::v5::{FromClient, Header, MAX_MESSAGE, Malformed, Op, Work, ring};
 
-use super::{Channel, Transport, Violation};
+use crate::transport::{Channel, Transport};
 
 /// Read but not yet taken.
 struct Stream {
@@ -44,7 +44,7 @@ impl Stream {
     }
 }
 
-pub(super) struct Inbox {
+pub struct Inbox {
     op: Stream,
     ev: Stream,
     /// A private copy of the last message.
@@ -73,12 +73,11 @@ impl Inbox {
         &mut self,
         transport: &mut impl Transport,
         may_ask: bool,
-    ) -> Result<Option<FromClient>, Violation> {
-        if !self.fetch(transport, may_ask).map_err(|malformed| malformed.to_string())? {
+    ) -> Result<Option<FromClient>, Malformed> {
+        if !self.fetch(transport, may_ask)? {
             return Ok(None);
         }
-        let decoded = FromClient::decode(&self.current).map_err(|error| error.to_string())?;
-        Ok(decoded.map(|(message, _)| message))
+        Ok(FromClient::decode(&self.current)?.map(|(message, _)| message))
     }
 
     /// The version that the last message states.
