@@ -1,5 +1,7 @@
 //! The fabrics.
 
+#[doc(hidden)]
+pub mod conformance;
 pub mod host;
 mod loopback;
 mod options;

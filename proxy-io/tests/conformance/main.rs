@@ -1,29 +1,24 @@
-//! What every fabric must do, run on `tcp` and on `loopback`. `verbs.rs` runs the same on verbs.
+//! The conformance cases on `tcp` and on `loopback`, and what only those two must do.
 
-#[macro_use]
-mod cases;
-mod control;
-mod data;
-mod faults;
-mod rig;
 mod soft;
 
 macro_rules! tests {
     ($($module:ident::$case:ident,)*) => {
         $(#[test]
         fn $case() {
-            let open = proxy_io::fabric::tcp::open;
-            crate::$module::$case(crate::rig::Subject { open, one_daemon: ONE_DAEMON, inline_size: 256 });
+            use proxy_io::fabric::{conformance, tcp};
+            let subject = conformance::rig::Subject { open: &tcp::open, one_daemon: ONE_DAEMON };
+            conformance::$module::$case(subject);
         })*
     };
 }
 
 mod tcp {
     const ONE_DAEMON: bool = false;
-    with_cases!(tests);
+    proxy_io::with_conformance_cases!(tests);
 }
 
 mod loopback {
     const ONE_DAEMON: bool = true;
-    with_cases!(tests);
+    proxy_io::with_conformance_cases!(tests);
 }

@@ -3,32 +3,24 @@
 //!
 //! Usage: `verbs-conformance [INLINE_SIZE [PART_OF_A_NAME]]`
 
-#[macro_use]
-mod cases;
-mod control;
-mod data;
-mod faults;
-mod rig;
-
 use std::process::ExitCode;
 use std::time::Instant;
 
-macro_rules! table {
-    ($($module:ident::$case:ident,)*) => {
-        [$((stringify!($case), $module::$case as fn(rig::Subject)),)*]
-    };
-}
+use proxy_io::fabric::conformance::{CASES, rig};
+use proxy_io::fabric::{Options, verbs};
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args().skip(1);
     let inline_size = arguments.next().map_or(256, |size| size.parse().expect("an inline size"));
     let filter = arguments.next().unwrap_or_default();
-    let subject =
-        rig::Subject { open: proxy_io::fabric::verbs::open, one_daemon: false, inline_size };
+    let open = |options: &Options, registry: &_| {
+        verbs::open(&Options { inline_size, ..options.clone() }, registry)
+    };
+    let subject = rig::Subject { open: &open, one_daemon: false };
     let (mut passed, mut failed) = (0, 0);
-    for (name, case) in with_cases!(table).into_iter().filter(|case| case.0.contains(&filter)) {
+    for (name, case) in CASES.iter().filter(|case| case.0.contains(&filter)) {
         let start = Instant::now();
-        let ok = std::panic::catch_unwind(|| case(subject)).is_ok();
+        let ok = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| case(subject))).is_ok();
         println!("{} {name} ({:.1?})", if ok { "ok" } else { "FAILED" }, start.elapsed());
         *(if ok { &mut passed } else { &mut failed }) += 1;
     }

@@ -8,7 +8,7 @@ use mix_proto::model::{Atomic, Op};
 use proxy_core::fabric::{Event, Payload, Receives, Work};
 
 use super::{BOTH, alone, settled};
-use crate::rig::{A, B, Rig};
+use proxy_io::fabric::conformance::rig::{A, B, Rig};
 
 thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
@@ -56,17 +56,17 @@ fn in_a_ping_pong_the_acknowledgement_rides_on_the_reply() {
             rig.sides[to].fabric.post_receive(qps[to], 0, &[]);
             rig.sides[from].post(qps[from], Op::Send, Payload::Inline(&[]));
             rig.until(|rig| {
-                rig.sides[to].news.pop_front().filter(|e| matches!(e, Event::Received { .. }))
+                rig.sides[to].events.pop_front().filter(|e| matches!(e, Event::Received { .. }))
             });
             rig.idle(Duration::from_millis(2));
-            rig.sides[from].news.pop_front().is_some()
+            rig.sides[from].events.pop_front().is_some()
         };
         let bare: Vec<_> = (0..16).map(|turn| pass(&mut rig, turn % 2)).collect();
         assert_eq!(bare[8..], [false; 8]);
 
         assert!(!pass(&mut rig, A));
         rig.b().fabric.rest();
-        alone(&mut rig, A, |rig| !rig.a().news.is_empty());
+        alone(&mut rig, A, |rig| !rig.a().events.is_empty());
         rig.expect_done(A, 1);
 
         assert!(!pass(&mut rig, B));

@@ -7,7 +7,7 @@ use proxy_core::Memory;
 use proxy_core::fabric::{Event, Payload, Receives};
 
 use super::{BOTH, alone, alone_for, settled};
-use crate::rig::{A, Area, B, Rig, pattern};
+use proxy_io::fabric::conformance::rig::{A, Area, B, Rig, pattern};
 
 /// Is lent on both transports, and fits into a socket.
 const LEN: u32 = 40 << 10;
@@ -37,7 +37,7 @@ fn deregistration_waits_until_the_reader_has_its_data() {
         let mut rig = Rig::new(subject);
         let (target, source) = lend_by_read(&mut rig, LEN);
         alone_for(&mut rig, B, MOMENT);
-        assert_eq!(rig.b().news.front(), None);
+        assert_eq!(rig.b().events.front(), None);
         assert_eq!(rig.next(B), Event::Deregistered { token: 7 });
         source.memory.place(0, &vec![0; LEN as usize]);
         rig.expect_done(A, 1);
@@ -51,7 +51,7 @@ fn a_read_fails_if_its_region_ends_half_way() {
         let mut rig = Rig::new(subject);
         lend_by_read(&mut rig, BIG);
         assert_eq!(rig.expect_stop(A), Status::REMOTE_ACCESS);
-        rig.until(|rig| rig.b().news.contains(&Event::Deregistered { token: 7 }).then_some(()));
+        rig.until(|rig| rig.b().events.contains(&Event::Deregistered { token: 7 }).then_some(()));
     }
 }
 
@@ -61,7 +61,7 @@ fn a_reader_that_never_looks_cannot_keep_a_region_alive() {
         let mut rig = Rig::new(subject);
         let (target, source) = lend_by_read(&mut rig, LEN);
         rig.b().fabric.tick(std::time::Instant::now() + Duration::from_secs(3600));
-        alone(&mut rig, B, |rig| rig.b().news.contains(&Event::Deregistered { token: 7 }));
+        alone(&mut rig, B, |rig| rig.b().events.contains(&Event::Deregistered { token: 7 }));
         source.memory.place(0, &pattern(2, LEN as usize));
         assert_eq!(rig.expect_stop(A), Status::RETRIES_EXCEEDED);
         assert!(target.bytes(0, LEN as usize) == vec![0; LEN as usize]);
@@ -96,7 +96,7 @@ fn a_buffer_that_is_reused_after_a_stop_reaches_no_one() {
             rig.a().fabric.destroy_qp(a);
         } else {
             rig.a().fabric.stop_qp(a);
-            alone(&mut rig, A, |rig| !rig.a().news.is_empty());
+            alone(&mut rig, A, |rig| !rig.a().events.is_empty());
             assert_eq!(rig.expect_stop(A), Status::FLUSHED);
         }
         source.memory.place(0, &pattern(2, LEN as usize));
@@ -129,7 +129,7 @@ fn a_shared_receive_goes_to_another_connection_when_its_sender_dies() {
         rig.b().fabric.post_srq(srq, 5, &[]).unwrap();
         rig.a().fabric.destroy_qp(first);
         rig.a().post(second, Op::Send, Payload::Inline(&[]));
-        let received = rig.until(|rig| match rig.b().news.pop_front()? {
+        let received = rig.until(|rig| match rig.b().events.pop_front()? {
             Event::Received { qp, id, status, .. } => Some((qp, id, status)),
             _ => None,
         });

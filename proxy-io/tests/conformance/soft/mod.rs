@@ -9,10 +9,9 @@ use std::time::Duration;
 use mix_proto::model::Op;
 use proxy_core::fabric::{Payload, QpId};
 
-use crate::rig::{A, Rig, Subject};
+use proxy_io::fabric::conformance::rig::{A, Rig, Subject};
 
-const TCP: Subject =
-    Subject { open: proxy_io::fabric::tcp::open, one_daemon: false, inline_size: 256 };
+const TCP: Subject = Subject { open: &proxy_io::fabric::tcp::open, one_daemon: false };
 const BOTH: [Subject; 2] = [TCP, Subject { one_daemon: true, ..TCP }];
 
 /// A connection whose stream is open, and on which nothing is under way.
@@ -26,7 +25,7 @@ fn settled(rig: &mut Rig) -> (QpId, QpId) {
 /// Runs one side alone, as if the other's daemon were stopped, until `done` says so.
 #[track_caller]
 fn alone(rig: &mut Rig, side: usize, mut done: impl FnMut(&mut Rig) -> bool) {
-    let deadline = std::time::Instant::now() + crate::rig::PATIENCE;
+    let deadline = std::time::Instant::now() + proxy_io::fabric::conformance::rig::PATIENCE;
     while !done(rig) {
         assert!(std::time::Instant::now() < deadline, "waited in vain");
         rig.sides[side].step(Duration::from_millis(1));

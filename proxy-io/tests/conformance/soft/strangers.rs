@@ -13,7 +13,7 @@ use proxy_io::fabric::tcp::handshake::{Challenge, Hello};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{TCP, settled};
-use crate::rig::{A, B, Rig, Subject};
+use proxy_io::fabric::conformance::rig::{A, B, Rig, Subject};
 
 /// The number that the scripted queue pair goes by.
 const SCRIPTED: u32 = 77;
@@ -92,7 +92,7 @@ fn a_stream_needs_both_numbers_and_may_come_a_byte_at_a_time() {
     rig.until(|_| (target.bytes(0, 5) == [0, 0xee, 0xee, 0xee, 0]).then_some(()));
     let mut second = greet(&mut rig, SCRIPTED, number);
     rig.until(|_| is_closed(&mut second).then_some(()));
-    assert_eq!(rig.b().news.front(), None);
+    assert_eq!(rig.b().events.front(), None);
 }
 
 #[test]
@@ -161,7 +161,7 @@ fn random_frames_touch_nothing_outside_the_region() {
         bytes[damaged] = random.u8(..);
         stream.write_all(&bytes).unwrap();
         stream.shutdown(std::net::Shutdown::Write).unwrap();
-        rig.until(|rig| rig.b().news.pop_front().filter(|e| matches!(e, Event::Stopped { .. })));
+        rig.until(|rig| rig.b().events.pop_front().filter(|e| matches!(e, Event::Stopped { .. })));
         rig.b().fabric.destroy_qp(qp);
     }
     let mut memory = vec![0; 3 * 4096];
@@ -173,7 +173,7 @@ fn random_frames_touch_nothing_outside_the_region() {
 #[test]
 fn silent_streams_make_way_for_a_real_one_and_time_out() {
     let mut rig = Rig::new(Subject {
-        open: |options, registry| {
+        open: &|options, registry| {
             let options = proxy_io::fabric::Options { half_open_limit: 4, ..options.clone() };
             proxy_io::fabric::tcp::open(&options, registry)
         },

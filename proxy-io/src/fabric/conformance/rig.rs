@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use crate::fabric::Options;
+use crate::{FabricDriver, Mem, Network, NetworkEvent};
 use mcm_proto::{Dialect, PortInfo, QpAddr};
 use mio::{Events, Poll};
 use mix_proto::model::{Access, Op, PathOptions, Remote, Status};
@@ -11,8 +13,6 @@ use proxy_core::Memory;
 use proxy_core::fabric::{
     DomainId, Event, Path, Payload, QpId, QpSpec, Receives, Registered, Registration, Sge, Work,
 };
-use proxy_io::fabric::Options;
-use proxy_io::{FabricDriver, Mem, Network, NetworkEvent};
 
 /// The send depth of every queue pair.
 pub const DEPTH: u32 = 64;
@@ -20,17 +20,29 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A fabric to test.
 #[derive(Clone, Copy)]
-pub struct Subject {
-    pub open: fn(&Options, &mio::Registry) -> std::io::Result<Box<dyn Network>>,
+pub struct Subject<'a> {
+    pub open: &'a Open<'a>,
     /// Whether both workers belong to one daemon.
     pub one_daemon: bool,
-    pub inline_size: u32,
+}
+
+/// Opens a fabric.
+pub type Open<'a> = dyn Fn(&Options, &mio::Registry) -> std::io::Result<Box<dyn Network>> + 'a;
+
+/// What a case unwinds with when the device lacks the optional feature that it is about.
+pub struct Lacks(pub &'static str);
+
+/// Ends the case unless the device has `feature`.
+pub fn require(present: bool, feature: &'static str) {
+    if !present {
+        std::panic::resume_unwind(Box::new(Lacks(feature)));
+    }
 }
 
 /// A daemon's control thread.
 pub struct Control {
     pub network: Box<dyn Network>,
-    pub news: VecDeque<NetworkEvent>,
+    pub events: VecDeque<NetworkEvent>,
     poll: Poll,
 }
 
@@ -39,7 +51,7 @@ pub struct Side {
     pub fabric: Box<dyn FabricDriver>,
     pub port: PortInfo,
     pub domain: DomainId,
-    pub news: VecDeque<Event>,
+    pub events: VecDeque<Event>,
     pub poll: Poll,
 }
 
@@ -109,13 +121,13 @@ impl Side {
 
     /// One pass of its event loop, after waiting for at most `wait`. Says whether anything moved.
     pub fn step(&mut self, wait: Duration) -> bool {
-        let (mut ready, mut news) = (Events::with_capacity(64), Vec::new());
+        let (mut ready, mut events) = (Events::with_capacity(64), Vec::new());
         self.poll.poll(&mut ready, Some(wait)).unwrap();
         ready.iter().for_each(|event| self.fabric.ready(event));
         self.fabric.tick(Instant::now());
-        let moved = self.fabric.poll(&mut news);
+        let moved = self.fabric.poll(&mut events);
         self.fabric.flush();
-        self.news.extend(news);
+        self.events.extend(events);
         moved || !ready.is_empty()
     }
 
@@ -143,14 +155,14 @@ impl Rig {
     }
 
     pub fn with_peer_timeout(subject: Subject, peer_timeout: Duration) -> Self {
-        let (listen, inline_size) = (([127, 0, 0, 1], 0).into(), subject.inline_size);
-        let options = Options { listen, inline_size, peer_timeout, ..Options::default() };
+        let listen = ([127, 0, 0, 1], 0).into();
+        let options = Options { listen, peer_timeout, ..Options::default() };
         let mut rig = Self { sides: Vec::new(), controls: Vec::new() };
         for index in 0..2 {
             if index == 0 || !subject.one_daemon {
                 let poll = Poll::new().unwrap();
                 let network = (subject.open)(&options, poll.registry()).unwrap();
-                rig.controls.push(Control { network, news: VecDeque::new(), poll });
+                rig.controls.push(Control { network, events: VecDeque::new(), poll });
             }
             let (network, poll) =
                 (&mut rig.controls.last_mut().unwrap().network, Poll::new().unwrap());
@@ -158,7 +170,7 @@ impl Rig {
                 network.ports().into_iter().find(|port| port.active).expect("an active port");
             let mut fabric = network.worker(index, poll.registry()).unwrap();
             let domain = fabric.create_domain(port.id).unwrap();
-            rig.sides.push(Side { fabric, port, domain, news: VecDeque::new(), poll });
+            rig.sides.push(Side { fabric, port, domain, events: VecDeque::new(), poll });
         }
         rig
     }
@@ -169,6 +181,10 @@ impl Rig {
 
     pub fn b(&mut self) -> &mut Side {
         &mut self.sides[B]
+    }
+
+    pub fn has_atomics(&self) -> bool {
+        self.sides.iter().all(|side| side.port.limits.atomics)
     }
 
     /// Connects two queue pairs, the passive one first.
@@ -204,12 +220,12 @@ impl Rig {
     }
 
     pub fn step_controls(&mut self) {
-        for Control { network, news, poll } in &mut self.controls {
+        for Control { network, events, poll } in &mut self.controls {
             let (mut ready, mut fresh) = (Events::with_capacity(64), Vec::new());
             poll.poll(&mut ready, Some(Duration::ZERO)).unwrap();
             ready.iter().for_each(|event| network.ready(event));
             network.poll(Instant::now(), &mut fresh);
-            news.extend(fresh);
+            events.extend(fresh);
         }
     }
 
@@ -229,8 +245,8 @@ impl Rig {
             if let Some(value) = found(self) {
                 return value;
             }
-            let news: Vec<_> = self.sides.iter().map(|side| &side.news).collect();
-            assert!(Instant::now() < deadline, "waited in vain; unread events: {news:?}");
+            let events: Vec<_> = self.sides.iter().map(|side| &side.events).collect();
+            assert!(Instant::now() < deadline, "waited in vain; unread events: {events:?}");
             self.step();
         }
     }
@@ -243,7 +259,7 @@ impl Rig {
 
     #[track_caller]
     pub fn next(&mut self, side: usize) -> Event {
-        self.until(|rig| rig.sides[side].news.pop_front())
+        self.until(|rig| rig.sides[side].events.pop_front())
     }
 
     /// Expects exactly `wanted` requests to succeed next, however they are grouped.

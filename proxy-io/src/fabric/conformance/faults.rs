@@ -6,7 +6,7 @@ use mix_proto::model::{Access, Atomic, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{Event, Payload, Receives, Registration, Work};
 
-use crate::rig::{A, Area, B, DEPTH, Rig, Subject};
+use super::rig::{A, Area, B, DEPTH, Rig, Subject, require};
 
 const MOMENT: Duration = Duration::from_millis(30);
 
@@ -26,20 +26,23 @@ fn failure_of(rig: &mut Rig, op: Op) -> Status {
     assert_eq!(local.bytes(0, 8), [0xee; 8]);
     rig.a().fabric.destroy_qp(a);
     rig.b().fabric.destroy_qp(b);
-    rig.b().news.clear();
+    rig.b().events.clear();
     status
 }
 
-fn accesses(at: Remote) -> [(Op, Access); 3] {
-    [
+/// Each kind of request that the device has, with the right that it needs.
+fn accesses(rig: &Rig, at: Remote) -> Vec<(Op, Access)> {
+    let mut all = vec![
         (Op::Write(at), Access::REMOTE_WRITE),
         (Op::Read(at), Access::REMOTE_READ),
         (Op::Atomic(at, Atomic::FetchAdd(1)), Access::REMOTE_ATOMIC),
-    ]
+    ];
+    all.retain(|(op, _)| rig.has_atomics() || !matches!(op, Op::Atomic(..)));
+    all
 }
 
 fn assert_refused(rig: &mut Rig, area: &Area, at: Remote) {
-    for (op, _) in accesses(at) {
+    for (op, _) in accesses(rig, at) {
         assert_eq!(failure_of(rig, op), Status::REMOTE_ACCESS, "{op:?}");
     }
     assert!(area.bytes(0, area.memory.size() as usize).iter().all(|byte| *byte == 0));
@@ -58,10 +61,11 @@ pub fn a_wrong_key_or_range_is_refused(subject: Subject) {
 
 pub fn each_right_is_needed(subject: Subject) {
     let mut rig = Rig::new(subject);
-    for index in 0..3 {
-        let what = rig.b().registration(4096, Access::all() - accesses(Remote::default())[index].1);
+    for (index, (_, right)) in accesses(&rig, Remote::default()).into_iter().enumerate() {
+        let what = rig.b().registration(4096, Access::all() - right);
         let area = rig.b().register(what);
-        assert_eq!(failure_of(&mut rig, accesses(area.at(0))[index].0), Status::REMOTE_ACCESS);
+        let op = accesses(&rig, area.at(0))[index].0;
+        assert_eq!(failure_of(&mut rig, op), Status::REMOTE_ACCESS);
         assert_eq!(area.bytes(0, 8), [0; 8]);
     }
 }
@@ -102,6 +106,7 @@ pub fn a_key_dies_with_its_registration(subject: Subject) {
 
 pub fn a_misaligned_atomic_is_invalid(subject: Subject) {
     let mut rig = Rig::new(subject);
+    require(rig.has_atomics(), "atomics");
     let area = rig.b().area(4096);
     let op = Op::Atomic(area.at(4), Atomic::FetchAdd(1));
     assert_eq!(failure_of(&mut rig, op), Status::REMOTE_INVALID_REQUEST);
@@ -155,7 +160,7 @@ pub fn a_stop_reports_what_has_succeeded_and_nothing_after(subject: Subject) {
     rig.a().fabric.stop_qp(a);
     rig.idle(MOMENT);
     assert_eq!((near.bytes(0, 5), far.bytes(8, 4)), (b"first".to_vec(), vec![0; 4]));
-    assert_eq!(rig.a().news, []);
+    assert_eq!(rig.a().events, []);
 }
 
 pub fn a_queue_pair_that_never_connected_can_be_stopped(subject: Subject) {
@@ -180,7 +185,7 @@ pub fn a_destroyed_queue_pair_says_no_more(subject: Subject) {
         rig.b().fabric.destroy_qp(b);
     }
     rig.idle(MOMENT);
-    assert!(rig.sides.iter().all(|side| side.news.is_empty()));
+    assert!(rig.sides.iter().all(|side| side.events.is_empty()));
 }
 
 pub fn a_vanished_peer_is_noticed_even_when_idle(subject: Subject) {

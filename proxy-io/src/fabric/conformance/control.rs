@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
+use crate::NetworkEvent;
 use mcm_proto::{Addr, Dialect, Gid, LinkLayer, Route, Target};
 use mix_proto::model::Op;
 use proxy_core::fabric::Payload;
-use proxy_io::NetworkEvent;
 
-use crate::rig::{A, B, Rig, Subject, pattern};
+use super::rig::{A, B, Rig, Subject, pattern};
 
 fn next(rig: &mut Rig, control: usize) -> NetworkEvent {
-    rig.until(|rig| rig.controls[control].news.pop_front())
+    rig.until(|rig| rig.controls[control].events.pop_front())
 }
 
 pub fn datagrams_arrive_unchanged_and_can_be_answered(subject: Subject) {
@@ -50,7 +50,7 @@ pub fn a_listen_address_and_a_bare_lid_both_lead_to_the_daemon(subject: Subject)
     rig.controls[0].network.resolve(4, port, Dialect::Mcm, Target::Ip(listen));
     rig.controls[0].network.cancel(4);
     rig.idle(Duration::from_millis(30));
-    assert_eq!(rig.controls[0].news, []);
+    assert_eq!(rig.controls[0].events, []);
 }
 
 pub fn a_sleeping_worker_is_woken_for_each_message(subject: Subject) {
@@ -64,8 +64,8 @@ pub fn a_sleeping_worker_is_woken_for_each_message(subject: Subject) {
         });
         rig.a().post(a, Op::Send, Payload::Inline(&[]));
         // Side B runs only when a descriptor wakes it, and then until it may sleep again.
-        let deadline = std::time::Instant::now() + crate::rig::PATIENCE;
-        while rig.b().news.is_empty() {
+        let deadline = std::time::Instant::now() + super::rig::PATIENCE;
+        while rig.b().events.is_empty() {
             assert!(std::time::Instant::now() < deadline, "message {id} woke nobody");
             rig.step_controls();
             rig.a().step(Duration::from_millis(1));

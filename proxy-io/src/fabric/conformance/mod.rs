@@ -1,7 +1,15 @@
-//! The list of cases.
+//! What every fabric must do. `cargo test` runs the cases on `tcp` and `loopback`, and
+//! `mpxyd doctor --self-test` on a host's own adapter. A case fails by panicking.
+
+pub mod control;
+pub mod data;
+pub mod faults;
+pub mod rig;
 
 /// Gives every case, as `module::function`, to the macro named.
-macro_rules! with_cases {
+#[doc(hidden)]
+#[macro_export]
+macro_rules! with_conformance_cases {
     ($user:ident) => {
         $user! {
             control::datagrams_arrive_unchanged_and_can_be_answered,
@@ -34,3 +42,15 @@ macro_rules! with_cases {
         }
     };
 }
+
+/// A case and its name.
+pub type Case = (&'static str, fn(rig::Subject));
+
+macro_rules! table {
+    ($($module:ident::$case:ident,)*) => {
+        &[$((stringify!($case), $module::$case),)*]
+    };
+}
+
+/// Every case.
+pub const CASES: &[Case] = with_conformance_cases!(table);

@@ -6,7 +6,7 @@ use mix_proto::model::{Atomic, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{Event, Payload, Receives, Registration, Work};
 
-use crate::rig::{A, B, DEPTH, Rig, Subject, pattern};
+use super::rig::{A, B, DEPTH, Rig, Subject, pattern, require};
 
 const SIZES: [u32; 9] = [1, 7, 256, 257, 4095, 4097, 32 << 10, 100_001, 1 << 20];
 const NOTHING: Payload<'_> = Payload::Inline(&[]);
@@ -27,7 +27,7 @@ pub fn writes_and_reads_move_exactly_their_bytes(subject: Subject) {
         rig.expect_done(A, 1);
         assert!(local.bytes(2, size + 2) == framed, "a read of {len}");
     }
-    assert_eq!(rig.b().news, []);
+    assert_eq!(rig.b().events, []);
 }
 
 pub fn sends_fill_receives_in_order_both_ways(subject: Subject) {
@@ -54,7 +54,7 @@ pub fn four_pieces_are_gathered_and_scattered(subject: Subject) {
     source.memory.place(0, &pattern(1, 64 << 10));
     let gather = [(9000, 1), (100, 5000), (20_000, 40_000), (7, 3)];
     let scatter = [(60_000, 4), (0, 4097), (5000, 1), (6000, 40_902)];
-    let whole = |area: &crate::rig::Area, pieces: [(u64, u32); 4]| {
+    let whole = |area: &super::rig::Area, pieces: [(u64, u32); 4]| {
         pieces.map(|(offset, len)| area.bytes(offset, len as usize)).concat()
     };
     let (data, from) = (whole(&source, gather), gather.map(|(at, len)| source.sge(at, len)));
@@ -139,6 +139,7 @@ pub fn a_queue_for_immediates_restocks_itself(subject: Subject) {
 
 pub fn atomics_return_the_old_value_in_order(subject: Subject) {
     let mut rig = Rig::new(subject);
+    require(rig.has_atomics(), "atomics");
     let (qp, _) = rig.connect();
     let target = rig.b().area(4096);
     let swap = |expected, new| Op::Atomic(target.at(8), Atomic::CompareSwap { expected, new });
@@ -179,7 +180,7 @@ pub fn a_send_waits_for_a_receive_and_holds_up_only_what_follows(subject: Subjec
     rig.b().post(b, Op::Write(near.at(0)), Payload::Inline(b"the other way"));
     rig.expect_done(B, 1);
     rig.idle(Duration::from_millis(50));
-    assert_eq!((far.bytes(0, 3), rig.a().news.len()), (b"1\0\0".to_vec(), 0));
+    assert_eq!((far.bytes(0, 3), rig.a().events.len()), (b"1\0\0".to_vec(), 0));
     rig.b().fabric.post_receive(b, 1, &[far.sge(1, 1)]);
     rig.expect_done(A, 2);
     assert_eq!(far.bytes(0, 3), b"123");
@@ -206,6 +207,7 @@ pub fn lazy_requests_are_sent_at_once_and_never_fill_the_queue(subject: Subject)
 
 pub fn a_shared_receive_queue_serves_several_connections(subject: Subject) {
     let mut rig = Rig::new(subject);
+    require(rig.b().port.limits.max_srq_wr > 0, "shared receive queues");
     let (area, domain) = (rig.b().area(4096), rig.b().domain);
     let srq = rig.b().fabric.create_srq(domain, 4).unwrap();
     let pairs = [1, 2].map(|token| rig.connect_with(token, Receives::Shared(srq)));
