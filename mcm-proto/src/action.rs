@@ -3,7 +3,10 @@
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::{Dialect, ListenError, Notice, Owner, Packet, Phase, PortId, Route, Target};
+use crate::{
+    Dialect, Extension, ListenError, Notice, Owner, Packet, Phase, PortId, Reach, Route, Target,
+    Tenant,
+};
 
 /// Something that the caller of [`Service`](crate::Service) must do, in order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -11,10 +14,17 @@ use crate::{Dialect, ListenError, Notice, Owner, Packet, Phase, PortId, Route, T
 pub enum Action {
     /// Tell an owner.
     Notice { owner: Owner, notice: Notice },
-    /// Send a datagram.
-    Send { port: PortId, dialect: Dialect, to: Route, bytes: Packet },
+    /// Send a datagram. `reach` says who may get it, and whether `extension` goes with it.
+    Send {
+        port: PortId,
+        dialect: Dialect,
+        to: Route,
+        bytes: Packet,
+        extension: Extension,
+        reach: Reach,
+    },
     /// Find the target's route, and answer with `handle_resolved`.
-    Resolve { token: u64, port: PortId, dialect: Dialect, target: Target },
+    Resolve { token: u64, port: PortId, dialect: Dialect, target: Target, tenant: Tenant },
     /// Forget a `Resolve`.
     CancelResolve { token: u64 },
     /// Work a TCP socket.

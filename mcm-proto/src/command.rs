@@ -46,6 +46,19 @@ pub enum DisconnectReason {
     Broken,
 }
 
+impl DisconnectReason {
+    const ALL: [Self; 5] = [Self::Orderly, Self::Abrupt, Self::Died, Self::Stopping, Self::Broken];
+
+    pub(crate) fn to_wire(self) -> u8 {
+        self as u8
+    }
+
+    /// A reason that only a later release knows is at least no orderly end.
+    pub(crate) fn from_wire(number: u8) -> Self {
+        Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Broken)
+    }
+}
+
 /// Names an inbound request that awaits an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RequestId(pub u64);
@@ -62,9 +75,12 @@ pub enum Refusal {
 /// Why a service cannot be listened on.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ListenError {
-    /// It is taken, or 0.
+    /// It is taken.
     #[error("service {0} is in use")]
     InUse(u16),
+    /// It is 0.
+    #[error("service 0 is reserved: services run from 1 to 65535")]
+    Reserved,
     /// Anything else, in words.
     #[error("{0}")]
     Other(String),

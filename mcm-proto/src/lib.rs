@@ -7,6 +7,7 @@ mod addr;
 mod command;
 pub mod dcm;
 mod dialect;
+mod extension;
 mod failure;
 mod log_limit;
 pub mod mcm;
@@ -20,6 +21,7 @@ mod wire;
 pub use action::{Action, StreamAction, StreamEvent, StreamId};
 pub use addr::{Addr, Dialect, Gid, Kind, QpAddr, Route, Target};
 pub use command::{Command, DisconnectReason, ListenError, Notice, Owner, Refusal, RequestId};
+pub use extension::{Extension, LongTenant, Reach, Tenant};
 pub use failure::{Cause, ConnectError, Outcome, Phase};
 pub use log_limit::LogLimit;
 pub use offer::{

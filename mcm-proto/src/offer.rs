@@ -27,6 +27,21 @@ pub enum Purpose {
     Datagrams { to: u32 },
 }
 
+impl Purpose {
+    /// The number of the queue pair that the request goes to, if it goes to no listener.
+    pub fn number(self) -> Option<u32> {
+        match self {
+            Self::Service | Self::Id => None,
+            Self::Pair { to, .. } | Self::Datagrams { to } => Some(to),
+        }
+    }
+
+    /// The most private data that one message carries.
+    pub fn max_private_data(self, dialect: Dialect) -> usize {
+        if self == Self::Id { MAX_ID_PRIVATE_DATA } else { dialect.max_private_data() }
+    }
+}
+
 /// Whom a daemon acts for. It vouches for `uid`, `user` and `tenant` to its peer.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Principal {

@@ -87,13 +87,18 @@ impl PortInfo {
         }
     }
 
-    /// The GID to answer `peer` from. RoCE needs both ends in one family.
+    /// The GID to answer `peer` from. RoCE needs both ends in one family, and of several VLANs
+    /// the one that shares the longest prefix with the peer is most likely its own.
     pub fn gid_towards(&self, peer: Gid) -> Gid {
         let family = |gid: Gid| (gid.ip().is_ipv4(), gid.0[..2] == [0xfe, 0x80]);
         if self.link_layer != LinkLayer::Roce || peer.is_zero() {
             return self.gid;
         }
-        let mut known = [self.gid].into_iter().chain(self.gids.iter().copied());
-        known.find(|gid| family(*gid) == family(peer)).unwrap_or(self.gid)
+        let differing = |gid: &Gid| {
+            let bits = u128::from_be_bytes(gid.0) ^ u128::from_be_bytes(peer.0);
+            u128::BITS - bits.leading_zeros()
+        };
+        let known = [self.gid].into_iter().chain(self.gids.iter().copied());
+        known.filter(|gid| family(*gid) == family(peer)).min_by_key(differing).unwrap_or(self.gid)
     }
 }

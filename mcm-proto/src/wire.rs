@@ -64,6 +64,8 @@ pub enum Malformed {
     Op(u16),
     #[error("{size} bytes of private data, where the most is {most}")]
     PrivateData { size: usize, most: usize },
+    #[error("its extension cannot be read")]
+    Extension,
 }
 
 /// An [`Addr`] as it lies in a message.

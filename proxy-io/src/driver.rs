@@ -9,6 +9,7 @@ use mio::{Registry, Token};
 use proxy_core::{Fabric, Link};
 
 use crate::Mem;
+use crate::gateway::Gateway;
 
 /// In every event loop, tokens from here up belong to the fabric.
 pub const FABRIC_TOKENS: usize = 1 << 62;
@@ -57,6 +58,8 @@ pub trait Network {
     fn name(&self) -> &'static str;
     /// The `listen` address, as bound.
     fn listen(&self) -> std::net::SocketAddr;
+    /// The UDP socket at that address.
+    fn gateway(&mut self) -> &mut Gateway;
     /// The ports that are present, active or not.
     fn ports(&self) -> Vec<PortInfo>;
     /// Makes the fabric for worker `index`, whose event loop has `registry`.

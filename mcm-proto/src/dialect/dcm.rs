@@ -30,6 +30,7 @@ pub(super) fn inbound(header: Header, data: &[u8]) -> Result<Inbound, Malformed>
             _ => Err("its endpoint is not a reliable connection"),
         },
         private,
+        extension: None,
         fields: Fields::Dcm(header),
     })
 }
@@ -55,7 +56,11 @@ impl Draft {
         self.fields.rd_in = offer.reads_in.unwrap_or(0);
         self.fields.mtu = offer.mtu;
         self.fields.saddr = addr(offer.rx).into();
-        self.private.clone_from(&offer.private);
+        self.set_private(&offer.private);
+    }
+
+    pub(super) fn set_private(&mut self, data: &[u8]) {
+        self.private = data.iter().copied().take(MAX_PRIVATE_DATA).collect();
     }
 
     /// The header, `filler` zeros, and the private data.

@@ -26,6 +26,7 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Inbound, Malformed> {
         from_sibling: is_marked(message.s_id.get()),
         offer: message.offer().ok_or("its endpoint kind is unknown"),
         private: message.private(),
+        extension: None,
         fields: Fields::Mcm(message),
     })
 }

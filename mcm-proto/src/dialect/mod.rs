@@ -9,7 +9,9 @@ mod ucm;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
-use crate::{Addr, Dialect, Malformed, Offer, Op, Packet, PrivateData, QpAddr, Route};
+use crate::{
+    Addr, Dialect, Extension, Malformed, Offer, Op, Packet, PrivateData, Purpose, QpAddr, Route,
+};
 
 /// `qp_type` of a reliable connection.
 const RC: u8 = 2;
@@ -39,6 +41,8 @@ pub(crate) struct Inbound {
     /// What a REQ or REP states, or why we cannot serve it.
     pub offer: Result<Offer, &'static str>,
     pub private: PrivateData,
+    /// What came with it from a daemon that has proved the key.
+    pub extension: Option<Extension>,
     fields: Fields,
 }
 
@@ -49,6 +53,18 @@ impl Inbound {
             Dialect::Mcm => mcm::parse(bytes),
             Dialect::Scm | Dialect::Ucm => ucm::parse(bytes),
         }
+    }
+
+    /// Takes in what came beside the message.
+    pub fn extend(&mut self, extension: &Extension) {
+        if extension.purpose == Purpose::Id {
+            self.private.clone_from(&extension.private);
+        }
+        if let Ok(offer) = &mut self.offer {
+            (offer.purpose, offer.principal) = (extension.purpose, Some(extension.principal()));
+            offer.private.clone_from(&self.private);
+        }
+        self.extension = Some(extension.clone());
     }
 
     /// The 256 bytes of an MCM message.
@@ -154,10 +170,11 @@ impl Draft {
         either!(self, draft => draft.fields.mtu = mtu);
     }
 
-    pub fn set_private(&mut self, data: &PrivateData) {
+    /// Keeps as much of `data` as the message has room for.
+    pub fn set_private(&mut self, data: &[u8]) {
         match self {
             Self::Mcm(draft) => draft.fields.set_private(data),
-            Self::Dcm(draft) => draft.private.clone_from(data),
+            Self::Dcm(draft) => draft.set_private(data),
         }
     }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use super::{Draft, Inbound, dcm};
 use crate::dcm::{Header, OLDEST_VERSION, VERSION};
-use crate::{Malformed, Op, Packet, Phase, WireAddr};
+use crate::{DisconnectReason, Malformed, Op, Packet, Phase, WireAddr};
 
 /// Connects that one call may make, whatever ends them.
 pub const ATTEMPTS: u32 = 5;
@@ -12,6 +12,7 @@ pub const ATTEMPTS: u32 = 5;
 /// The bytes by which the header was longer before version 8.
 const FILLER: usize = 2;
 const RTU: [u8; 4] = [0, VERSION as u8, 0, Op::Rtu as u8];
+/// Stock takes any bytes for a DISC, so its second one is free to say why.
 const DISC: [u8; 4] = [0, 0, 0xde, 0xad];
 
 /// The TCP port of a service; `None` for the two that have none.
@@ -88,6 +89,14 @@ pub fn read_rtu(bytes: &[u8]) -> Read<usize> {
     }
 }
 
+/// Why the peer that sent these bytes on an established connection is leaving.
+pub fn read_disc(bytes: &[u8]) -> DisconnectReason {
+    match *bytes {
+        [0, reason, 0xde, 0xad, ..] => DisconnectReason::from_wire(reason),
+        _ => DisconnectReason::Orderly,
+    }
+}
+
 /// Names our end of the socket in a message. `daemon_port` is 0 unless the fabric is `tcp`.
 pub fn address(draft: &mut Draft, local: SocketAddr, daemon_port: u32) {
     let Draft::Dcm(draft) = draft else { return };
@@ -110,10 +119,12 @@ pub fn answer(draft: &mut Draft, request: &Inbound) {
 }
 
 /// The bytes for an op, with the longer header if `padded`.
-pub fn encode(draft: &Draft, op: Op, padded: bool) -> Packet {
+pub fn encode(draft: &Draft, op: Op, padded: bool, reason: DisconnectReason) -> Packet {
     match (op, draft) {
         (Op::Rtu, _) => RTU.into_iter().collect(),
-        (Op::Dreq | Op::Drep, _) => DISC.into_iter().collect(),
+        (Op::Dreq | Op::Drep, _) => {
+            [DISC[0], reason.to_wire(), DISC[2], DISC[3]].into_iter().collect()
+        }
         (_, Draft::Dcm(draft)) if padded => draft.encode(op, FILLER),
         _ => draft.encode(op),
     }

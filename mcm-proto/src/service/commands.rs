@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use super::Service;
 use super::counters::Count;
 use super::fault::Fault;
-use super::listeners::Listener;
+use super::listeners::{Listener, Space};
 use super::record::{Record, State};
 use crate::dialect::Draft;
 use crate::{
-    Action, Command, Dialect, LinkLayer, Notice, Offer, Op, Owner, Phase, Refusal, RequestId,
-    Target,
+    Action, Command, Dialect, DisconnectReason, Extension, LinkLayer, ListenError, Notice, Offer,
+    Op, Owner, Phase, Purpose, Reach, Refusal, RequestId, Target, Tenant,
 };
 
 /// How long an owner waits for a DREP. The DREQ is resent after that too, but to nobody's cost.
@@ -21,9 +21,18 @@ impl Service {
     pub fn handle_command(&mut self, now: Instant, command: Command) {
         tracing::debug!(target: "cm", "{}", Summary(&command));
         match command {
-            Command::Listen { owner, port, dialect, service, backlog, .. } => {
-                let backlog = backlog.max(1) as usize;
-                self.listen(Listener { owner, port, dialect, service, backlog, socket: None });
+            Command::Listen { owner, port, dialect, service, backlog, purpose, principal } => {
+                match Tenant::new(&principal.tenant) {
+                    Ok(tenant) => {
+                        let space = Space { port, dialect, purpose, tenant };
+                        let backlog = backlog.max(1) as usize;
+                        self.listen(Listener { owner, space, service, backlog, socket: None });
+                    }
+                    Err(error) => {
+                        let error = ListenError::Other(error.to_string());
+                        self.tell(Some(owner), Notice::Listening(Err(error)));
+                    }
+                }
             }
             Command::Connect { owner, port, dialect, target, service, offer, timeout } => {
                 let draft = Draft::new(dialect, self.rng.u64(..));
@@ -52,19 +61,20 @@ impl Service {
             Command::Fail { owner, phase, cause } => {
                 self.update_owned(now, owner, |this, record| {
                     if matches!(record.state, State::Replied | State::AwaitingRtu) {
+                        record.extension.reason = DisconnectReason::Broken;
                         this.report(now, record, phase, Fault::Broken(cause), None);
                         this.abandon(now, record);
                     }
                 })
             }
-            Command::Disconnect { owner, .. } => {
-                self.update_owned(now, owner, |this, record| this.disconnect(now, record));
+            Command::Disconnect { owner, reason } => {
+                self.update_owned(now, owner, |this, record| this.disconnect(now, record, reason));
             }
-            Command::Release { owner, .. } => {
+            Command::Release { owner, reason } => {
                 self.stop_listening(owner);
                 self.update_owned(now, owner, |this, record| {
                     record.owner = None;
-                    this.disconnect(now, record);
+                    this.disconnect(now, record, reason);
                 });
             }
         }
@@ -85,17 +95,40 @@ impl Service {
             Target::Ip(at) => at.to_string(),
             Target::Raw(addr) => self.host_name(port, addr.qp),
         };
-        record.name += &format!(" {} service {service}", dialect.name());
-        record.draft.state(offer, false);
+        let purpose = offer.purpose;
+        record.name += &match purpose {
+            Purpose::Service => format!(" {} service {service}", dialect.name()),
+            Purpose::Id => format!(" port {service}"),
+            Purpose::Pair { to, .. } | Purpose::Datagrams { to } => format!(" queue pair {to:#x}"),
+        };
+        let tenant = Tenant::new(offer.principal.as_ref().map_or("", |ours| &ours.tenant));
+        let tenant = match tenant {
+            Ok(tenant) => tenant,
+            Err(error) => {
+                let fault = Fault::Broken(error.to_string());
+                return self.report(now, record, Phase::Connecting, fault, None);
+            }
+        };
+        let serial = if purpose == Purpose::Service { 0 } else { self.rng.u64(..) };
+        record.extension =
+            Extension { tenant, purpose, serial, from_requester: true, ..Extension::default() };
+        let original = purpose == Purpose::Service && tenant.is_default();
+        record.reach = if original { Reach::Either } else { Reach::Proven };
+        record.state(offer, false);
         let link = match self.port(port) {
             Some(info) if info.active => Ok(info.link_layer),
             Some(info) => Err(format!("port {} of {} is down", info.number, info.device)),
             None => Err("the local port is gone".to_owned()),
         };
-        let (phase, cause) = match (link, oversize(dialect, offer), target) {
+        let (phase, cause) = match (link, oversize(record, offer), target) {
             (Err(cause), ..) => (Phase::QueryingPort, cause),
             (_, Some(cause), _) => (Phase::SendingRequest, cause),
-            _ if service == 0 => (Phase::Connecting, "service 0 is reserved".to_owned()),
+            _ if service == 0 && !record.is_numbered() => {
+                (Phase::Connecting, ListenError::Reserved.to_string())
+            }
+            _ if let Some(cause) = super::listeners::misfit(dialect, purpose, tenant) => {
+                (Phase::Connecting, cause.to_owned())
+            }
             _ if dialect == Dialect::Scm => return self.start_call(now, record, target),
             (Ok(link), None, target) => {
                 if let Target::Raw(addr) = target {
@@ -106,7 +139,13 @@ impl Service {
                 }
                 let timer = record.deadline.is_none().then(|| now + self.settings.step_timeout);
                 record.enter(State::Resolving, timer);
-                return self.actions.push_back(Action::Resolve { token, port, dialect, target });
+                return self.actions.push_back(Action::Resolve {
+                    token,
+                    port,
+                    dialect,
+                    target,
+                    tenant,
+                });
             }
         };
         self.report(now, record, phase, Fault::Broken(cause), None);
@@ -114,12 +153,12 @@ impl Service {
 
     fn accept(&mut self, now: Instant, record: &mut Record, owner: Owner, offer: &Offer) {
         (record.owner, record.listener) = (Some(owner), None);
-        if let Some(cause) = oversize(record.dialect, offer) {
+        if let Some(cause) = oversize(record, offer) {
             self.report(now, record, Phase::SendingReply, Fault::Broken(cause), None);
             return self.abandon(now, record);
         }
         // Off InfiniBand a LID is only a name, and the peer matches on the one that it used.
-        record.draft.state(offer, record.key().is_some() && !self.is_infiniband(record.port));
+        record.state(offer, record.key().is_some() && !self.is_infiniband(record.port));
         if let Some(call) = record.call() {
             call.inbox.clear();
             record.enter(State::AwaitingRtu, Some(now + self.settings.step_timeout));
@@ -139,7 +178,7 @@ impl Service {
     pub(super) fn reject(&mut self, now: Instant, record: &mut Record, refusal: &Refusal) {
         let op = match refusal {
             Refusal::User(data) => {
-                record.draft.set_private(data);
+                record.set_private(data);
                 Op::RejUser
             }
             Refusal::Provider => Op::RejCm,
@@ -149,9 +188,17 @@ impl Service {
         self.close(now, record, State::Rejected(op));
     }
 
-    pub(super) fn disconnect(&mut self, now: Instant, record: &mut Record) {
+    pub(super) fn disconnect(
+        &mut self,
+        now: Instant,
+        record: &mut Record,
+        reason: DisconnectReason,
+    ) {
+        if record.state == State::AwaitingDrep {
+            return;
+        }
+        record.extension.reason = reason;
         match record.state {
-            State::AwaitingDrep => return,
             State::Connected if record.key().is_some() => {
                 record.deadline = Some((now + DISCONNECT_PATIENCE, DISCONNECT_PATIENCE));
                 return self.await_answer(now, record, State::AwaitingDrep);
@@ -167,8 +214,9 @@ impl Service {
     }
 }
 
-fn oversize(dialect: Dialect, offer: &Offer) -> Option<String> {
-    let (size, most) = (offer.private.len(), dialect.max_private_data());
+fn oversize(record: &Record, offer: &Offer) -> Option<String> {
+    let (size, most) =
+        (offer.private.len(), record.extension.purpose.max_private_data(record.dialect));
     (size > most).then(|| crate::Malformed::PrivateData { size, most }.to_string())
 }
 

@@ -6,15 +6,21 @@ use std::time::Instant;
 use super::Service;
 use super::counters::Count;
 use super::fault::Fault;
+use super::listeners::Space;
 use super::record::{Carrier, Host, Key, Record, State};
 use crate::dialect::{Draft, Envelope, Inbound};
-use crate::{Action, Addr, Dialect, Kind, LinkLayer, Op, Phase, PortId, Route};
+use crate::{
+    Action, Addr, Dialect, DisconnectReason, Extension, Kind, LinkLayer, Op, Owner, Phase, PortId,
+    Purpose, Reach, Route,
+};
 
 /// Ephemeral ports are this one and all above it.
 const FIRST_EPHEMERAL: u16 = 1024;
+/// The most requests by number that wait in one tenant: an all-to-all of 512 ranks.
+const MAX_NUMBERED: usize = 1 << 18;
 
 impl Service {
-    /// Takes a datagram that arrived on `port`. Off InfiniBand, `from` is where it really came
+    /// Takes a datagram that arrived on `port` with no extension. Off InfiniBand, `from` is where it really came
     /// from: it is matched by that and answered there, whatever it says of itself.
     pub fn handle_datagram(
         &mut self,
@@ -24,8 +30,33 @@ impl Service {
         from: Option<Route>,
         bytes: &[u8],
     ) {
+        self.take_datagram(now, port, dialect, from, bytes, None);
+    }
+
+    /// The same for one from a daemon that has proved the key of the extension's tenant.
+    pub fn handle_extended(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        dialect: Dialect,
+        from: Option<Route>,
+        bytes: &[u8],
+        extension: &Extension,
+    ) {
+        self.take_datagram(now, port, dialect, from, bytes, Some(extension));
+    }
+
+    fn take_datagram(
+        &mut self,
+        now: Instant,
+        port: PortId,
+        dialect: Dialect,
+        from: Option<Route>,
+        bytes: &[u8],
+        extension: Option<&Extension>,
+    ) {
         let Some(local) = self.port(port).map(|info| info.route(dialect)) else { return };
-        let m = match Inbound::parse(dialect, bytes) {
+        let mut m = match Inbound::parse(dialect, bytes) {
             Ok(message) if dialect != Dialect::Scm => message,
             Ok(_) => return,
             Err(error) => {
@@ -33,16 +64,27 @@ impl Service {
                 return tracing::debug!(target: "cm", "dropped a datagram from {from:?}: {error}");
             }
         };
+        if let Some(extension) = extension {
+            m.extend(extension);
+        }
+        let ours = extension.map(Extension::turned_around).unwrap_or_default();
+        let reach = if extension.is_some() { Reach::Proven } else { Reach::Bare };
         let infiniband = self.is_infiniband(port);
         let from = match from.filter(|_| !infiniband) {
             Some(from) if from.lid == 0 => Route { lid: m.claimed.lid, ..from },
             from => from.unwrap_or(m.claimed),
         };
         let host = self.host(port, from);
-        let key = Key { port, dialect, host, local_port: m.dport, peer_port: m.sport };
+        let (tenant, serial) = (ours.tenant, serial(&ours));
+        let key =
+            Key { port, dialect, host, local_port: m.dport, peer_port: m.sport, tenant, serial };
         // Elsewhere a port may be mapped on the way, and the datagram's arrival is proof enough.
         let for_us = !infiniband || m.dqpn == local.qpn;
         match self.table.by_key.get(&key).filter(|_| for_us).and_then(|id| self.table.get(*id)) {
+            // Anyone could have sent it, so it must not touch what a proven peer is part of.
+            Some(record) if record.reach == Reach::Proven && extension.is_none() => {
+                return self.unexpected(now, &m, from, "with a peer that has proved the key");
+            }
             Some(old) if m.op == Op::Req && !old.active && old.fingerprint != m.fingerprint() => {
                 self.update(now, Some(old.id), |this, old| this.supersede(now, old));
             }
@@ -65,11 +107,14 @@ impl Service {
             }
         };
         if let Some(op) = answer {
+            let bytes = draft.encode(op);
             self.actions.push_back(Action::Send {
                 port,
                 dialect,
                 to: from,
-                bytes: draft.encode(op),
+                bytes,
+                extension: ours,
+                reach,
             });
         }
     }
@@ -105,8 +150,11 @@ impl Service {
         let Record { port, dialect, service, .. } = *record;
         let host = self.host(port, to);
         let sqpn = self.port(port).map(|info| info.route(dialect).qpn);
-        let key = Key { port, dialect, host, local_port: 0, peer_port: service.into() };
-        let (phase, cause) = match (sqpn, self.ephemeral(key)) {
+        let (tenant, serial) = (record.extension.tenant, serial(&record.extension));
+        let key =
+            Key { port, dialect, host, local_port: 0, peer_port: service.into(), tenant, serial };
+        let space = Space { port, dialect, purpose: record.extension.purpose, tenant };
+        let (phase, cause) = match (sqpn, self.ephemeral(space, key)) {
             _ if matches!(host, Host::Lid(0, _)) => (Phase::Resolving, "the address has no LID"),
             (None, _) => (Phase::QueryingPort, "the local port is gone"),
             (_, None) => (Phase::Connecting, "every local port is in use"),
@@ -124,13 +172,13 @@ impl Service {
 
     /// The next port down that makes `key` new. Ports go round, so that a peer has long forgotten
     /// a connection when its port comes up again.
-    fn ephemeral(&mut self, key: Key) -> Option<Key> {
+    fn ephemeral(&mut self, space: Space, key: Key) -> Option<Key> {
         (FIRST_EPHEMERAL..=u16::MAX).find_map(|_| {
             let last = self.last_port;
             self.last_port = if last > FIRST_EPHEMERAL { last - 1 } else { u16::MAX };
             let key = Key { local_port: self.last_port, ..key };
             let taken = u32::from(key.local_port) == key.peer_port
-                || self.listeners.at((key.port, key.dialect, key.local_port)).is_some()
+                || self.listeners.at((space, key.local_port)).is_some()
                 || self.table.by_key.contains_key(&key);
             (!taken).then_some(key)
         })
@@ -146,29 +194,52 @@ impl Service {
         from: Route,
         draft: &Draft,
     ) -> Option<Op> {
-        let Key { port, dialect, local_port: service, .. } = key;
+        let Key { port, dialect, local_port: service, tenant, .. } = key;
         let name = format!("{} {} port {}", self.host_name(port, from), dialect.name(), m.sport);
-        let why = match (self.listeners.at((port, dialect, service)).filter(|_| for_us), &m.offer) {
+        let ours = m.extension.as_ref().map(Extension::turned_around).unwrap_or_default();
+        let purpose = ours.purpose;
+        // Who is asked, and whether it has room for one more request.
+        let receiver = match purpose.number() {
+            Some(number) => {
+                let waiting = self.table.numbered.get(&tenant).copied().unwrap_or(0);
+                Some((Owner::of_number(number, self.settings.workers), waiting < MAX_NUMBERED))
+            }
+            None => {
+                let listener =
+                    self.listeners.at((Space { port, dialect, purpose, tenant }, service));
+                listener.map(|listener| (listener.owner, self.has_room(&listener)))
+            }
+        };
+        let why = match (receiver.filter(|_| for_us && !ours.from_requester), &m.offer) {
             (None, _) => "nothing listens on it",
             (_, Err(why)) => why,
-            _ if let Some(why) = self.saturation() => why,
-            (Some(listener), Ok(_)) if !self.has_room(&listener) => {
+            _ if let Some(why) = super::listeners::misfit(dialect, purpose, tenant) => why,
+            _ if let Some(why) = self.saturation().filter(|_| purpose.number().is_none()) => why,
+            (Some((_, false)), Ok(_)) => {
                 self.counters.add(Count::RequestsDeferred);
                 return None;
             }
-            (Some(listener), Ok(offer)) => {
+            (Some((owner, true)), Ok(offer)) => {
                 let mut record = Record::new(self.next_id(), port, dialect, service, draft.clone());
                 record.carrier = Carrier::Datagram { key, to: from };
-                (record.listener, record.name) = (Some(listener.owner), name);
+                (record.listener, record.name) = (Some(owner), name);
                 (record.fingerprint, record.sibling) = (m.fingerprint(), m.from_sibling);
+                record.reach = if m.extension.is_some() { Reach::Proven } else { Reach::Bare };
+                record.extension = ours;
                 let peer = Self::peer(&record, m, offer, from);
                 self.requested(now, &mut record, peer);
+                if record.is_numbered() {
+                    self.send_receipt(&record);
+                }
                 self.keep(record);
                 return None;
             }
         };
         self.counters.add(Count::RejectsSent);
-        self.note(now, format_args!("refused {name} its request for service {service}: {why}"));
+        self.note(
+            now,
+            format_args!("refused {name} its request for service {service}{tenant}: {why}"),
+        );
         Some(Op::RejCm)
     }
 
@@ -177,7 +248,10 @@ impl Service {
         record.carrier = Carrier::None;
         match record.state {
             State::Requested | State::AwaitingRtu => self.fail(now, record, Fault::Superseded),
-            State::Connected => self.peer_leaves(now, record),
+            State::Connected if record.reach == Reach::Proven => {
+                self.peer_leaves(now, record, DisconnectReason::Broken);
+            }
+            State::Connected => self.peer_leaves(now, record, DisconnectReason::Orderly),
             State::PeerLeaving => {}
             _ => self.finish(now, record),
         }
@@ -204,4 +278,9 @@ impl Service {
             _ => format!("gid {} qp {qpn:#x}", gid.ip()),
         }
     }
+}
+
+/// The part of a [`Key`] that comes from the extension of our own messages.
+fn serial(ours: &Extension) -> Option<(u64, bool)> {
+    (ours.purpose != Purpose::Service).then_some((ours.serial, ours.from_requester))
 }

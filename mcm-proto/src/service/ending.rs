@@ -6,7 +6,7 @@ use super::Service;
 use super::counters::Count;
 use super::fault::Fault;
 use super::record::{Record, State};
-use crate::{Action, Notice, Op, Outcome, Phase, RequestId, RingInfo};
+use crate::{Action, DisconnectReason, Notice, Op, Outcome, Phase, RequestId, RingInfo};
 
 /// How long a closed connection is remembered if its peer may reuse the port at once. A REQ that
 /// is mistaken for a repeat in this time succeeds when it is sent again.
@@ -45,7 +45,9 @@ impl Service {
 
     /// Takes a request back from its listener.
     pub(super) fn withdraw(&mut self, record: &Record) {
-        let listener = record.listener.filter(|owner| self.listeners.of(*owner).is_some());
+        let listener = record
+            .listener
+            .filter(|owner| record.is_numbered() || self.listeners.of(*owner).is_some());
         if record.state == State::Requested {
             self.tell(listener, Notice::Withdrawn { request: RequestId(record.id) });
         }
@@ -53,6 +55,7 @@ impl Service {
 
     /// Ends a handshake that the peer still believes in.
     pub(super) fn fail(&mut self, now: Instant, record: &mut Record, fault: Fault) {
+        record.extension.reason = DisconnectReason::Broken;
         self.report(now, record, record.phase(), fault, None);
         self.abandon(now, record);
     }
@@ -85,9 +88,14 @@ impl Service {
     }
 
     /// The peer is leaving a connection: its owner drains, and then disconnects.
-    pub(super) fn peer_leaves(&mut self, now: Instant, record: &mut Record) {
+    pub(super) fn peer_leaves(
+        &mut self,
+        now: Instant,
+        record: &mut Record,
+        reason: DisconnectReason,
+    ) {
         record.enter(State::PeerLeaving, Some(now + self.settings.answer_timeout));
-        self.tell(record.owner, Notice::DisconnectRequested(Default::default()));
+        self.tell(record.owner, Notice::DisconnectRequested(reason));
     }
 
     /// Ends a connection that was established.

@@ -5,16 +5,39 @@ use std::net::SocketAddr;
 
 use super::Service;
 use crate::dialect::scm;
-use crate::{Action, Dialect, ListenError, Notice, Owner, PortId, StreamAction, StreamId};
+use crate::{
+    Action, Dialect, ListenError, Notice, Owner, PortId, Purpose, StreamAction, StreamId, Tenant,
+};
 
-/// Each port has a space of service numbers for each dialect.
-type Place = (PortId, Dialect, u16);
+/// Where a bare id that names no service gets one: Linux's ephemeral ports, as in rdma_cm.
+const PICKED: std::ops::RangeInclusive<u16> = 32768..=60999;
+
+/// Service numbers that have nothing to do with those of another space.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Space {
+    pub port: PortId,
+    pub dialect: Dialect,
+    pub purpose: Purpose,
+    pub tenant: Tenant,
+}
+
+type Place = (Space, u16);
+
+/// Why a dialect cannot serve this purpose or tenant, if it cannot.
+pub(super) fn misfit(dialect: Dialect, purpose: Purpose, tenant: Tenant) -> Option<&'static str> {
+    if dialect != Dialect::Mcm && purpose != Purpose::Service {
+        Some("only MCM connects bare ids and numbered queue pairs")
+    } else if dialect == Dialect::Scm && !tenant.is_default() {
+        Some("SCM cannot keep tenants apart, so only the default tenant may use it")
+    } else {
+        None
+    }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Listener {
     pub owner: Owner,
-    pub port: PortId,
-    pub dialect: Dialect,
+    pub space: Space,
     pub service: u16,
     pub backlog: usize,
     pub socket: Option<StreamId>,
@@ -41,15 +64,15 @@ impl Listeners {
     }
 
     fn insert(&mut self, listener: Listener) {
-        let Listener { owner, port, dialect, service, socket, .. } = listener;
+        let Listener { owner, space, service, socket, .. } = listener;
         self.by_owner.insert(owner, listener);
-        self.by_place.insert((port, dialect, service), owner);
+        self.by_place.insert((space, service), owner);
         self.by_socket.extend(socket.map(|socket| (socket, owner)));
     }
 
     fn remove(&mut self, owner: Owner) -> Option<Listener> {
         let listener = self.by_owner.remove(&owner)?;
-        self.by_place.remove(&(listener.port, listener.dialect, listener.service));
+        self.by_place.remove(&(listener.space, listener.service));
         if let Some(socket) = listener.socket {
             self.by_socket.remove(&socket);
         }
@@ -59,6 +82,13 @@ impl Listeners {
 
 impl Service {
     pub(super) fn listen(&mut self, mut listener: Listener) {
+        if listener.service == 0 && listener.space.purpose == Purpose::Id {
+            let first = self.rng.u16(PICKED);
+            let mut services = (first..=*PICKED.end()).chain(*PICKED.start()..first);
+            let free =
+                services.find(|service| self.listeners.at((listener.space, *service)).is_none());
+            listener.service = free.unwrap_or(first);
+        }
         let notice = match self.check(&listener) {
             Err(error) => Some(Err(error)),
             Ok(None) => Some(Ok(())),
@@ -80,13 +110,19 @@ impl Service {
 
     /// Whether the service is to be had, and where its socket goes if it needs one.
     fn check(&self, listener: &Listener) -> Result<Option<SocketAddr>, ListenError> {
-        let Listener { port, dialect, service, .. } = *listener;
+        let Listener { space, service, .. } = *listener;
+        let Space { port, dialect, purpose, tenant } = space;
         let ip = self.settings.listen.ip();
-        if service == 0 || self.listeners.at((port, dialect, service)).is_some() {
+        if service == 0 {
+            return Err(ListenError::Reserved);
+        }
+        if self.listeners.at((space, service)).is_some() {
             return Err(ListenError::InUse(service));
         }
         let refusal = match scm::tcp_port(service) {
             _ if self.port(port).is_none() => "the local port is gone".to_owned(),
+            _ if purpose.number().is_some() => "a queue pair's number has no listener".to_owned(),
+            _ if let Some(why) = misfit(dialect, purpose, tenant) => why.to_owned(),
             _ if dialect != Dialect::Scm => return Ok(None),
             None => format!("SCM service {service} would be TCP port 0"),
             Some(tcp_port) if self.settings.allow_scm || ip.to_canonical().is_loopback() => {

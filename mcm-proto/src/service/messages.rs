@@ -7,7 +7,7 @@ use super::counters::Count;
 use super::fault::Fault;
 use super::record::{Record, State};
 use crate::dialect::Inbound;
-use crate::{Notice, Offer, Op, Peer, RequestId, Route};
+use crate::{Notice, Offer, Op, Peer, Reach, RequestId, Route};
 
 /// How often a DREQ that has overtaken the RTU is answered by asking for that RTU.
 const EARLY_DREQS: u32 = 5;
@@ -17,7 +17,16 @@ impl Service {
     pub(super) fn receive(&mut self, now: Instant, record: &mut Record, m: &Inbound, from: Route) {
         use State::*;
         tracing::debug!(target: "cm", "{} from {} while {}", m.op, record.name, record.state.name());
+        let (receipt, reason) =
+            m.extension.as_ref().map(|more| (more.receipt, more.reason)).unwrap_or_default();
         match (record.state, m.op) {
+            (AwaitingReply, Op::Rep) if receipt => self.await_long(now, record),
+            _ if receipt => self.counters.add(Count::Duplicates),
+            (Requested, Op::Req) if record.is_numbered() => {
+                record.timer = Some(now + self.settings.answer_timeout);
+                self.send_receipt(record);
+            }
+
             (AwaitingReply, Op::Rep) => self.replied(now, record, m, from),
             (AwaitingReply, Op::RejUser | Op::RejCm) => self.rejected(now, record, m),
 
@@ -48,7 +57,7 @@ impl Service {
                     self.send(record, Op::Dreq);
                 }
             }
-            (Connected, Op::Dreq) => self.peer_leaves(now, record),
+            (Connected, Op::Dreq) => self.peer_leaves(now, record, reason),
             (AwaitingDrep, Op::Dreq) => {
                 self.send(record, Op::Drep);
                 self.finish(now, record);
@@ -106,6 +115,7 @@ impl Service {
             record.draft.learn(m);
         }
         record.sibling = m.from_sibling;
+        record.reach = if m.extension.is_some() { Reach::Proven } else { Reach::Bare };
         match &m.offer {
             Ok(offer) => {
                 record.enter(State::Replied, Some(now + self.settings.answer_timeout));

@@ -24,7 +24,9 @@ use self::listeners::Listeners;
 use self::record::{Carrier, Host, Record};
 use self::table::Table;
 use crate::dialect::scm;
-use crate::{Action, LogLimit, Notice, Op, Owner, PortId, PortInfo, ServiceSettings, StreamAction};
+use crate::{
+    Action, Extension, LogLimit, Notice, Op, Owner, PortId, PortInfo, ServiceSettings, StreamAction,
+};
 
 /// The connection service of one daemon, for all its ports and dialects.
 ///
@@ -141,14 +143,28 @@ impl Service {
         self.actions.extend(match &record.carrier {
             Carrier::None => None,
             Carrier::Datagram { key, to } => {
-                let bytes = record.draft.encode(op);
-                Some(Action::Send { port: key.port, dialect: key.dialect, to: *to, bytes })
+                let (bytes, mut extension) = (record.draft.encode(op), record.extension.clone());
+                if !op.has_data() {
+                    extension.private.clear();
+                }
+                let (port, dialect, reach) = (key.port, key.dialect, record.reach);
+                Some(Action::Send { port, dialect, to: *to, bytes, extension, reach })
             }
             Carrier::Stream(call) => call.stream.map(|stream| {
-                let bytes = scm::encode(&record.draft, op, call.padded).to_vec();
+                let bytes =
+                    scm::encode(&record.draft, op, call.padded, record.extension.reason).to_vec();
                 Action::Stream(StreamAction::Send { stream, bytes })
             }),
         });
+    }
+
+    /// Tells the requester that its REQ has arrived, and may have to wait for long.
+    fn send_receipt(&mut self, record: &Record) {
+        let Carrier::Datagram { key, to } = record.carrier else { return };
+        let (bytes, reach) = (record.draft.encode(Op::Rep), record.reach);
+        let extension = Extension { receipt: true, ..record.extension.clone() };
+        let (port, dialect) = (key.port, key.dialect);
+        self.actions.push_back(Action::Send { port, dialect, to, bytes, extension, reach });
     }
 
     fn resend(&mut self, record: &mut Record, op: Op) {

@@ -4,7 +4,10 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use crate::dialect::{Draft, scm};
-use crate::{Dialect, Gid, Op, Owner, Phase, PortId, Route, StreamId};
+use crate::{
+    Dialect, Extension, Gid, Offer, Op, Owner, Phase, PortId, PrivateData, Purpose, Reach, Route,
+    StreamId, Tenant,
+};
 
 /// Where a connection stands. The same states serve every dialect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +88,9 @@ pub(super) struct Key {
     pub host: Host,
     pub local_port: u16,
     pub peer_port: u32,
+    pub tenant: Tenant,
+    /// Unless it is for a service: the requester's name for it, and whether we are the requester.
+    pub serial: Option<(u64, bool)>,
 }
 
 /// An SCM connection's socket.
@@ -147,6 +153,10 @@ pub(super) struct Record {
     pub hint: u8,
     pub carrier: Carrier,
     pub draft: Draft,
+    /// What goes beside `draft`.
+    pub extension: Extension,
+    /// Who may be sent its messages, and so whose are heeded.
+    pub reach: Reach,
     /// Of the REQ, on the passive side.
     pub fingerprint: u64,
     /// Whether the peer is a daemon like this one.
@@ -177,6 +187,8 @@ impl Record {
             hint: 0,
             carrier: Carrier::None,
             draft,
+            extension: Extension::default(),
+            reach: Reach::Bare,
             fingerprint: 0,
             sibling: false,
             sends: 0,
@@ -185,6 +197,29 @@ impl Record {
             timer: None,
             deadline: None,
         })
+    }
+
+    /// Puts our offer into the outgoing message. See [`Draft::state`] for `keep_lid`.
+    pub fn state(&mut self, offer: &Offer, keep_lid: bool) {
+        self.draft.state(offer, keep_lid);
+        self.set_private(&offer.private);
+        if let Some(principal) = &offer.principal {
+            (self.extension.uid, self.extension.user) = (principal.uid, principal.user.clone());
+        }
+    }
+
+    pub fn set_private(&mut self, data: &PrivateData) {
+        if self.extension.purpose == Purpose::Id {
+            self.extension.private.clone_from(data);
+            self.draft.set_private(&[]);
+        } else {
+            self.draft.set_private(data);
+        }
+    }
+
+    /// Whether it joins queue pairs by number, and so has no listener.
+    pub fn is_numbered(&self) -> bool {
+        self.extension.purpose.number().is_some()
     }
 
     /// Moves to `state`, whose wait ends at `timer`.

@@ -12,8 +12,8 @@ use super::record::{Call, Carrier, Record, State};
 use crate::dialect::Draft;
 use crate::dialect::scm::{self, ATTEMPTS, Frame, Read};
 use crate::{
-    Action, Cause, Dialect, LinkLayer, Malformed, Op, Phase, Refusal, Route, StreamAction,
-    StreamEvent, StreamId, Target,
+    Action, Cause, Dialect, DisconnectReason, LinkLayer, Malformed, Op, Phase, Refusal, Route,
+    StreamAction, StreamEvent, StreamId, Target,
 };
 
 /// The pause after the first attempt. It doubles, which gives a listener that is late 150 ms.
@@ -159,7 +159,7 @@ impl Service {
     fn accepted(
         &mut self,
         now: Instant,
-        Listener { owner, port, service, .. }: Listener,
+        Listener { owner, space, service, .. }: Listener,
         stream: StreamId,
         local: SocketAddr,
         peer: SocketAddr,
@@ -172,7 +172,7 @@ impl Service {
             });
         }
         let draft = Draft::new(Dialect::Scm, 0);
-        let mut record = Record::new(self.next_id(), port, Dialect::Scm, service, draft);
+        let mut record = Record::new(self.next_id(), space.port, Dialect::Scm, service, draft);
         record.carrier = Carrier::Stream(Call::new(Some(stream), peer));
         record.listener = Some(owner);
         record.name = format!("{peer} on scm service {service}");
@@ -186,7 +186,7 @@ impl Service {
         let Some(call) = record.call() else { return };
         let first = call.inbox.is_empty();
         match state {
-            State::Connected => return self.peer_leaves(now, record),
+            State::Connected => return self.peer_leaves(now, record, scm::read_disc(bytes)),
             State::Replied => return self.fail(now, record, spoke_out_of_turn(bytes.len())),
             State::PeerLeaving | State::Dialing => return,
             _ => call.inbox.extend_from_slice(bytes),
@@ -196,9 +196,10 @@ impl Service {
                 Read::Partial(_) => {}
                 Read::Bad(error) => self.fail(now, record, Fault::Declined(error.to_string())),
                 Read::Whole(surplus) => {
+                    let reason = scm::read_disc(&call.inbox[call.inbox.len() - surplus..]);
                     self.establish(record, None);
                     if surplus > 0 {
-                        self.peer_leaves(now, record);
+                        self.peer_leaves(now, record, reason);
                     }
                 }
             };
@@ -302,7 +303,9 @@ impl Service {
             Some(_) => None,
         };
         let fault = match (record.state, setback) {
-            (State::Connected, _) => return self.peer_leaves(now, record),
+            (State::Connected, _) => {
+                return self.peer_leaves(now, record, DisconnectReason::Orderly);
+            }
             (State::PeerLeaving, _) => return,
             (State::Dialing | State::AwaitingReply, Some(setback)) => {
                 return self.set_back(now, record, setback, cause);

@@ -8,7 +8,7 @@ use std::hash::Hash;
 use std::time::Instant;
 
 use super::record::{Host, Key, Pace, Record, State};
-use crate::{Owner, StreamId};
+use crate::{Owner, StreamId, Tenant};
 
 #[derive(Debug, Default)]
 pub(super) struct Table {
@@ -25,8 +25,10 @@ pub(super) struct Table {
     pub fresh: HashMap<Host, usize>,
     /// Requests that each listener has yet to answer.
     pub backlog: HashMap<Owner, usize>,
-    /// Inbound handshakes between the REQ and the RTU.
+    /// Inbound handshakes between the REQ and the RTU, those by number aside.
     pub half_open: usize,
+    /// Those by number, for each tenant.
+    pub numbered: HashMap<Tenant, usize>,
     /// Accepted sockets that have yet to send a REQ, oldest first.
     pub strangers: BTreeSet<u64>,
     /// Lingering records, by the time that they end.
@@ -95,7 +97,10 @@ impl Table {
         mark(&mut self.lingering, state.lingers().then_some((record.timer, id)), present);
         tally(&mut self.fresh, host.filter(|_| matches!(pace, Pace::Fresh(_))), present);
         tally(&mut self.backlog, record.listener.filter(|_| state == State::Requested), present);
-        if matches!(state, State::Requested | State::AwaitingRtu) {
+        let half_open = matches!(state, State::Requested | State::AwaitingRtu);
+        if half_open && record.is_numbered() {
+            tally(&mut self.numbered, Some(record.extension.tenant), present);
+        } else if half_open {
             self.half_open = if present { self.half_open + 1 } else { self.half_open - 1 };
         }
     }

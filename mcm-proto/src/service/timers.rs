@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 use super::Service;
 use super::fault::Fault;
 use super::record::{Host, Pace, Record, State};
-use crate::{Dialect, Notice, Op, Retries};
+use crate::{Dialect, DisconnectReason, Notice, Op, Retries};
 
 /// How long an unanswered REQ or DREQ keeps its place in the window. It bounds the delay that a
 /// slow listener causes those behind it.
 const FRESH: Duration = Duration::from_millis(50);
+/// How often a request that is known to wait at the peer is repeated, to show that both ends live.
+const REMINDER: Duration = Duration::from_secs(30);
 /// No wait is shorter than the first or longer than the second, whatever the settings say.
 const WAITS: (Duration, Duration) = (Duration::from_millis(1), Duration::from_secs(86_400));
 
@@ -32,6 +34,14 @@ impl Service {
             Some(_) => self.send_fresh(now, record),
             None => self.transmit(now, record),
         }
+    }
+
+    /// The peer has the REQ, and answers when its queue pair is ready. That may take any time, so
+    /// the request leaves the window, and only tries that go without a receipt are counted.
+    pub(super) fn await_long(&mut self, now: Instant, record: &mut Record) {
+        let wait = self.jittered(REMINDER.min(self.settings.answer_timeout / 4));
+        record.enter(State::AwaitingReply, Some(now + wait));
+        record.sends = 1;
     }
 
     fn window_is_full(&self, host: Host) -> bool {
@@ -127,7 +137,7 @@ impl Service {
         let silent = record.call().is_some_and(|call| call.inbox.is_empty());
         let fault = match record.state {
             State::Dialing => return self.dial_expired(now, record),
-            State::PeerLeaving => return self.disconnect(now, record),
+            State::PeerLeaving => return self.disconnect(now, record, DisconnectReason::Broken),
             State::AwaitingDrep => return self.finish(now, record),
             State::Rejected(_) | State::TimeWait | State::Gone => {
                 return record.enter(State::Gone, None);

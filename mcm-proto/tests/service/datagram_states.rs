@@ -20,6 +20,7 @@ fn a_handshake_carries_both_offers() {
             wr_ring: ring(addr),
             wc_ring: ring(addr + 1),
             features: Features::all(),
+            principal: Some(Principal { uid: addr as u32, ..Principal::default() }),
             ..node.offer(&[addr as u8; 64])
         };
         let (asked, answered) = (staged(&pair.active, 10), staged(&pair.passive, 20));

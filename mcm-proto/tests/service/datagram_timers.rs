@@ -204,5 +204,8 @@ fn a_connect_that_cannot_start_says_why() {
     assert_eq!(cause(vec![down], 2, 1, Phase::QueryingPort), "port 1 of dev is down");
     assert_eq!(cause(vec![], 2, 1, Phase::QueryingPort), "the local port is gone");
     assert_eq!(cause(vec![up.clone()], 0, 1, Phase::Resolving), "the address has no LID");
-    assert_eq!(cause(vec![up], 2, 0, Phase::Connecting), "service 0 is reserved");
+    assert_eq!(
+        cause(vec![up], 2, 0, Phase::Connecting),
+        "service 0 is reserved: services run from 1 to 65535"
+    );
 }

@@ -3,6 +3,7 @@
 mod crowds;
 mod datagram_states;
 mod datagram_timers;
+mod extensions;
 mod garbage;
 mod layouts;
 mod matching;

@@ -18,7 +18,7 @@ fn a_service_has_one_listener_in_each_dialect() {
     assert_eq!(listen(1, Dialect::Mcm, 65535), Notice::Listening(Ok(65535)));
     assert_eq!(listen(2, Dialect::Ucm, 65535), Notice::Listening(Ok(65535)));
     assert_eq!(listen(3, Dialect::Mcm, 65535), Notice::Listening(Err(ListenError::InUse(65535))));
-    assert_eq!(listen(4, Dialect::Mcm, 0), Notice::Listening(Err(ListenError::InUse(0))));
+    assert_eq!(listen(4, Dialect::Mcm, 0), Notice::Listening(Err(ListenError::Reserved)));
     for (released, expected) in [(3, Err(ListenError::InUse(65535))), (1, Ok(65535))] {
         node.command(Command::Release { owner: owner(released), reason: Default::default() });
         node.try_listen(owner(10 + released), Dialect::Mcm, 65535, 1);
@@ -157,7 +157,7 @@ fn a_message_for_an_earlier_connection_between_the_same_ports_is_not_taken() {
     pair.connected();
     let mut dreq = Message::from_bytes(&pair.forth.clone().unwrap().as_op(Op::Dreq).bytes).unwrap();
     dreq.d_id = (dreq.d_id.get() ^ 1).into();
-    pair.passive.datagram(Dialect::Mcm, None, &dreq.to_bytes());
+    pair.give_passive(&Sent { bytes: dreq.to_bytes().into(), ..pair.forth.clone().unwrap() });
     pair.passive.only(Op::Drep);
     pair.passive.quiet();
 }

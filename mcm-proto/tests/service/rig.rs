@@ -79,6 +79,8 @@ pub struct Sent {
     pub dialect: Dialect,
     pub to: Route,
     pub bytes: Vec<u8>,
+    /// `None` if it goes alone.
+    pub extension: Option<Extension>,
 }
 
 impl Sent {
@@ -123,8 +125,15 @@ impl Node {
         while let Some(action) = self.service.poll_action() {
             match action {
                 Action::Notice { owner, notice } => self.notices.push((owner, notice)),
-                Action::Send { dialect, to, bytes, .. } => {
-                    self.sent.push(Sent { at: self.now, dialect, to, bytes: bytes.to_vec() });
+                Action::Send { dialect, to, bytes, extension, reach, .. } => {
+                    let extension = (reach != Reach::Bare).then_some(extension);
+                    self.sent.push(Sent {
+                        at: self.now,
+                        dialect,
+                        to,
+                        bytes: bytes.to_vec(),
+                        extension,
+                    });
                 }
                 Action::Stream(action) => self.streams.push(action),
                 lookup => self.lookups.push(lookup),
@@ -148,7 +157,12 @@ impl Node {
     pub fn take(&mut self, sender: &PortInfo, sent: &Sent) {
         let from = sender.route(sent.dialect);
         let from = (sender.link_layer != LinkLayer::InfiniBand).then_some(from);
-        self.datagram(sent.dialect, from, &sent.bytes);
+        let Some(extension) = &sent.extension else {
+            return self.datagram(sent.dialect, from, &sent.bytes);
+        };
+        self.with(|service, now| {
+            service.handle_extended(now, PORT, sent.dialect, from, &sent.bytes, extension)
+        });
     }
 
     /// Lets time pass, with each timer running at its own moment.
@@ -339,6 +353,7 @@ impl Pair {
 
     fn disguised(&self, sent: &Sent) -> Sent {
         let mut sent = sent.clone();
+        sent.extension.take_if(|_| self.original);
         if self.original && self.dialect == Dialect::Mcm {
             sent.bytes[18..26].fill(0);
             sent.bytes[28..31].fill(0);

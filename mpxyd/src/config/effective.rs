@@ -10,7 +10,7 @@ use mcm_proto::{Retries, ServiceSettings};
 use mix_shm::{SYSTEM_SOCKET, user_socket};
 use proxy_core::{Limits, Settings};
 use proxy_io::fabric::Options;
-use proxy_io::gateway::{Keys, Lids};
+use proxy_io::gateway::{Keyring, Keys, Lids};
 
 use super::{Config, KEYS, syntax};
 
@@ -91,12 +91,20 @@ impl Config {
 
     /// The settings of the fabric. Reads `key_file`.
     pub fn fabric_options(&self) -> anyhow::Result<Options> {
+        let keys = match &self.key_file {
+            Some(path) => Keys::load(path)?,
+            None => Keys::implicit(self.allow_unauthenticated)?,
+        };
         Ok(Options {
             listen: self.listen,
-            keys: self.key_file.as_deref().map(Keys::load).transpose()?,
+            keys: Keyring::new(keys),
+            encrypt: self.encryption,
             lids: Lids(self.lid_table.clone()),
             device: self.device.clone(),
             gid_index: self.gid_index,
+            pkey: self.pkey,
+            service_level: self.service_level.unwrap_or(0),
+            traffic_class: self.traffic_class.unwrap_or(0),
             inline_size: self.mcm_ib_inline,
             cm_depth: self.mcm_depth,
             signal_rate: self.mcm_rw_signal_rate,

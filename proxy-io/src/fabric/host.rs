@@ -77,7 +77,10 @@ pub struct GidEntry {
 pub fn rank_gids(gids: &mut [GidEntry], listen: IpAddr) {
     gids.sort_by_key(|entry| {
         let ip = entry.gid.ip();
-        let link_local = matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
+        let link_local = match ip {
+            IpAddr::V4(ip) => ip.is_link_local(),
+            IpAddr::V6(ip) => ip.is_unicast_link_local(),
+        };
         (!entry.v2, ip != listen.to_canonical(), ip.is_ipv6(), link_local, entry.index)
     });
 }

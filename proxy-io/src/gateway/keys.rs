@@ -172,13 +172,13 @@ impl Keys {
         let mut bytes = Vec::new();
         let read = file.take(MAX_FILE).read_to_end(&mut bytes);
         read.map_err(|error| format!("cannot read it: {error}"))?;
-        Self::parse(&String::from_utf8_lossy(&bytes))
+        Self::parse(&encoding_rs::UTF_8.decode(&bytes).0)
     }
 
     /// Reads the text of a key file. The error never quotes it.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut keys = ArrayVec::new();
-        for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
+        for (number, line) in (1..).zip(text.lines()) {
             let digits = line.split('#').next().unwrap_or_default().trim();
             if digits.is_empty() {
                 continue;
@@ -325,7 +325,12 @@ mod tests {
     fn bad_files_name_the_line_and_keep_the_secret() {
         let key = "1f".repeat(32);
         let typed = format!("\u{feff}# old\r\n\r\n  {key}  # since May\r\n");
-        assert_eq!(Keys::parse(&typed).unwrap().count(), 1);
+        let file = tempfile::NamedTempFile::new().unwrap();
+        for bytes in [typed.encode_utf16().flat_map(u16::to_le_bytes).collect(), typed.into_bytes()]
+        {
+            fs::write(&file, bytes).unwrap();
+            assert_eq!(Keys::load(file.path()).unwrap().to_text(), format!("{key}\n"));
+        }
         assert!(Keys::parse("# nothing\n").unwrap_err().contains("no key"));
         assert!(Keys::parse(&format!("{key}\n").repeat(3)).unwrap_err().contains("line 3"));
         assert!(Keys::parse(&"0".repeat(64)).unwrap_err().contains("all zeros"));

@@ -146,7 +146,7 @@ impl Gateway {
             outlet: Outlet {
                 udp,
                 carrier,
-                keys: options.keys.clone(),
+                keys: Some(options.keys.keys("")).filter(|keys| keys.origin() == Origin::File),
                 lid: options.lids.lid_of(address),
                 clock: Clock::new(Stamp { epoch: epoch.max(1).into(), clock: 0.into() }, now),
                 sequence: 0,

@@ -21,8 +21,11 @@ fn key(digits: &str) -> Option<Keys> {
 
 impl Daemon {
     fn at(listen: &str, keys: &str, carrier: Carrier) -> io::Result<Self> {
-        let options =
-            Options { listen: listen.parse().unwrap(), keys: key(keys), ..Options::default() };
+        let options = Options {
+            listen: listen.parse().unwrap(),
+            keys: key(keys).map(Keyring::new).unwrap_or_default(),
+            ..Options::default()
+        };
         let poll = Poll::new()?;
         let gateway = Gateway::open(&options, carrier, poll.registry(), Token(0))?;
         Ok(Self { gateway, poll, news: Vec::new() })

@@ -45,6 +45,8 @@ pub struct Datagram {
     /// A LID, which is a machine's number plus one.
     pub to: u16,
     pub bytes: Vec<u8>,
+    /// What goes beside it between two of our daemons.
+    pub extension: Option<mcm_proto::Extension>,
 }
 
 impl Datagram {
@@ -353,13 +355,13 @@ impl World {
                     return self.withheld.push(datagram);
                 };
                 self.rtus.extend(datagram.is(mcm_proto::Op::Rtu).then(|| datagram.service()));
-                daemon.service.handle_datagram(
-                    now,
-                    PortId(0),
-                    datagram.dialect,
-                    None,
-                    &datagram.bytes,
-                );
+                let (service, Datagram { dialect, bytes, .. }) = (&mut daemon.service, &datagram);
+                match &datagram.extension {
+                    Some(more) => {
+                        service.handle_extended(now, PortId(0), *dialect, None, bytes, more)
+                    }
+                    None => service.handle_datagram(now, PortId(0), *dialect, None, bytes),
+                }
                 self.act(machine);
             }
             Step::Copy(client) => {
@@ -379,7 +381,10 @@ impl World {
                 Action::Notice { owner, notice } => {
                     daemon.threads[usize::from(owner.worker)].notices.push_back((owner, notice));
                 }
-                Action::Send { dialect, to, bytes, .. } => self.send(dialect, to, &bytes),
+                Action::Send { dialect, to, bytes, extension, reach, .. } => {
+                    let extension = (reach != mcm_proto::Reach::Bare).then_some(extension);
+                    self.send_extended(dialect, to, &bytes, extension);
+                }
                 Action::Resolve { token, target: Target::Raw(addr), .. } => {
                     daemon.service.handle_resolved(self.now, token, Ok(addr.qp));
                 }
@@ -389,10 +394,22 @@ impl World {
     }
 
     pub fn send(&mut self, dialect: Dialect, to: Route, bytes: &[u8]) {
-        let mut datagram = Datagram { due: self.now, dialect, to: to.lid, bytes: bytes.to_vec() };
+        self.send_extended(dialect, to, bytes, None);
+    }
+
+    fn send_extended(
+        &mut self,
+        dialect: Dialect,
+        to: Route,
+        bytes: &[u8],
+        extension: Option<mcm_proto::Extension>,
+    ) {
+        let mut datagram =
+            Datagram { due: self.now, dialect, to: to.lid, bytes: bytes.to_vec(), extension };
         let Weather { lost, repeated, delayed, plain, withhold } = self.weather;
         if plain && dialect == Dialect::Mcm {
             datagram.bytes[28..31].fill(0);
+            datagram.extension = None;
         }
         if withhold.is_some_and(|op| datagram.is(op)) {
             return self.withheld.push(datagram);

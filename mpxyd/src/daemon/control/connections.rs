@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Instant;
 
-use mcm_proto::{Action, Service, StreamEvent};
+use mcm_proto::{Action, Dialect, Extension, Reach, Service, StreamEvent, mcm};
 use mio::Registry;
 use mio::event::Event;
 use proxy_io::scm::Sockets;
@@ -33,7 +33,9 @@ impl Connections {
         registry: &Registry,
     ) -> io::Result<Self> {
         let seed = getrandom::u64().map_err(io::Error::other)?;
-        let mut service = Service::new(config.service_settings(network.listen()), seed);
+        let mut settings = config.service_settings(network.listen());
+        settings.workers = config.worker_count();
+        let mut service = Service::new(settings, seed);
         service.set_ports(network.ports());
         let sockets = Sockets::new(registry, tokens::SCM)?;
         Ok(Self {
@@ -78,7 +80,13 @@ impl Connections {
         for event in self.network_events.drain(..) {
             match event {
                 NetworkEvent::Datagram { port, dialect, from, bytes } => {
-                    service.handle_datagram(now, port, dialect, from, &bytes);
+                    let (message, more) = bytes.split_at(bytes.len().min(mcm::Message::LEN));
+                    match Extension::decode(more) {
+                        Ok(more) => {
+                            service.handle_extended(now, port, dialect, from, message, &more)
+                        }
+                        Err(_) => service.handle_datagram(now, port, dialect, from, &bytes),
+                    }
                 }
                 NetworkEvent::Resolved { token, result } => {
                     service.handle_resolved(now, token, result);
@@ -106,10 +114,17 @@ impl Connections {
                 Action::Notice { owner, notice } => {
                     workers.tell(owner.worker.into(), Order::Notice(owner, notice));
                 }
-                Action::Send { port, dialect, to, bytes } => {
+                Action::Send { port, dialect, to, bytes, extension, reach } => {
+                    let mut bytes = bytes.to_vec();
+                    if reach != Reach::Bare
+                        && dialect == Dialect::Mcm
+                        && self.network.name() == "tcp"
+                    {
+                        extension.encode(&mut bytes);
+                    }
                     self.network.send(port, dialect, to, &bytes);
                 }
-                Action::Resolve { token, port, dialect, target } => {
+                Action::Resolve { token, port, dialect, target, .. } => {
                     self.network.resolve(token, port, dialect, target);
                 }
                 Action::CancelResolve { token } => self.network.cancel(token),

@@ -19,7 +19,7 @@ pub(crate) use socket::Socket;
 
 use super::Options;
 use super::soft::{Directory, MAX_QPS, SoftFabric};
-use crate::gateway::{Carrier, Gateway, Keys};
+use crate::gateway::{Carrier, Gateway, Keys, Origin};
 use crate::{FABRIC_TOKENS, FabricDriver, Network, NetworkEvent};
 use listener::Listener;
 
@@ -33,7 +33,7 @@ pub fn open(options: &Options, registry: &Registry) -> io::Result<Box<dyn Networ
         gateway.take_listener().ok_or_else(|| io::Error::other("no TCP port was bound"))?;
     let site = Site {
         listen: gateway.listen(),
-        keys: options.keys.clone(),
+        keys: Some(options.keys.keys("")).filter(|keys| keys.origin() == Origin::File),
         peer_timeout: options.peer_timeout,
         directory: Directory::default(),
     };
@@ -95,6 +95,10 @@ impl Network for TcpNetwork {
 
     fn listen(&self) -> SocketAddr {
         self.site.listen
+    }
+
+    fn gateway(&mut self) -> &mut Gateway {
+        &mut self.gateway
     }
 
     fn ports(&self) -> Vec<PortInfo> {

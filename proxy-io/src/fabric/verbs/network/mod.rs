@@ -254,6 +254,10 @@ impl Network for VerbsNetwork {
         self.gateway.listen()
     }
 
+    fn gateway(&mut self) -> &mut Gateway {
+        &mut self.gateway
+    }
+
     fn ports(&self) -> Vec<PortInfo> {
         self.ports.clone()
     }
