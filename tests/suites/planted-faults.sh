@@ -9,7 +9,7 @@ git ls-files -z | xargs -0 cp --parents -t "$work"
 cd "$work"
 export CARGO_TARGET_DIR=$work/target RUST_BACKTRACE=0 SIM_RUNS=1000
 
-simulate() { cargo test --quiet --locked -p mpxy-sim --test random "$@" every_promise >log 2>&1; }
+simulate() { cargo test --quiet --locked -p mpxy-sim --test random "$@" mixed >log 2>&1; }
 
 # plant NAME FILE OLD NEW COMPLAINT
 plant() {

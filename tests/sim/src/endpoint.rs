@@ -59,7 +59,6 @@ pub struct Client {
     pub daemon: usize,
     pub kind: Kind,
     pub domain: u32,
-    window_used: u64,
 }
 
 /// How a client is set up.
@@ -69,11 +68,12 @@ pub struct Setup {
     pub window: u64,
     pub plain: bool,
     pub path: PathOptions,
+    pub tenant: &'static str,
 }
 
 impl Setup {
     pub fn of(kind: Kind) -> Self {
-        Self { kind, window: 8 << 20, plain: false, path: PathOptions::default() }
+        Self { kind, window: 8 << 20, plain: false, path: PathOptions::default(), tenant: "" }
     }
 }
 
@@ -138,22 +138,28 @@ impl World {
         }
     }
 
-    pub fn open(&mut self, daemon: usize, Setup { kind, window, plain, path }: Setup) -> Client {
-        let id = self.attach(daemon, window);
-        self.request(id, Request::Open { device: String::new(), port: 0, path, plain }).unwrap();
-        Client {
-            id,
-            daemon,
-            kind,
-            domain: self.handle(id, Request::CreateDomain { kind }),
-            window_used: 0,
+    /// The handle and the number of what `request` makes.
+    pub fn numbered(&mut self, client: usize, request: Request<Bytes>) -> (u32, u32) {
+        match self.request(client, request) {
+            Ok(Reply::Numbered { handle, number }) => (handle, number),
+            other => panic!("expected a number, got {other:?}"),
         }
+    }
+
+    pub fn open(
+        &mut self,
+        daemon: usize,
+        Setup { kind, window, plain, path, tenant }: Setup,
+    ) -> Client {
+        let id = self.attach(daemon, window, tenant);
+        self.request(id, Request::Open { device: String::new(), port: 0, path, plain }).unwrap();
+        Client { id, daemon, kind, domain: self.handle(id, Request::CreateDomain { kind }) }
     }
 }
 
 impl Client {
     pub fn try_register(
-        &mut self,
+        &self,
         world: &mut World,
         shared: bool,
         len: u64,
@@ -162,14 +168,16 @@ impl Client {
         let (memory, base) = if shared {
             (Bytes::new(len), 0)
         } else {
-            (world.channel(self.id).window.clone(), self.window_used)
+            let mut channel = world.channel(self.id);
+            let base = channel.window_used;
+            channel.window_used += len.next_multiple_of(8);
+            (channel.window.clone(), base)
         };
         let backing = if shared {
             Backing::Shared { memory: memory.clone(), offset: 0 }
         } else {
             Backing::Window(base)
         };
-        self.window_used += if shared { 0 } else { len.next_multiple_of(8) };
         let (domain, key) = (self.domain, KeyChoice::Daemon);
         match world
             .request(self.id, Request::Register { domain, addr: ADDR, len, access, backing, key })?
@@ -180,7 +188,7 @@ impl Client {
     }
 
     /// Registers memory with every right that the domain allows for it.
-    pub fn register(&mut self, world: &mut World, shared: bool, len: u64) -> Area {
+    pub fn register(&self, world: &mut World, shared: bool, len: u64) -> Area {
         let access =
             if shared || self.kind != Kind::Host { Access::all() } else { Access::LOCAL_WRITE };
         self.try_register(world, shared, len, access).unwrap()
@@ -252,6 +260,12 @@ impl Client {
     /// Connects a new queue pair to a new one of `passive`, and returns both.
     pub fn join(&self, world: &mut World, passive: &Client) -> (u32, u32) {
         let qps = (self.create_qp(world, None, None), passive.create_qp(world, None, None));
+        self.join_qps(world, passive, qps);
+        qps
+    }
+
+    /// Connects one of its queue pairs to one of `passive`.
+    pub fn join_qps(&self, world: &mut World, passive: &Client, qps: (u32, u32)) {
         let listener = passive.listen(world, Dialect::Mcm, 7);
         self.connect(world, qps.0, Dialect::Mcm, passive.daemon, 7);
         world.reply(self.id).unwrap();
@@ -260,6 +274,5 @@ impl Client {
             assert!(matches!(client.event(world), Event::Established { .. }));
         }
         world.request(passive.id, Request::Unlisten { listener }).unwrap();
-        qps
     }
 }

@@ -7,8 +7,8 @@ use mcm_proto::{Phase, PortId};
 use mix_proto::model::{Error, ErrorCode};
 use proxy_core::Fabric;
 use proxy_core::fabric::{
-    DomainId, Event, Path, PathError, Payload, QpId, QpSpec, Receives, RegionId, Registered,
-    Registration, Sge, SrqId, Work,
+    DomainId, Event, MAX_SGES, Path, PathError, Payload, QpCost, QpId, QpSpec, Receives, RegionId,
+    Registered, Registration, Sge, SrqId, Work,
 };
 
 use crate::memory::Bytes;
@@ -65,14 +65,8 @@ impl Fabric for SimFabric {
                 && what.addr % 4096 == what.offset % 4096
                 && net.domains.contains_key(&what.domain.0)
         );
-        let here = net
-            .regions
-            .values()
-            .filter(|(seat, _)| net.seats[*seat].machine == net.seats[self.seat].machine);
-        if net
-            .memlock
-            .is_some_and(|limit| here.map(|(_, region)| region.len).sum::<u64>() + what.len > limit)
-        {
+        let locked = net.registered_bytes(net.seats[self.seat].machine);
+        if net.memlock.is_some_and(|limit| locked + what.len > limit) {
             return Err(Error::new(ErrorCode::NoResources, "the memlock limit is reached"));
         }
         let id = net.next_id();
@@ -132,7 +126,7 @@ impl Fabric for SimFabric {
             Payload::Inline(bytes) => (bytes.to_vec(), Vec::new()),
             Payload::Sges(sges) => (Vec::new(), sges.to_vec()),
         };
-        assert!(inline.len() <= 256 && sges.len() <= 4);
+        assert!(inline.len() <= 256 && sges.len() <= MAX_SGES);
         let machine = self.net.borrow().seats[self.seat].machine;
         if let Some(journal) = &mut self.net.borrow_mut().journal {
             journal.push(Logged { machine, op: work.op, inline: inline.clone() });
@@ -141,11 +135,18 @@ impl Fabric for SimFabric {
             qp.outstanding += 1;
             assert!(qp.path.is_some(), "posted before it is connected");
             assert!(qp.stopped || qp.outstanding <= qp.spec.send_depth, "the send queue overflows");
-            qp.queue.push_back(Posted { op: work.op, inline, sges, lazy: work.lazy });
+            qp.queue.push_back(Posted {
+                op: work.op,
+                inline,
+                sges,
+                solicited: work.solicited,
+                lazy: work.lazy,
+            });
         });
     }
 
     fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) {
+        assert!(sges.len() <= MAX_SGES);
         self.with_qp(qp, |qp| {
             qp.receives.push_back((id, sges.to_vec()));
             assert!(matches!(qp.spec.receives, Receives::Own(depth) if qp.receives.len() <= depth as usize));
@@ -167,6 +168,14 @@ impl Fabric for SimFabric {
             | Event::Stopped { qp, .. } => qp != token,
             _ => true,
         });
+    }
+
+    fn progress(&mut self, qp: QpId) -> u64 {
+        self.net.borrow_mut().progress(qp.0)
+    }
+
+    fn qp_cost(&self, _: QpId, _: &Path) -> QpCost {
+        QpCost { descriptors: 1, mappings: 1, adapter_queues: 1, memory: 4096 }
     }
 
     fn flush(&mut self) {}

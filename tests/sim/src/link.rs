@@ -4,9 +4,10 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::rc::Rc;
 
+use mcm_proto::QpAddr;
 use mix_proto::model::{
-    Completion, CopyJob, CopyKind, Data, Error, Event, Op, Post, Receive, ReceiveQueue, Reply,
-    Request, Segment,
+    Completion, CopyJob, CopyKind, Data, Datagram, Error, Event, Op, Post, Receive, ReceiveQueue,
+    Reply, Request, Segment,
 };
 use proxy_core::{Incoming, Link, Memory};
 
@@ -21,11 +22,20 @@ pub struct Work {
     pub segments: Vec<Segment>,
     pub signaled: bool,
     pub fence: bool,
+    pub solicited: bool,
 }
 
 impl Work {
     pub fn new(id: u64, op: Op, segments: &[Segment]) -> Self {
-        Self { id, op, inline: None, segments: segments.to_vec(), signaled: true, fence: false }
+        Self {
+            id,
+            op,
+            inline: None,
+            segments: segments.to_vec(),
+            signaled: true,
+            fence: false,
+            solicited: false,
+        }
     }
 
     pub fn inline(id: u64, op: Op, bytes: &[u8]) -> Self {
@@ -33,10 +43,28 @@ impl Work {
     }
 }
 
+/// A [`Datagram`] that owns its data.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Packet {
+    pub qp: u32,
+    pub peer: QpAddr,
+    pub qkey: u32,
+    pub immediate: Option<[u8; 4]>,
+    pub solicited: bool,
+    pub bytes: Vec<u8>,
+}
+
+impl From<&Datagram<'_>> for Packet {
+    fn from(&Datagram { qp, peer, qkey, immediate, solicited, bytes }: &Datagram<'_>) -> Self {
+        Self { qp, peer, qkey, immediate, solicited, bytes: bytes.to_vec() }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub enum Submission {
     Post(u32, Work),
     Receive(ReceiveQueue, u64, Vec<Segment>),
+    Datagram(Packet),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -44,6 +72,7 @@ pub enum Heard {
     Reply(Result<Reply, Error>),
     Event(Event),
     Completion(Completion),
+    Datagram(Packet),
 }
 
 /// What the client and the daemon share.
@@ -53,6 +82,8 @@ pub struct Channel {
     pub heard: VecDeque<Heard>,
     /// The client's ordinary memory; a window address is an offset in it.
     pub window: Bytes,
+    /// How much of it is registered.
+    pub window_used: u64,
     staging: Bytes,
     pub copies: VecDeque<(u64, CopyJob)>,
     copied: VecDeque<(u64, Result<(), i32>)>,
@@ -76,6 +107,7 @@ impl Channel {
             requests,
             heard,
             window: Bytes::new(window),
+            window_used: 0,
             staging: Bytes::new(staging),
             copies,
             copied,
@@ -158,10 +190,14 @@ impl Link for SimLink {
                 data: work.inline.as_deref().map_or(Data::Segments(&work.segments), Data::Inline),
                 signaled: work.signaled,
                 fence: work.fence,
-                solicited: false,
+                solicited: work.solicited,
             }),
             Some(Submission::Receive(queue, id, segments)) => {
                 Incoming::Receive(Receive { queue: *queue, id: *id, segments })
+            }
+            Some(Submission::Datagram(packet)) => {
+                let Packet { qp, peer, qkey, immediate, solicited, ref bytes } = *packet;
+                Incoming::Datagram(Datagram { qp, peer, qkey, immediate, solicited, bytes })
             }
             None if self.replying => return None,
             None => {
@@ -187,6 +223,10 @@ impl Link for SimLink {
 
     fn complete(&mut self, completion: &Completion) {
         self.unsent.push(Heard::Completion(*completion));
+    }
+
+    fn datagram(&mut self, datagram: &Datagram<'_>) {
+        self.unsent.push(Heard::Datagram(datagram.into()));
     }
 
     fn congested(&self) -> bool {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use mix_proto::model::{Access, Op, Remote, Status};
+use mix_proto::model::{Access, CompletionFlags, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{Event, Path, QpSpec, Receives, Registration, Sge};
 
@@ -19,7 +19,14 @@ pub struct Posted {
     pub op: Op,
     pub inline: Vec<u8>,
     pub sges: Vec<Sge>,
+    pub solicited: bool,
     pub lazy: bool,
+}
+
+impl Posted {
+    fn len(&self) -> u64 {
+        self.inline.len() as u64 + self.sges.iter().map(|sge| u64::from(sge.len)).sum::<u64>()
+    }
 }
 
 enum Answer {
@@ -46,6 +53,10 @@ pub struct Qp {
     pub stopping: bool,
     pub stopped: bool,
     pub peer_lost: Option<Instant>,
+    /// On a slow link, when its oldest request will have crossed.
+    crossing: Option<Instant>,
+    /// Changes whenever one of its requests has moved.
+    moves: u64,
 }
 
 impl Qp {
@@ -64,6 +75,8 @@ impl Qp {
             stopping: false,
             stopped: false,
             peer_lost: None,
+            crossing: None,
+            moves: 0,
         }
     }
 }
@@ -98,6 +111,8 @@ pub struct Net {
     pub qps: BTreeMap<u32, Qp>,
     /// The most bytes that one machine may register.
     pub memlock: Option<u64>,
+    /// Bytes a second that each queue pair sends or reads; `None` for no limit.
+    pub rate: Option<u64>,
     /// Whether moving a queue pair to RTR fails.
     pub paths_fail: bool,
     /// Every request, if a test asks for it.
@@ -127,6 +142,25 @@ impl Net {
         seats.filter(|seat| self.seats[*seat].machine == machine).count()
     }
 
+    /// Bytes that a machine has locked.
+    pub fn registered_bytes(&self, machine: usize) -> u64 {
+        let here = self.regions.values().filter(|(seat, _)| self.seats[*seat].machine == machine);
+        here.map(|(_, region)| region.len).sum()
+    }
+
+    /// See [`proxy_core::Fabric::progress`].
+    pub fn progress(&mut self, qpn: u32) -> u64 {
+        let peer = self.qps[&qpn].path.as_ref().map(|path| path.remote.qpn);
+        let mut sum = 0;
+        for qpn in [Some(qpn), peer].into_iter().flatten() {
+            if let Some(qp) = self.qps.get_mut(&qpn) {
+                qp.moves += u64::from(qp.crossing.is_some() && !qp.stopped);
+                sum += qp.moves;
+            }
+        }
+        sum
+    }
+
     fn peer(&self, qp: &Qp) -> Option<&Qp> {
         self.qps.get(&qp.path.as_ref()?.remote.qpn).filter(|peer| !peer.stopped && !peer.stopping)
     }
@@ -141,21 +175,29 @@ impl Net {
 
     /// Lists what can happen now, and returns when more can at the earliest.
     pub fn steps(&mut self, now: Instant, mut offer: impl FnMut(Step)) -> Option<Instant> {
-        let (mut deadline, mut lost) = (None::<Instant>, Vec::new());
+        let (mut deadline, mut lost, mut started) = (None::<Instant>, Vec::new(), Vec::new());
+        let mut wake = |at: Instant| deadline = Some(deadline.map_or(at, |other| other.min(at)));
         for (&qpn, qp) in self.qps.iter().filter(|(_, qp)| !qp.stopped) {
             if !qp.answers.is_empty() {
                 offer(Step::Answer(qpn));
             } else if qp.stopping || qp.peer_lost.is_some_and(|at| at <= now) {
                 offer(Step::Stop(qpn));
             } else if let Some(at) = qp.peer_lost {
-                deadline = Some(deadline.map_or(at, |other| other.min(at)));
+                wake(at);
             }
             match (self.peer(qp), qp.queue.front()) {
                 (None, _) if qp.path.is_some() && qp.peer_lost.is_none() => lost.push(qpn),
                 (Some(peer), Some(work)) if peer.path.is_some() && !qp.refused && !qp.stopping => {
-                    let waits =
-                        matches!(work.op, Op::Send | Op::WriteImm(..)) && self.receives(peer) == 0;
-                    (!waits).then_some(Step::Execute(qpn)).into_iter().for_each(&mut offer);
+                    let message = matches!(work.op, Op::Send | Op::SendImm(_) | Op::WriteImm(..));
+                    match (self.rate, qp.crossing) {
+                        _ if message && self.receives(peer) == 0 => {}
+                        (Some(rate), None) => started.push((
+                            qpn,
+                            now + Duration::from_micros(1 + work.len() * 1_000_000 / rate),
+                        )),
+                        (Some(_), Some(at)) if at > now => wake(at),
+                        _ => offer(Step::Execute(qpn)),
+                    }
                 }
                 _ => {}
             }
@@ -164,7 +206,11 @@ impl Net {
             // A stream shows it at once, an adapter only after its retries.
             let at = now + if qpn % 2 == 0 { PEER_TIMEOUT } else { Duration::from_micros(1) };
             self.qps.get_mut(&qpn).unwrap().peer_lost = Some(at);
-            deadline = Some(deadline.map_or(at, |other| other.min(at)));
+            wake(at);
+        }
+        for (qpn, at) in started {
+            self.qps.get_mut(&qpn).unwrap().crossing = Some(at);
+            wake(at);
         }
         (0..self.seats.len())
             .filter(|seat| !self.seats[*seat].slow.is_empty())
@@ -257,6 +303,7 @@ impl Net {
         );
         let answer = self.at_target(qpn, target, work).unwrap_or_else(Answer::Failed);
         let qp = self.qps.get_mut(&qpn).unwrap();
+        (qp.crossing, qp.moves) = (None, qp.moves + 1);
         qp.refused = matches!(answer, Answer::Failed(_));
         qp.answers.push_back(answer);
     }
@@ -288,38 +335,37 @@ impl Net {
                 };
                 Some(immediate)
             }
-            Op::Send | Op::SendImm(_) => None,
+            Op::SendImm(immediate) => Some(immediate),
+            Op::Send => None,
         };
+        let send = matches!(work.op, Op::Send | Op::SendImm(_));
         let (seat, token) = (target.fabric, target.spec.token);
         let list = match target.spec.receives {
             Receives::Own(_) => &mut self.qps.get_mut(&target_qpn).unwrap().receives,
             Receives::Shared(srq) => &mut self.srqs.get_mut(&srq.0).unwrap().1,
             Receives::Immediates(_) => {
-                let data = immediate.ok_or(Status::REMOTE_INVALID_REQUEST)?;
+                let data = immediate.filter(|_| !send).ok_or(Status::REMOTE_INVALID_REQUEST)?;
                 self.seats[seat].events.push(Event::Immediate { qp: token, data });
                 return Ok(Answer::Done { lazy: work.lazy });
             }
         };
         let (id, sges) = list.pop_front().unwrap();
-        let fits =
-            immediate.is_some() || data.len() <= sges.iter().map(|sge| sge.len as usize).sum();
-        if fits && immediate.is_none() {
-            self.scatter(&self.qps[&target_qpn], &sges, &data);
-        }
-        let status = if fits { Status::SUCCESS } else { Status::LOCAL_LENGTH };
-        self.seats[seat].events.push(Event::Received {
-            flags: Default::default(),
-            qp: token,
-            id,
-            status,
-            len: data.len() as u32,
-            immediate,
-        });
-        if fits {
-            Ok(Answer::Done { lazy: work.lazy })
+        let (status, answer) = if !send {
+            (Status::SUCCESS, Ok(Answer::Done { lazy: work.lazy }))
+        } else if sges.iter().any(|sge| !self.regions.contains_key(&sge.region.0)) {
+            (Status::LOCAL_PROTECTION, Err(Status::REMOTE_OPERATION))
+        } else if data.len() > sges.iter().map(|sge| sge.len as usize).sum() {
+            (Status::LOCAL_LENGTH, Err(Status::REMOTE_INVALID_REQUEST))
         } else {
-            Err(Status::REMOTE_INVALID_REQUEST)
-        }
+            self.scatter(&self.qps[&target_qpn], &sges, &data);
+            (Status::SUCCESS, Ok(Answer::Done { lazy: work.lazy }))
+        };
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::SOLICITED, work.solicited);
+        flags.set(CompletionFlags::IMMEDIATE, send && immediate.is_some());
+        let (qp, len) = (token, data.len() as u32);
+        self.seats[seat].events.push(Event::Received { qp, id, status, len, immediate, flags });
+        answer
     }
 
     fn answer(&mut self, qpn: u32) {

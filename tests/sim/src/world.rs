@@ -2,22 +2,30 @@
 
 use std::cell::{RefCell, RefMut};
 use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv6Addr};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mcm_proto::{
-    Action, Command, DeviceLimits, Dialect, Gid, LinkLayer, Notice, Owner, PortId, PortInfo, Route,
-    Service, ServiceSettings, Target,
+    Action, Command, DeviceLimits, Dialect, Gid, LinkLayer, Notice, Owner, PortId, PortInfo,
+    Principal, QpAddr, Route, Service, ServiceSettings, Target,
 };
 use proxy_core::status::{Counters, Snapshot};
-use proxy_core::{Identity, Output, Quotas, Settings, Worker};
+use proxy_core::{Budget, Caps, Identity, Level, Output, Quotas, Resource, Settings, Worker};
 
 use crate::fabric::SimFabric;
 use crate::link::{Channel, SimLink};
 use crate::net::{self, Net};
 
 const WORKERS: usize = 2;
+
+/// What the daemons' queue pairs run on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Medium {
+    /// The pretend adapter.
+    Adapter,
+}
 
 pub struct Thread {
     pub worker: Worker<SimFabric, SimLink>,
@@ -35,7 +43,10 @@ pub struct Daemon {
     pub quotas: Arc<Quotas>,
     pub service: Service,
     pub threads: Vec<Thread>,
+    pub budget: Budget,
     pub alive: bool,
+    /// None of its threads runs, as after SIGSTOP. Its adapter and its sockets go on.
+    pub stopped: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -107,6 +118,7 @@ pub struct World {
     pub rtus: Vec<u16>,
     /// The chance of each kind of step. Lopsided ones fill queues that even ones never would.
     pub weights: [u32; 8],
+    pub steps_taken: u64,
     steps: Vec<(Step, u32)>,
 }
 
@@ -136,14 +148,33 @@ pub fn port_of(machine: usize) -> PortInfo {
     }
 }
 
+/// How a program names queue pair `qpn` of a machine: by its GID, or else by its LID.
+pub fn address_of(machine: usize, qpn: u32, by_gid: bool) -> QpAddr {
+    let (port, nowhere) = (port_of(machine), QpAddr { qpn, ..QpAddr::default() });
+    if by_gid { QpAddr { gid: port.host, ..nowhere } } else { QpAddr { lid: port.lid, ..nowhere } }
+}
+
+/// A machine's IP address.
+pub fn target_of(machine: usize) -> Target {
+    Target::Ip((Ipv6Addr::from(port_of(machine).host.0), 0).into())
+}
+
 impl World {
-    /// One daemon for each of `settings`.
+    /// One daemon for each of `settings`, on the pretend adapter.
     pub fn new(seed: u64, settings: &[Settings]) -> Self {
+        Self::on(Medium::Adapter, seed, settings)
+    }
+
+    pub fn on(_medium: Medium, seed: u64, settings: &[Settings]) -> Self {
         let (now, net, mut rng) = (Instant::now(), Rc::default(), fastrand::Rng::with_seed(seed));
+        let workers = WORKERS as u16;
         let daemon = |(machine, settings): (usize, &Settings)| {
             let (port, quotas) = (port_of(machine), Arc::new(Quotas::new(settings)));
-            let settings = Arc::new(settings.clone());
-            let mut service = Service::new(ServiceSettings::default(), rng.u64(..));
+            let settings = Arc::new(Settings { workers, ..settings.clone() });
+            let mut service = Service::new(
+                ServiceSettings { workers, ..ServiceSettings::default() },
+                rng.u64(..),
+            );
             service.set_ports(vec![port.clone()]);
             let thread = |index| {
                 let fabric = Box::new(SimFabric::new(&net, machine));
@@ -154,8 +185,17 @@ impl World {
                 let (commands, notices) = Default::default();
                 Thread { worker, seat, asleep: true, commands, notices, passes: 0 }
             };
-            let threads = (0..WORKERS as u16).map(thread).collect();
-            Daemon { port, settings, quotas, service, threads, alive: true }
+            let threads = (0..workers).map(thread).collect();
+            Daemon {
+                port,
+                settings,
+                quotas,
+                service,
+                threads,
+                budget: Budget::default(),
+                alive: true,
+                stopped: false,
+            }
         };
         let daemons = settings.iter().enumerate().map(daemon).collect();
         let (clients, weather, datagrams, withheld, rtus, steps) = Default::default();
@@ -170,18 +210,25 @@ impl World {
             withheld,
             rtus,
             weights: [1; 8],
+            steps_taken: 0,
             steps,
         }
     }
 
     /// Attaches a client that has `window` bytes of ordinary memory.
-    pub fn attach(&mut self, daemon: usize, window: u64) -> usize {
+    pub fn attach(&mut self, daemon: usize, window: u64, tenant: &str) -> usize {
         let id = self.clients.len();
         let staging = self.daemons[daemon].settings.staging_size();
         let (channel, thread) =
             (Rc::new(RefCell::new(Channel::new(window, staging))), self.rng.usize(..WORKERS));
-        let identity =
-            Identity { id: id as u64, name: "sim".into(), link: "local", ..Identity::default() };
+        let identity = Identity {
+            id: id as u64,
+            name: "sim".into(),
+            link: "local",
+            principal: Principal { tenant: tenant.into(), local: true, ..Principal::default() },
+            budget: self.daemons[daemon].budget.child(Level::Client, Caps::NONE),
+            ..Identity::default()
+        };
         let at = &mut self.daemons[daemon].threads[thread];
         let slot = at.worker.attach(self.now, identity, Box::new(SimLink::new(&channel)));
         at.asleep = false;
@@ -196,6 +243,26 @@ impl World {
     pub fn kill_client(&mut self, client: usize) {
         let mut channel = self.channel(client);
         (channel.dead, channel.doorbell) = (true, true);
+    }
+
+    /// Stops a client as SIGSTOP does, or lets it go on: it makes no copy and reads nothing.
+    pub fn set_client_stopped(&mut self, client: usize, stopped: bool) {
+        let mut channel = self.channel(client);
+        (channel.frozen, channel.congested) = (stopped, stopped);
+        channel.ring();
+    }
+
+    pub fn is_soft(&self) -> bool {
+        false
+    }
+
+    /// Bytes a second that each connection carries in each direction; `None` for no limit.
+    pub fn link_rate(&self) -> Option<u64> {
+        self.net.borrow().rate
+    }
+
+    pub fn set_link_rate(&mut self, rate: Option<u64>) {
+        self.net.borrow_mut().rate = rate;
     }
 
     /// The machine falls silent.
@@ -225,6 +292,12 @@ impl World {
             all.counters += one.counters;
         }
         all
+    }
+
+    /// What the daemons say about their connections.
+    pub fn describe(&self) -> String {
+        let all = (0..self.daemons.len()).flat_map(|daemon| self.snapshot(daemon).connections);
+        all.map(|connection| format!("{connection:?}\n")).collect()
     }
 
     pub fn counters(&self, daemon: usize) -> Counters {
@@ -257,7 +330,10 @@ impl World {
             }
         }
         let net = &mut *self.net.borrow_mut();
-        for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
+        for (index, daemon) in self.daemons.iter().enumerate() {
+            if !daemon.alive || daemon.stopped {
+                continue;
+            }
             if due(daemon.service.poll_deadline()) {
                 steps.push((Step::Timer(index), weights[1]));
             }
@@ -277,7 +353,9 @@ impl World {
             }
         }
         for (index, datagram) in self.datagrams.iter().enumerate() {
-            if due(Some(datagram.due)) {
+            let machine = usize::from(datagram.to).wrapping_sub(1);
+            let stopped = self.daemons.get(machine).is_some_and(|daemon| daemon.stopped);
+            if !stopped && due(Some(datagram.due)) {
                 steps.push((Step::Datagram(index), weights[5]));
             }
         }
@@ -303,6 +381,7 @@ impl World {
             .iter()
             .find(|(_, weight)| pick.checked_sub(*weight).map(|rest| pick = rest).is_none());
         self.take(chosen.unwrap().0);
+        self.steps_taken += 1;
         true
     }
 
@@ -312,6 +391,12 @@ impl World {
         let steps = (0..5_000_000).take_while(|_| self.step(until)).count();
         assert!(steps < 5_000_000, "something spins");
         self.now = self.now.max(until);
+    }
+
+    /// Lets up to `count` things happen, and waits for no long timer.
+    pub fn run_steps(&mut self, count: usize) {
+        let until = self.now + Duration::from_millis(100);
+        (0..count).all(|_| self.step(until));
     }
 
     /// Runs until only long timers are left.
@@ -388,6 +473,19 @@ impl World {
                 Action::Resolve { token, target: Target::Raw(addr), .. } => {
                     daemon.service.handle_resolved(self.now, token, Ok(addr.qp));
                 }
+                Action::Resolve { token, dialect, target: Target::Ip(address), .. } => {
+                    // An address that no machine has leads to a LID that none has.
+                    let machine = match address.ip() {
+                        IpAddr::V6(ip) => usize::from(ip.octets()[0].wrapping_sub(1) % 64),
+                        IpAddr::V4(_) => 63,
+                    };
+                    daemon.service.handle_resolved(
+                        self.now,
+                        token,
+                        Ok(port_of(machine).route(dialect)),
+                    );
+                }
+                Action::CancelResolve { .. } => {}
                 other => panic!("the simulation has no sockets: {other:?}"),
             }
         }
@@ -430,6 +528,9 @@ impl World {
         for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
             assert_eq!(self.net.borrow().objects(index), 0, "fabric objects have leaked");
             assert_eq!(daemon.quotas.registered_bytes(), 0, "memory has leaked");
+            for resource in Resource::ALL {
+                assert_eq!(daemon.budget.held(resource), 0, "{} have leaked", resource.unit());
+            }
             assert_eq!(
                 daemon.service.connections() + daemon.service.lingering(),
                 0,

@@ -1,49 +1,110 @@
-//! Random runs. `SIM_RUNS` says how many, `SIM_SEED` where to start.
+//! Random runs, one test for each workload. `SIM_RUNS` says how many, `SIM_SEED` where to start.
+//! With `SIM_KEEP_GOING=1` a failed run does not end the test.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use mpxy_sim::random::{Tally, run};
+use fastrand::Rng;
+use mpxy_sim::random::{self, Tally};
+
+type Workload = fn(&mut Rng) -> Tally;
 
 fn number(name: &str) -> Option<u64> {
     std::env::var(name).ok().map(|text| text.parse().expect("a number"))
 }
 
-#[test]
-fn every_promise_holds() {
-    let first = number("SIM_SEED");
-    let count = number("SIM_RUNS").unwrap_or(if first.is_some() { 1 } else { 400 });
-    if count == 1 {
-        tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_test_writer().init();
-    }
-    let (next, end) = (AtomicU64::new(first.unwrap_or(0)), first.unwrap_or(0) + count);
+/// Runs the seeds on every core, and names those that fail.
+fn run_all(workload: Workload, seeds: std::ops::Range<u64>) -> Tally {
+    let next = AtomicU64::new(seeds.start);
+    let (keep_going, failed) = (number("SIM_KEEP_GOING") == Some(1), Mutex::new(Vec::new()));
     let work = || {
         let mut tally = Tally::default();
-        while let Some(seed) = Some(next.fetch_add(1, Ordering::Relaxed)).filter(|seed| *seed < end)
-        {
-            tally += std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| {
-                next.store(end, Ordering::Relaxed);
-                panic!("replay this with SIM_SEED={seed}")
-            });
+        loop {
+            let seed = next.fetch_add(1, Ordering::Relaxed);
+            if seed >= seeds.end {
+                return tally;
+            }
+            match std::panic::catch_unwind(|| workload(&mut Rng::with_seed(seed))) {
+                Ok(one) => tally += one,
+                Err(_) => {
+                    eprintln!("replay this with SIM_SEED={seed}");
+                    failed.lock().unwrap().push(seed);
+                    if !keep_going {
+                        next.store(seeds.end, Ordering::Relaxed);
+                    }
+                }
+            }
         }
-        tally
     };
     let mut tally = Tally::default();
     std::thread::scope(|scope| {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let running: Vec<_> = (0..threads).map(|_| scope.spawn(work)).collect();
-        running.into_iter().for_each(|thread| tally += thread.join().expect("a run failed"));
+        running.into_iter().for_each(|thread| tally += thread.join().unwrap());
     });
-    println!("{count} runs: {tally:?}");
-    let Tally { succeeded, failed, paused, stalls, .. } = tally;
-    assert!(
-        count < 100 || [succeeded, failed, paused, stalls].iter().all(|n| *n > count / 20),
-        "the runs are too tame"
-    );
+    let failed = failed.into_inner().unwrap();
+    assert!(failed.is_empty(), "{} runs failed, such as SIM_SEED={}", failed.len(), failed[0]);
+    tally
+}
+
+/// Runs a workload, and requires that what `counts` picks out has happened often.
+fn holds(workload: Workload, counts: fn(Tally) -> Vec<u64>) {
+    let first = number("SIM_SEED");
+    let count = number("SIM_RUNS").unwrap_or(if first.is_some() { 1 } else { 400 });
+    if count == 1 {
+        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+        // The first test of the process installs it.
+        drop(log.with_test_writer().try_init());
+    }
+    let first = first.unwrap_or(0);
+    let tally = run_all(workload, first..first + count);
+    println!("{tally:?}");
+    if count >= 100 {
+        assert!(counts(tally).iter().all(|n| *n > count / 20), "the runs are too tame");
+        for seed in first..first + 10 {
+            let [once, again] = [(); 2].map(|()| workload(&mut Rng::with_seed(seed)));
+            assert_eq!(once, again, "seed {seed} does not replay its run");
+        }
+    }
 }
 
 #[test]
-fn a_seed_replays_its_run() {
-    for seed in 0..10 {
-        assert_eq!(run(seed), run(seed));
-    }
+fn mixed() {
+    holds(random::mixed::run, |all| vec![all.succeeded, all.failed, all.paused, all.stalls]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn progress() {
+    holds(random::progress::run, |all| vec![all.succeeded, all.stalls]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn turns() {
+    holds(random::turns::run, |all| vec![all.succeeded]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn endings() {
+    holds(random::endings::run, |all| vec![all.succeeded, all.failed]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn lengths() {
+    holds(random::lengths::run, |all| vec![all.succeeded]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn datagrams() {
+    holds(random::datagrams::run, |all| vec![all.steps]);
+}
+
+#[test]
+#[ignore = "the core does not keep this promise yet"]
+fn ids() {
+    holds(random::ids::run, |all| vec![all.steps]);
 }

@@ -269,7 +269,7 @@ fn f14_a_peer_whose_ring_takes_no_inline_data() {
     let mut world = World::new(14, &[Settings::default(), Settings::default()]);
     world.net.borrow_mut().journal = Some(Vec::new());
     world.weather.plain = true;
-    let (mut a, mut b) =
+    let (a, b) =
         (world.open(0, Setup::of(Kind::FullOffload)), world.open(1, Setup::of(Kind::FullOffload)));
     let areas = (a.register(&mut world, false, 64), b.register(&mut world, false, 64));
     let qps = (a.create_qp(&mut world, None, None), b.create_qp(&mut world, None, None));

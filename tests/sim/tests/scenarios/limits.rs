@@ -44,7 +44,7 @@ fn each_memory_limit_refuses_and_recovers() {
         (Limits { regions_per_client: 1, ..limits }, "1 regions per client"),
     ] {
         let mut world = World::new(1, &[Settings { limits, ..Settings::default() }]);
-        let mut client = world.open(0, Setup::of(Kind::Host));
+        let client = world.open(0, Setup::of(Kind::Host));
         let first = client.register(&mut world, true, 8192);
         let error = client.try_register(&mut world, true, 8192, Access::all()).err().unwrap();
         assert!(error.code == ErrorCode::Limit && error.message.contains(words), "{error}");

@@ -33,7 +33,7 @@ impl Card {
     fn awaiting_rtu(seed: u64) -> Self {
         let mut world = World::new(seed, &[Settings::default(), Settings::default()]);
         world.net.borrow_mut().journal = Some(Vec::new());
-        let mut client = world.open(0, Setup::of(Kind::CrossSocket));
+        let client = world.open(0, Setup::of(Kind::CrossSocket));
         let (area, qp) =
             (client.register(&mut world, false, 4 << 20), client.create_qp(&mut world, None, None));
         client.listen(&mut world, Dialect::Mcm, SERVICE);

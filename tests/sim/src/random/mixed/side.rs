@@ -6,13 +6,12 @@ use fastrand::Rng;
 use mcm_proto::Kind;
 use mix_proto::model::{Access, Atomic, Op, ReceiveQueue, Request, Segment};
 
-use super::pick;
 use crate::endpoint::{Area, Client, pattern};
 use crate::link::{Submission, Work};
 use crate::memory::apply;
+use crate::random::cluster::{MAX_MESSAGE, pick};
 use crate::world::World;
 
-pub const MAX_MESSAGE: u32 = 20_000;
 const LOCAL: u64 = 64 << 10;
 /// The first part of a target, where requests overlap. The rest is written once.
 const CHURN: u64 = 24 << 10;
@@ -116,7 +115,7 @@ fn split(rng: &mut Rng, mut len: u32) -> Vec<u32> {
 }
 
 impl Side {
-    pub fn new(world: &mut World, client: &mut Client) -> Self {
+    pub fn new(world: &mut World, client: &Client) -> Self {
         let mut rng = world.rng.fork();
         let direct = client.kind == Kind::Host;
         let rights = pick(&mut rng, &[Access::all(), Access::LOCAL_WRITE]);
