@@ -17,13 +17,15 @@
 //! A [`Client`] has [`Domain`]s, which make memory ([`Buffer`], [`Region`]), [`Connection`]s and
 //! [`Listener`]s. [`Work`] goes in and [`Completion`]s come out, by polling, by blocking with a
 //! timeout (a `Duration` or `None`), through a descriptor, or with the feature `tokio` by the
-//! `*_async` methods. All handles are `Send` and `Sync`. [`raw`] is the layer underneath.
+//! `*_async` methods. All handles are `Send` and `Sync`. [`raw`] is the layer underneath, and
+//! [`transfer`] one above, for messages of any size and long lists of blocks.
 
 pub mod adopt;
 mod error;
 mod options;
 pub mod raw;
 mod safe;
+pub mod transfer;
 
 pub use error::{Error, ErrorKind, Result};
 pub use mix_proto::model::{Access, Opcode, Opened, PathOptions, PeerInfo, Remote, Status};
