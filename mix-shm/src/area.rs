@@ -7,7 +7,8 @@ use std::sync::Arc;
 use mix_proto::ext::{Layout, control};
 
 use crate::cells::Cells;
-use crate::{Mapping, Piece, Ring, SleepFlag};
+use crate::mapping::{Mapping, Piece};
+use crate::ring::{Ring, SleepFlag};
 
 /// A client's control page, rings and staging, mapped.
 #[derive(Debug)]

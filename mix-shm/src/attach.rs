@@ -1,10 +1,10 @@
 //! The client's end of the local link: finding the daemon and being let in.
 
-use std::io::{self, ErrorKind, Read};
+use std::io::{self, ErrorKind};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mix_proto::ext::{Hello, Role, VERSION, Welcome};
 use mix_proto::model::Error;
@@ -13,7 +13,10 @@ use nix::sys::socket::{
 };
 use nix::unistd::geteuid;
 
-use crate::{Area, CopyEngine, Received, send_all};
+use crate::area::Area;
+use crate::descriptor::{above_stdio, wait_readable};
+use crate::engine::CopyEngine;
+use crate::socket::{Received, send_all};
 
 /// Where the system's daemon listens.
 pub const SYSTEM_SOCKET: &str = "/run/mpxyd/mpxyd.sock";
@@ -45,18 +48,20 @@ pub fn find_socket() -> PathBuf {
 
 fn own_daemon() -> Option<(UnixStream, PathBuf)> {
     let path = user_socket();
-    let stream = (path != Path::new(SYSTEM_SOCKET)).then(|| reach(&path))?.ok()?;
+    let stream = (path != Path::new(SYSTEM_SOCKET)).then(|| reach(&path, PATIENCE))?.ok()?;
     // Anyone can create the folder under /tmp, and a daemon can read its clients' data.
     let owner = getsockopt(&stream, sockopt::PeerCredentials).ok()?.uid();
     (owner == geteuid().as_raw()).then_some((stream, path))
 }
 
-fn reach(path: &Path) -> io::Result<UnixStream> {
+fn reach(path: &Path, timeout: Duration) -> io::Result<UnixStream> {
     let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::SOCK_CLOEXEC, None)?;
-    let stream = UnixStream::from(fd);
-    // It also bounds the wait for a place in a full backlog.
-    stream.set_write_timeout(Some(PATIENCE))?;
+    let stream = UnixStream::from(above_stdio(fd)?);
+    let deadline = Instant::now() + timeout;
     loop {
+        let left = deadline.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+        // It bounds the wait for a place in a full backlog, and starts anew with each call.
+        stream.set_write_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
         match connect(stream.as_raw_fd(), &UnixAddr::new(path)?) {
             Err(nix::Error::EINTR) => {}
             result => break result?,
@@ -98,7 +103,7 @@ pub fn dial(socket: Option<&Path>, role: Role, name: &str) -> io::Result<(UnixSt
         Some(found) => found,
         None => {
             let path = named.unwrap_or_else(|| SYSTEM_SOCKET.into());
-            (reach(&path).map_err(|error| explain(&path, &error, searched))?, path)
+            (reach(&path, PATIENCE).map_err(|error| explain(&path, &error, searched))?, path)
         }
     };
     let hello = Hello { version: VERSION, role, name: name.into() };
@@ -140,7 +145,7 @@ impl Attachment {
     pub fn open(socket: Option<&Path>, role: Role, name: &str) -> Result<Self, AttachError> {
         let (op, path) = dial(socket, role, name)?;
         let explain = |error| explain(&path, &error, false);
-        let (welcome, received) = read_welcome(&op).map_err(explain)?;
+        let (welcome, received) = read_welcome(&op, PATIENCE).map_err(explain)?;
         let layout = welcome.answer.map_err(|refusal| {
             let message = format!("mpxyd at {} refuses this client: {refusal}", path.display());
             AttachError::Refused(Error::new(refusal.code, message))
@@ -154,13 +159,73 @@ impl Attachment {
     }
 }
 
-fn read_welcome(mut op: &UnixStream) -> io::Result<(Welcome, Received)> {
-    op.set_read_timeout(Some(PATIENCE))?;
-    let (mut header, mut received) = ([0; Welcome::HEADER_LEN], Received::default());
-    let len = received.read(op, &mut header)?;
-    op.read_exact(&mut header[len..])?;
+fn read_welcome(op: &UnixStream, timeout: Duration) -> io::Result<(Welcome, Received)> {
+    let (deadline, mut received) = (Instant::now() + timeout, Received::default());
+    let mut fill = |mut rest: &mut [u8]| {
+        while !rest.is_empty() {
+            wait_readable(op, deadline)?;
+            match received.read(op, rest)? {
+                0 => return Err(io::Error::from(ErrorKind::UnexpectedEof)),
+                len => rest = &mut rest[len..],
+            }
+        }
+        Ok(())
+    };
+    let mut header = [0; Welcome::HEADER_LEN];
+    fill(&mut header)?;
     let mut body = vec![0; Welcome::body_len(&header).map_err(io::Error::other)?];
-    op.read_exact(&mut body)?;
-    op.set_read_timeout(None)?;
+    fill(&mut body)?;
     Ok((Welcome::from_bytes(&header, &body).map_err(io::Error::other)?, received))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use nix::sys::signal::{self, SaFlags, SigAction, SigHandler, SigSet, Signal};
+    use nix::sys::socket::{Backlog, bind, listen};
+
+    use super::*;
+
+    const SHORT: Duration = Duration::from_millis(200);
+
+    /// Runs `wait` on a thread that gets a signal every 5 ms, and returns how it failed.
+    fn under_signals(wait: impl FnOnce() -> io::Error + Send + 'static) -> ErrorKind {
+        use std::os::unix::thread::JoinHandleExt;
+        extern "C" fn ignore(_: libc::c_int) {}
+        let action = SigAction::new(SigHandler::Handler(ignore), SaFlags::empty(), SigSet::empty());
+        // SAFETY: the handler does nothing.
+        unsafe { signal::sigaction(Signal::SIGUSR1, &action) }.unwrap();
+        let (start, thread) = (Instant::now(), std::thread::spawn(wait));
+        while !thread.is_finished() {
+            assert!(start.elapsed() < Duration::from_secs(30), "the wait has no end");
+            // SAFETY: the thread has not been joined.
+            unsafe { libc::pthread_kill(thread.as_pthread_t(), libc::SIGUSR1) };
+            std::thread::sleep(Duration::from_millis(5));
+        }
+        assert!(start.elapsed() >= SHORT / 2, "a signal ended the wait");
+        thread.join().unwrap().kind()
+    }
+
+    #[test]
+    fn the_wait_for_a_welcome_keeps_its_deadline_across_signals() {
+        for sent in [&b""[..], b"MPXY", b"MPXY\x01\0\0\0\x50\0\0\0"] {
+            let (ours, mut daemons) = UnixStream::pair().unwrap();
+            daemons.write_all(sent).unwrap();
+            let failure = under_signals(move || read_welcome(&ours, SHORT).unwrap_err());
+            assert_eq!(failure, ErrorKind::TimedOut);
+        }
+    }
+
+    #[test]
+    fn the_wait_for_a_place_in_the_backlog_keeps_its_deadline_across_signals() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let fd = socket(AddressFamily::Unix, SockType::Stream, SockFlag::empty(), None).unwrap();
+        bind(fd.as_raw_fd(), &UnixAddr::new(&path).unwrap()).unwrap();
+        listen(&fd, Backlog::new(0).unwrap()).unwrap();
+        let _first = reach(&path, SHORT).unwrap();
+        let failure = under_signals(move || reach(&path, SHORT).unwrap_err());
+        assert!(matches!(failure, ErrorKind::TimedOut | ErrorKind::WouldBlock), "{failure}");
+    }
 }

@@ -3,10 +3,36 @@
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-pub(crate) use std::sync::atomic::fence;
+use std::sync::atomic::Ordering::Relaxed;
+pub(crate) use std::sync::atomic::{AtomicU64, fence};
 
-use crate::Mapping;
+use crate::mapping::Mapping;
+use crate::place::copy_racy;
+
+/// Up to this many words, a loop is quicker than a call.
+const FEW: usize = 16;
+
+/// Relaxed stores of `words` to as many `cells`.
+#[inline]
+pub(crate) fn store(cells: &[AtomicU64], words: &[u64]) {
+    assert_eq!(cells.len(), words.len());
+    if words.len() <= FEW {
+        return cells.iter().zip(words).for_each(|(cell, word)| cell.store(*word, Relaxed));
+    }
+    // SAFETY: both are as long, and atomics may be changed through a shared reference.
+    unsafe { copy_racy(cells.as_ptr() as *mut u8, words.as_ptr().cast(), size_of_val(words)) }
+}
+
+/// Relaxed loads of `words` from as many `cells`.
+#[inline]
+pub(crate) fn load(cells: &[AtomicU64], words: &mut [u64]) {
+    assert_eq!(cells.len(), words.len());
+    if words.len() <= FEW {
+        return cells.iter().zip(words).for_each(|(cell, word)| *word = cell.load(Relaxed));
+    }
+    // SAFETY: both are as long, and any bytes are a valid word.
+    unsafe { copy_racy(words.as_mut_ptr().cast(), cells.as_ptr().cast(), size_of_val(words)) }
+}
 
 /// A run of words in a mapping, which it keeps alive.
 #[derive(Clone, Debug)]

@@ -18,11 +18,12 @@ use mix_proto::ext::{Malformed, control, decode_job, encode_result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::Mutex;
 
-use crate::windows::Windows;
-use crate::{
-    Area, Consumer, Mapping, Patience, Producer, Ring, SleepFlag, ring_bell, silence_bell,
-    spawn_helper,
-};
+use crate::area::Area;
+use crate::mapping::Mapping;
+use crate::ring::{Consumer, Producer, Ring, SleepFlag};
+use crate::socket::{ring_bell, silence_bell};
+use crate::spin::{Patience, preempt_when_woken, spawn_helper};
+use crate::windows::{Window, Windows};
 
 /// The helper's naps. The longest bounds the delay of a job when the program stops polling.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -31,7 +32,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(1);
 const PUBLISH_BYTES: u64 = 32 << 10;
 
 #[derive(Debug)]
-struct Desk {
+struct Copier {
     jobs: Consumer,
     results: Producer,
     windows: Windows,
@@ -39,7 +40,7 @@ struct Desk {
 
 #[derive(Debug)]
 struct Engine {
-    desk: Mutex<Desk>,
+    copier: Mutex<Copier>,
     jobs: Ring,
     /// The consumer's position, for a look without the lock.
     done: AtomicU64,
@@ -61,13 +62,13 @@ pub struct CopyEngine {
 
 impl CopyEngine {
     pub(crate) fn new(area: &Area, tx: UnixStream) -> Self {
-        let desk = Desk {
+        let copier = Copier {
             jobs: Consumer::new(area.ring(control::JOBS)),
             results: Producer::new(area.ring(control::RESULTS)),
             windows: Windows::default(),
         };
         let engine = Engine {
-            desk: Mutex::new(desk),
+            copier: Mutex::new(copier),
             jobs: area.ring(control::JOBS),
             done: AtomicU64::new(0),
             attended: AtomicBool::new(false),
@@ -86,18 +87,23 @@ impl CopyEngine {
     /// The range stays mapped, and writable if so stated, until [`Self::remove_window`] or
     /// [`Self::stop`] returns or the engine is dropped. Until then it may change at any time.
     pub unsafe fn add_window(&self, addr: *mut u8, len: usize, writable: bool) -> io::Result<u64> {
+        // SAFETY: as the caller promises.
+        self.insert(unsafe { Window::new(addr, len, writable, None) })
+    }
+
+    /// The same for a window that has been made already.
+    pub fn insert(&self, window: Window) -> io::Result<u64> {
         let mut thread = self.thread.lock();
         if thread.is_none() {
             let engine = self.engine.clone();
             *thread = Some(spawn_helper("mpxy-copy", move || engine.serve())?);
         }
-        // SAFETY: as the caller promises.
-        unsafe { self.engine.desk.lock().windows.add(addr, len, writable) }
+        self.engine.copier.lock().windows.add(window)
     }
 
     /// Forgets a window, after any copy in progress. False if there is none at this address.
     pub fn remove_window(&self, window: u64) -> bool {
-        self.engine.desk.lock().windows.remove(window)
+        self.engine.copier.lock().windows.remove(window)
     }
 
     /// The `tx` socket.
@@ -121,20 +127,24 @@ impl CopyEngine {
     #[inline]
     pub fn attend(&self) -> bool {
         let engine = &*self.engine;
-        engine.attended.store(true, Relaxed);
-        engine.has_jobs() && engine.desk.try_lock().is_some_and(|mut desk| engine.run(&mut desk))
+        // Threads that poll side by side must not take the cache line from each other.
+        if !engine.attended.load(Relaxed) {
+            engine.attended.store(true, Relaxed);
+        }
+        engine.has_jobs()
+            && engine.copier.try_lock().is_some_and(|mut copier| engine.run(&mut copier))
     }
 
     /// Makes sure that the jobs waiting now get done. For a thread that the daemon may have woken
     /// in place of the helper.
     pub fn catch_up(&self) -> bool {
-        self.has_jobs() && self.engine.run(&mut self.engine.desk.lock())
+        self.has_jobs() && self.engine.run(&mut self.engine.copier.lock())
     }
 
     /// Hangs up `tx`. Once it returns, no window is touched again.
     pub fn stop(&self) {
         self.engine.stop();
-        drop(self.engine.desk.lock());
+        drop(self.engine.copier.lock());
     }
 }
 
@@ -166,30 +176,30 @@ impl Engine {
     }
 
     /// Does the jobs that are there now. If the rings are corrupt it hangs up, which ends the link.
-    fn run(&self, desk: &mut Desk) -> bool {
-        let before = desk.jobs.position();
-        if !self.stopped.load(Relaxed) && self.work(desk).is_err() {
+    fn run(&self, copier: &mut Copier) -> bool {
+        let before = copier.jobs.position();
+        if !self.stopped.load(Relaxed) && self.work(copier).is_err() {
             self.stop();
         }
-        self.done.store(desk.jobs.position(), Relaxed);
-        desk.jobs.position() != before
+        self.done.store(copier.jobs.position(), Relaxed);
+        copier.jobs.position() != before
     }
 
-    fn work(&self, desk: &mut Desk) -> Result<(), Malformed> {
+    fn work(&self, copier: &mut Copier) -> Result<(), Malformed> {
         let (mut record, mut bytes) = ([0; 32], 0);
-        let end = desk.jobs.refresh()?;
-        while let Some(record) = desk.jobs.pop(&mut record)? {
+        let end = copier.jobs.refresh()?;
+        while let Some(record) = copier.jobs.pop(&mut record)? {
             let result = decode_job(record).ok_or(libc::ENOSYS).and_then(|job| {
                 bytes += u64::from(job.len);
-                desk.windows.copy(&job, &self.staging)
+                copier.windows.copy(&job, &self.staging)
             });
-            if !desk.results.push(&[encode_result(result)])? {
+            if !copier.results.push(&[encode_result(result)])? {
                 return Err(Malformed("more copy jobs than there is room for results"));
             }
-            if bytes >= PUBLISH_BYTES || desk.jobs.position() == end {
+            if bytes >= PUBLISH_BYTES || copier.jobs.position() == end {
                 bytes = 0;
-                desk.jobs.release();
-                desk.results.publish();
+                copier.jobs.release();
+                copier.results.publish();
                 self.wake_daemon();
             }
         }
@@ -198,9 +208,10 @@ impl Engine {
 
     /// The helper thread.
     fn serve(&self) {
+        preempt_when_woken();
         let (mut nap, mut patience) = (SHORTEST_NAP, Patience::default());
         while !self.stopped.load(Relaxed) {
-            let worked = self.desk.try_lock().map(|mut desk| self.run(&mut desk));
+            let worked = self.copier.try_lock().map(|mut copier| self.run(&mut copier));
             if self.attended.swap(false, Relaxed) || worked.is_none() {
                 nap = if worked == Some(true) { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };
                 self.sleep(Some(nap));

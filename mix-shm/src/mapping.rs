@@ -11,17 +11,35 @@ use std::sync::atomic::AtomicU64;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::stat::fstat;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
+
+use crate::descriptor::above_stdio;
+use crate::place::{copy_racy, place};
+use crate::spin::spawn_helper;
 
 /// The page size that the protocol counts in.
 pub const PAGE: u64 = 4096;
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-/// Creates a memfd of `len` bytes whose size cannot change.
+/// The largest memfd that this process may create: `ulimit -f` applies to those too.
+pub fn file_size_limit() -> u64 {
+    getrlimit(Resource::RLIMIT_FSIZE).map_or(u64::MAX, |(soft, _)| soft)
+}
+
+/// Creates a memfd of `len` bytes whose size cannot change. Past [`file_size_limit`] it fails with
+/// `FileTooLarge`, where the kernel would end the process with `SIGXFSZ`.
 pub fn sealed_memfd(name: &CStr, len: u64) -> io::Result<OwnedFd> {
-    let fd = memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+    let limit = file_size_limit();
+    if len > limit {
+        let why = format!(
+            "{len} bytes of shared memory exceed the file size limit of {limit}: raise ulimit -f"
+        );
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, why));
+    }
+    let fd = above_stdio(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?)?;
     nix::unistd::ftruncate(&fd, i64::try_from(len).map_err(|_| invalid("the size is too large"))?)?;
     let seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
     fcntl(&fd, FcntlArg::F_ADD_SEALS(seals))?;
@@ -201,21 +219,21 @@ impl Mapping {
     pub fn read(&self, offset: u64, into: &mut [u8]) {
         let from = self.at(offset, into.len());
         // SAFETY: `at` checked the range, and any bytes are valid.
-        unsafe { std::ptr::copy(from, into.as_mut_ptr(), into.len()) }
+        unsafe { copy_racy(into.as_mut_ptr(), from, into.len()) }
     }
 
     /// Copies bytes in, the last one last.
     #[inline]
     pub fn place(&self, offset: u64, bytes: &[u8]) {
         // SAFETY: `at` checks the range.
-        unsafe { crate::place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
+        unsafe { place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
     }
 
     /// Copies from a mapping, the last byte last.
     #[inline]
     pub fn place_from(&self, offset: u64, source: &Self, source_offset: u64, len: usize) {
         // SAFETY: `at` checks both ranges.
-        unsafe { crate::place(self.at(offset, len), source.at(source_offset, len), len) }
+        unsafe { place(self.at(offset, len), source.at(source_offset, len), len) }
     }
 
     /// The word at `offset`, a multiple of 8.
@@ -249,7 +267,7 @@ impl Drop for Mapping {
             let (pieces, held) = (std::mem::take(&mut self.pieces), self.held.take());
             let heir = Self { pieces, held, ..*self };
             // Without a thread, the heir is dropped here.
-            let _ = crate::spawn_helper("unmap", move || drop(heir));
+            let _ = spawn_helper("unmap", move || drop(heir));
             return;
         }
         // SAFETY: the range is ours, and nothing borrows from it any more.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use mix_proto::ext::{Malformed, record_words};
 
-use crate::cells::{Cells, fence};
+use crate::cells::{self, Cells, fence};
 
 /// The shared words of one ring. The number of slots is a power of two.
 #[derive(Clone, Debug)]
@@ -23,6 +23,31 @@ impl Ring {
     #[inline]
     pub fn published(&self) -> u64 {
         self.tail[0].load(Acquire)
+    }
+
+    /// The slot of `position`, and how many of `len` words fit between it and the ring's end.
+    #[inline]
+    fn span(&self, position: u64, len: usize) -> (usize, usize) {
+        let slot = position as usize & (self.slots.len() - 1);
+        (slot, len.min(self.slots.len() - slot))
+    }
+
+    #[inline]
+    pub(crate) fn write(&self, position: u64, words: &[u64]) {
+        let (slot, len) = self.span(position, words.len());
+        cells::store(&self.slots[slot..slot + len], &words[..len]);
+        if len < words.len() {
+            cells::store(&self.slots[..words.len() - len], &words[len..]);
+        }
+    }
+
+    #[inline]
+    fn read(&self, position: u64, words: &mut [u64]) {
+        let (slot, len) = self.span(position, words.len());
+        cells::load(&self.slots[slot..slot + len], &mut words[..len]);
+        if len < words.len() {
+            cells::load(&self.slots[..words.len() - len], &mut words[len..]);
+        }
     }
 }
 
@@ -62,10 +87,7 @@ impl Producer {
         if !self.has_room(record.len())? {
             return Ok(false);
         }
-        let slots = &*self.ring.slots;
-        for (word, at) in record.iter().zip(self.tail as usize..) {
-            slots[at & (slots.len() - 1)].store(*word, Relaxed);
-        }
+        self.ring.write(self.tail, record);
         self.tail += record.len() as u64;
         Ok(true)
     }
@@ -126,17 +148,13 @@ impl Consumer {
         if self.head == self.tail {
             return Ok(None);
         }
-        let slots = &*self.ring.slots;
-        let load = |at: usize| slots[at & (slots.len() - 1)].load(Relaxed);
-        let first = load(self.head as usize);
+        let first = self.ring.slots[self.ring.span(self.head, 1).0].load(Relaxed);
         let len = record_words(first);
         if len == 0 || len > into.len() || len as u64 > self.tail - self.head {
             return Err(Malformed("a record in a ring has an impossible length"));
         }
         into[0] = first;
-        for (word, at) in into[1..len].iter_mut().zip(self.head as usize + 1..) {
-            *word = load(at);
-        }
+        self.ring.read(self.head + 1, &mut into[1..len]);
         self.head += len as u64;
         Ok(Some(&into[..len]))
     }

@@ -7,6 +7,8 @@ use mix_proto::ext::MAX_PIECES;
 use nix::errno::Errno;
 use nix::sys::socket::{ControlMessage, MsgFlags, recv, send, sendmsg};
 
+use crate::descriptor::above_stdio;
+
 /// Sends all of `bytes`, with `fds` on the first of them. Blocks if the socket does.
 pub fn send_all(socket: impl AsFd, mut bytes: &[u8], mut fds: &[RawFd]) -> io::Result<()> {
     let socket = socket.as_fd().as_raw_fd();
@@ -61,7 +63,12 @@ impl Received {
                 if (header.cmsg_level, header.cmsg_type) == (libc::SOL_SOCKET, libc::SCM_RIGHTS) {
                     let first = libc::CMSG_DATA(next).cast::<RawFd>();
                     let count = (header.cmsg_len - libc::CMSG_LEN(0) as usize) / size_of::<RawFd>();
-                    self.fds.extend((0..count).map(|i| OwnedFd::from_raw_fd(first.add(i).read())));
+                    for fd in (0..count).map(|i| OwnedFd::from_raw_fd(first.add(i).read())) {
+                        match above_stdio(fd) {
+                            Ok(fd) => self.fds.push(fd),
+                            Err(_) => self.lost = true,
+                        }
+                    }
                 }
                 next = libc::CMSG_NXTHDR(&message, next);
             }

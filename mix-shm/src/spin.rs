@@ -112,6 +112,24 @@ pub fn spawn_helper(name: &str, run: impl FnOnce() + Send + 'static) -> io::Resu
     thread
 }
 
+/// Asks for the shortest time slice for this thread. From Linux 6.12 it then takes the core from a
+/// thread that spins as soon as it is woken; it needs no rights, and older kernels ignore it.
+pub fn preempt_when_woken() {
+    const SLICE_NS: u64 = 100_000;
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: zeros are a valid `sched_attr`, and each call is given one of the stated size.
+    unsafe {
+        let mut attr: libc::sched_attr = std::mem::zeroed();
+        // The policy and the nice value stay the program's.
+        if libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attr, size, 0) == 0
+            && attr.sched_policy == libc::SCHED_OTHER as u32
+        {
+            attr.sched_runtime = SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attr, 0);
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -8,8 +8,17 @@ use loom::thread;
 
 /// Stands in for shared memory.
 mod cells {
-    pub use loom::sync::atomic::fence;
-    pub type Cells = std::sync::Arc<[loom::sync::atomic::AtomicU64]>;
+    use loom::sync::atomic::Ordering::Relaxed;
+    pub use loom::sync::atomic::{AtomicU64, fence};
+    pub type Cells = std::sync::Arc<[AtomicU64]>;
+
+    pub fn store(cells: &[AtomicU64], words: &[u64]) {
+        cells.iter().zip(words).for_each(|(cell, word)| cell.store(*word, Relaxed));
+    }
+
+    pub fn load(cells: &[AtomicU64], words: &mut [u64]) {
+        cells.iter().zip(words).for_each(|(cell, word)| *word = cell.load(Relaxed));
+    }
 
     pub fn new(words: usize) -> Cells {
         (0..words).map(|_| Default::default()).collect()
@@ -20,7 +29,12 @@ mod cells {
 #[allow(dead_code)]
 mod ring;
 
+#[path = "../src/shared_producer.rs"]
+#[allow(dead_code)]
+mod shared_producer;
+
 use ring::{Consumer, Producer, Ring, SleepFlag};
+use shared_producer::{Pushed, SharedProducer};
 
 fn check(model: fn()) {
     let mut builder = loom::model::Builder::new();
@@ -92,6 +106,36 @@ fn records_arrive_whole_and_in_order_and_neither_side_oversleeps() {
             }
         }
         thread.join().unwrap();
+    });
+}
+
+/// One thread asks for its record to be shown and the other does not, so either may have to do it.
+#[test]
+fn records_of_two_threads_arrive_whole_and_the_last_one_out_shows_them() {
+    check(|| {
+        let ring = Ring { slots: cells::new(4), tail: cells::new(1), head: cells::new(1) };
+        let producer = std::sync::Arc::new(SharedProducer::new(ring.clone()));
+        let (mut consumer, reader) = (Consumer::new(ring), Sleeper::new());
+        let threads = [(1, true), (2, false)].map(|(value, publish)| {
+            let (producer, reader) = (producer.clone(), reader.clone());
+            thread::spawn(move || match producer.push(&[2, value], publish).unwrap() {
+                Pushed::Published => drop(reader.wake()),
+                pushed => assert_eq!(pushed, Pushed::Written),
+            })
+        });
+        let mut values = Vec::new();
+        while !values.contains(&1) {
+            reader.wait_until(|| consumer.has_record().unwrap());
+            values.push(consumer.pop(&mut [0; 2]).unwrap().unwrap()[1]);
+        }
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_eq!(producer.push(&[1], true), Ok(Pushed::Full));
+        producer.push(&[], true).unwrap();
+        while consumer.has_record().unwrap() {
+            values.push(consumer.pop(&mut [0; 2]).unwrap().unwrap()[1]);
+        }
+        values.sort_unstable();
+        assert_eq!(values, [1, 2]);
     });
 }
 
