@@ -22,5 +22,5 @@ pub use place::{apply_atomic, copy_racy, place};
 pub use ring::{Consumer, Producer, Ring, SleepFlag};
 pub use shared_producer::{Pushed, SharedProducer};
 pub use socket::{Received, ring_bell, send_all, silence_bell};
-pub use spin::{Patience, Spin, preempt_when_woken, spawn_helper};
+pub use spin::{Patience, Spin, poll_missed, poll_succeeded, preempt_when_woken, spawn_helper};
 pub use windows::{Accessor, Window};

@@ -6,8 +6,10 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use mix_proto::ext::MAX_PIECES;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
@@ -123,6 +125,8 @@ pub struct Mapping {
     unmap_aside: bool,
     pieces: Vec<Piece>,
     held: Option<Box<dyn Any + Send + Sync>>,
+    /// The mapping that this is a part of, which unmaps it.
+    whole: Option<Arc<Mapping>>,
 }
 
 // SAFETY: it owns its address range, and all access goes through raw pointers and atomics.
@@ -153,7 +157,41 @@ impl Mapping {
             unmap_aside: false,
             pieces: Vec::new(),
             held: None,
+            whole: None,
         })
+    }
+
+    /// A view of whole pages, which keeps all of the mapping alive. It has no pieces.
+    pub fn part(self: &Arc<Self>, offset: u64, len: u64) -> Self {
+        assert!(offset.is_multiple_of(PAGE) && len.is_multiple_of(PAGE), "not whole pages");
+        Self {
+            base: NonNull::new(self.at(offset, len as usize)).expect("nothing is mapped at 0"),
+            len: len as usize,
+            shared: self.shared,
+            keep_pages: self.keep_pages,
+            unmap_aside: false,
+            pieces: Vec::new(),
+            held: None,
+            whole: Some(self.clone()),
+        }
+    }
+
+    /// Whether other processes can map the same pages.
+    pub fn is_shared(&self) -> bool {
+        self.shared
+    }
+
+    /// Zeroed shared memory, in as few new memfds as [`file_size_limit`] allows.
+    pub fn new_shared(name: &CStr, len: u64) -> io::Result<Self> {
+        let len = len.checked_next_multiple_of(PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
+        let most = file_size_limit() / PAGE * PAGE;
+        // Where a region's pieces are too few, making a single one says why it cannot be done.
+        let step = if most.saturating_mul(MAX_PIECES as u64) < len { len } else { most };
+        let piece = |start: u64| {
+            let len = step.min(len - start);
+            Ok(Piece { fd: sealed_memfd(name, len)?, offset: 0, len })
+        };
+        Self::shared((0..len).step_by(step.max(1) as usize).map(piece).collect::<io::Result<_>>()?)
     }
 
     /// Maps `pieces` end to end. One that cannot be served gives `InvalidInput`.
@@ -181,6 +219,11 @@ impl Mapping {
     /// The memfds behind it, in order; none for private memory or after [`Self::close_files`].
     pub fn pieces(&self) -> &[Piece] {
         &self.pieces
+    }
+
+    /// Gives its memfds away. The memory stays mapped.
+    pub fn take_pieces(&mut self) -> Vec<Piece> {
+        std::mem::take(&mut self.pieces)
     }
 
     /// Closes its descriptors. The memory stays mapped.
@@ -263,9 +306,12 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        if self.whole.is_some() {
+            return;
+        }
         if std::mem::take(&mut self.unmap_aside) {
             let (pieces, held) = (std::mem::take(&mut self.pieces), self.held.take());
-            let heir = Self { pieces, held, ..*self };
+            let heir = Self { pieces, held, whole: None, ..*self };
             // Without a thread, the heir is dropped here.
             let _ = spawn_helper("unmap", move || drop(heir));
             return;

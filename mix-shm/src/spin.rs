@@ -1,5 +1,6 @@
 //! The short wait before a thread sleeps, and threads that stay out of the program's way.
 
+use std::cell::Cell;
 use std::io;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -29,11 +30,16 @@ pub struct Patience {
 
 impl Default for Patience {
     fn default() -> Self {
-        Self { budget: LONGEST / 4, respite: 0, penalty: 0 }
+        Self::new()
     }
 }
 
 impl Patience {
+    /// That of a thread that has not waited yet.
+    pub const fn new() -> Self {
+        Self { budget: Duration::from_micros(50), respite: 0, penalty: 0 }
+    }
+
     /// Begins a wait.
     pub fn begin(&self, now: Instant) -> Spin {
         let budget = if self.respite == 0 { self.budget } else { Duration::ZERO };
@@ -99,6 +105,31 @@ impl Spin {
     pub fn restart(&mut self) {
         self.start = self.tick();
     }
+}
+
+/// Empty polls in a row that do not yield: a program that drains a few queues is not waiting.
+const FREE_POLLS: u32 = 2;
+
+thread_local! {
+    /// The empty polls that this thread has left before it yields.
+    static POLLS_LEFT: Cell<u32> = const { Cell::new(FREE_POLLS) };
+}
+
+/// Notes that a poll found nothing. A thread that spins may be keeping the daemon, which it waits
+/// for, off the core, so it yields: each time while others want the core, and seldom otherwise.
+#[inline]
+pub fn poll_missed() {
+    POLLS_LEFT.set(POLLS_LEFT.get().checked_sub(1).unwrap_or_else(|| {
+        let before = Instant::now();
+        std::thread::yield_now();
+        if before.elapsed() < UNCONTESTED { LOOKS } else { 0 }
+    }));
+}
+
+/// Notes that this thread had something to do.
+#[inline]
+pub fn poll_succeeded() {
+    POLLS_LEFT.set(FREE_POLLS);
 }
 
 /// Starts a thread that takes none of the program's signals, only its own faults.

@@ -89,6 +89,10 @@ impl Error {
     }
 }
 
+pub(crate) fn timed_out() -> Error {
+    Error::new(ErrorKind::TimedOut, "nothing arrived before the timeout")
+}
+
 impl From<model::Error> for Error {
     fn from(error: model::Error) -> Self {
         let kind = match error.code {

@@ -15,6 +15,9 @@ thread_local! {
     static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
 }
 
+static YIELDS: AtomicU64 = AtomicU64::new(0);
+static EMPTY_POLLS: AtomicU64 = AtomicU64::new(0);
+
 struct Counting;
 
 #[global_allocator]
@@ -42,7 +45,7 @@ unsafe impl GlobalAlloc for Counting {
 
 /// Counts every later system call of this thread, by a seccomp filter that reports each to another
 /// thread, which lets it go on. Reading the clock is left out: where it is a call at all, that is
-/// the machine's choice.
+/// the machine's choice. Yields are counted apart.
 fn count_system_calls() -> std::io::Result<Arc<AtomicU64>> {
     let (count, reports) =
         (Arc::new(AtomicU64::new(0)), Arc::new(OnceLock::<Option<OwnedFd>>::new()));
@@ -56,10 +59,11 @@ fn count_system_calls() -> std::io::Result<Arc<AtomicU64>> {
             while libc::poll(&mut ready, 1, -1) < 0 || ready.revents & libc::POLLHUP == 0 {
                 let mut report: libc::seccomp_notif = std::mem::zeroed();
                 if libc::ioctl(fd, libc::SECCOMP_IOCTL_NOTIF_RECV, &mut report) == 0 {
-                    counter.fetch_add(
-                        u64::from(i64::from(report.data.nr) != libc::SYS_clock_gettime),
-                        SeqCst,
-                    );
+                    match i64::from(report.data.nr) {
+                        libc::SYS_clock_gettime => 0,
+                        libc::SYS_sched_yield => YIELDS.fetch_add(1, SeqCst),
+                        _ => counter.fetch_add(1, SeqCst),
+                    };
                     let flags = libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32;
                     let answer =
                         libc::seccomp_notif_resp { id: report.id, val: 0, error: 0, flags };
@@ -116,6 +120,7 @@ fn posting_and_polling_allocate_nothing_and_make_no_call_per_request() {
         let deadline = Instant::now() + patience;
         for id in 0..WINDOW {
             let done = std::iter::repeat_with(|| connection.poll().unwrap())
+                .inspect(|done| _ = EMPTY_POLLS.fetch_add(done.is_none().into(), SeqCst))
                 .find(|done| done.is_some() || Instant::now() > deadline);
             let done = done.flatten().unwrap().ok().unwrap();
             assert_eq!(done.id, id);
@@ -142,6 +147,7 @@ fn posting_and_polling_allocate_nothing_and_make_no_call_per_request() {
         std::hint::black_box((nix::unistd::getppid(), Box::new(0u8)));
         assert!(counts().0 > before.0 && counts().1 > before.1, "the counters do not count");
 
+        EMPTY_POLLS.store(0, SeqCst);
         let (before, start) = (counts(), Instant::now());
         for _ in 0..WINDOWS {
             post(&mut buffers);
@@ -154,6 +160,11 @@ fn posting_and_polling_allocate_nothing_and_make_no_call_per_request() {
         println!("{} requests in {elapsed} ms: {calls} system calls", WINDOW * WINDOWS);
         assert_eq!(allocations, 0);
         assert!(calls <= elapsed / 20 + elapsed / 2 + 4, "{calls} system calls in {elapsed} ms");
+        assert!(YIELDS.load(SeqCst) <= EMPTY_POLLS.load(SeqCst), "only an empty poll may yield");
+
+        let yields = YIELDS.load(SeqCst);
+        (0..100).for_each(|_| assert!(connection.poll().unwrap().is_none()));
+        assert!(YIELDS.load(SeqCst) > yields, "a thread that spins keeps the core");
     };
     std::thread::scope(|scope| drop(scope.spawn(measure)));
 }

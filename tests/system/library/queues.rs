@@ -29,8 +29,8 @@ fn a_refused_post_says_why_and_returns_its_buffer() {
         connection.post(Work::send(&[0; 257])).unwrap_err().error.kind(),
         ErrorKind::TooLong
     );
-    let five = near.buffer(5, MemoryKind::Shared).unwrap().into_chunks(1);
-    assert_eq!(connection.post(Work::send(five)).unwrap_err().buffers.len(), 5);
+    let many = near.buffer(17, MemoryKind::Shared).unwrap().into_chunks(1);
+    assert_eq!(connection.post(Work::send(many)).unwrap_err().buffers.len(), 17);
 
     // These wait for the connection.
     connection.post(Work::send(b"one")).unwrap();

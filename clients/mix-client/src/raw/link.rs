@@ -1,62 +1,99 @@
-//! The link to the daemon: its life, and requests with their replies.
+//! The link to the daemon: its rings, requests with their replies, waiting, and its end.
 
+use std::cell::Cell;
 use std::net::Shutdown;
-use std::os::fd::{AsRawFd, RawFd};
-use std::sync::Arc;
-use std::thread::JoinHandle;
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::{Duration, Instant};
 
+use mix_proto::Gid;
 use mix_proto::ext::{Role, WireRequest, control, encode_request};
-use mix_proto::model::Reply;
-use mix_shm::{AttachError, Attachment, SleepFlag, send_all, spawn_helper};
-use nix::sys::eventfd::{EfdFlags, EventFd};
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use mix_proto::model::{self, ErrorCode, Event, Reply};
+use mix_shm::{
+    AttachError, Attachment, Patience, Pushed, Ring, SharedProducer, SleepFlag, send_all,
+    silence_bell,
+};
+use nix::poll::{PollFd, PollFlags, ppoll};
+use parking_lot::{Mutex, MutexGuard};
 
 use super::fork::ForkGuard;
-use super::state::{Call, State};
-use crate::{Error, ErrorKind, OpenOptions, Result};
+use super::notices::{Call, Notices};
+use super::objects::Objects;
+use super::wakeups::{Topics, Wakeups};
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::OpenOptions;
+
+/// How often a program that only polls has the socket checked for a dead daemon.
+const PROBE_INTERVAL: Duration = Duration::from_millis(20);
+/// How long a daemon that we give up on gets to let go of our memory.
+const PARTING: Duration = Duration::from_secs(2);
+
+thread_local! {
+    static PATIENCE: Cell<Patience> = const { Cell::new(Patience::new()) };
+}
 
 pub(super) struct Link {
     /// First, so that it is dropped before the sockets.
     fork: ForkGuard,
-    pub(super) attachment: Attachment,
-    pub(super) state: Mutex<State>,
-    /// Wakes the waiters that leave the sleeping on `ev` to another.
-    pub(super) changed: Condvar,
-    /// Wakes the one that sleeps on `ev`, for causes within this process.
-    pub(super) kick: EventFd,
-    pub(super) asleep: SleepFlag,
+    /// Before the objects, so that the copy thread stops before their memory goes.
+    pub attachment: Attachment,
+    pub objects: Objects,
+    pub wakeups: Wakeups,
+    submissions: SharedProducer,
+    notices: Mutex<Notices>,
+    notice_ring: Ring,
+    /// How far the notices have been sorted, for a look without their lock.
+    sorted: AtomicU64,
+    asleep: SleepFlag,
     /// One request at a time.
-    control: Mutex<()>,
+    turn: Mutex<()>,
+    call: Mutex<Call>,
+    opened_at: Instant,
+    /// The last probe's time, in [`PROBE_INTERVAL`]s from `opened_at`.
+    probed: AtomicU64,
+    /// Set first when the link ends: no more work is taken.
+    lost: OnceLock<Error>,
+    /// Set last: everything has been flushed.
+    flushed: AtomicBool,
 }
 
-/// What the program's handles share. The library's own threads hold only the [`Link`].
-pub(super) struct Owner {
-    link: Arc<Link>,
-    watcher: Mutex<Option<JoinHandle<()>>>,
+/// The right to make requests. While it is held, no object is created or destroyed.
+pub(super) struct Turn<'a> {
+    link: &'a Link,
+    _guard: MutexGuard<'a, ()>,
 }
 
-pub(super) fn event_fd() -> Result<EventFd> {
-    EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)
-        .map_err(|errno| Error::resources("create an eventfd", errno))
+/// The right to sleep on the doorbell.
+struct Lead<'a>(&'a Link);
+
+impl Drop for Lead<'_> {
+    fn drop(&mut self) {
+        self.0.asleep.disarm();
+        self.0.wakeups.resign();
+        // The daemon may have woken us in place of the copy thread.
+        self.0.attachment.engine.catch_up();
+    }
 }
 
 pub(super) fn wrong_reply() -> Error {
     Error::new(ErrorKind::Unsupported, "the daemon gave the wrong kind of reply")
 }
 
-fn program_name() -> String {
-    nix::sys::prctl::get_name().map(|name| name.to_string_lossy().into()).unwrap_or_default()
+fn client_name(options: &OpenOptions) -> String {
+    let program = std::env::args_os().next().map(std::path::PathBuf::from);
+    match program.as_ref().and_then(|path| path.file_name()) {
+        _ if !options.name.is_empty() => options.name.clone(),
+        Some(name) => name.to_string_lossy().into(),
+        None => nix::sys::prctl::get_name().unwrap_or_default().to_string_lossy().into(),
+    }
 }
 
-impl Owner {
-    pub(super) fn attach(options: &OpenOptions) -> Result<Self> {
-        let program = std::env::args_os().next().map(std::path::PathBuf::from);
-        let name = match program.as_ref().and_then(|path| path.file_name()) {
-            _ if !options.name.is_empty() => options.name.clone(),
-            Some(name) => name.to_string_lossy().into(),
-            None => program_name(),
-        };
-        let attached = Attachment::open(options.socket.as_deref(), Role::Rings, &name);
+impl Link {
+    pub fn attach(options: &OpenOptions) -> Result<Self> {
+        let attached =
+            Attachment::open(options.socket.as_deref(), Role::Rings, &client_name(options));
         let attachment = attached.map_err(|error| match error {
             AttachError::Refused(refusal) => refusal.into(),
             AttachError::Io(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
@@ -64,54 +101,34 @@ impl Owner {
             }
             AttachError::Io(error) => Error::new(ErrorKind::NoDaemon, error.to_string()),
         })?;
-        let sockets = [&attachment.op, &attachment.ev, attachment.engine.tx()];
-        let link = Link {
-            kick: event_fd()?,
+        let (area, sockets) =
+            (&attachment.area, [&attachment.op, &attachment.ev, attachment.engine.tx()]);
+        Ok(Self {
+            wakeups: Wakeups::new()?,
             fork: ForkGuard::new(sockets.map(AsRawFd::as_raw_fd)),
-            state: Mutex::new(State::new(&attachment.area)),
-            changed: Condvar::new(),
-            asleep: attachment.area.flag(control::WAITER_ASLEEP),
-            control: Mutex::new(()),
+            objects: Objects::default(),
+            submissions: SharedProducer::new(area.ring(control::SUBMISSIONS)),
+            notices: Mutex::new(Notices::new(area.ring(control::NOTICES))),
+            notice_ring: area.ring(control::NOTICES),
+            sorted: AtomicU64::new(0),
+            asleep: area.flag(control::WAITER_ASLEEP),
+            turn: Mutex::new(()),
+            call: Mutex::default(),
+            opened_at: Instant::now(),
+            probed: AtomicU64::new(u64::MAX),
+            lost: OnceLock::new(),
+            flushed: AtomicBool::new(false),
             attachment,
-        };
-        Ok(Self { link: Arc::new(link), watcher: Mutex::new(None) })
+        })
     }
 
+    pub fn set_gid(&self, gid: Gid) {
+        self.notices.lock().our_gid = gid;
+    }
+
+    /// Comes before any lock is taken: in a forked child, one may be held for ever.
     #[inline]
-    pub(super) fn link(&self) -> &Link {
-        &self.link
-    }
-
-    /// Starts the thread that keeps the queues' descriptors current, if it does not run yet.
-    pub(super) fn start_watcher(&self) -> Result<()> {
-        let mut watcher = self.watcher.lock();
-        if watcher.is_none() {
-            let link = self.link.clone();
-            let thread = spawn_helper("mpxy-events", move || link.watch());
-            *watcher = Some(thread.map_err(|error| Error::resources("start a thread", error))?);
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        let watcher = self.watcher.get_mut().take();
-        if self.link.fork.is_child() {
-            // The sockets are closed already, and the threads stayed with the parent.
-            return std::mem::forget((self.link.clone(), watcher));
-        }
-        let _ = self.link.attachment.op.shutdown(Shutdown::Both);
-        self.link.give_up(&mut self.link.state.lock(), "the client was closed");
-        if let Some(watcher) = watcher {
-            let _ = watcher.join();
-        }
-    }
-}
-
-impl Link {
-    #[inline]
-    pub(super) fn check_process(&self) -> Result<()> {
+    pub fn check_process(&self) -> Result<()> {
         if self.fork.is_child() {
             let why = "this client belongs to the parent process: open a new one after fork";
             return Err(Error::new(ErrorKind::Forked, why));
@@ -119,94 +136,310 @@ impl Link {
         Ok(())
     }
 
+    /// Fails once the link has ended. Work that passes this under its object's lock gets flushed.
     #[inline]
-    pub(super) fn lock(&self) -> Result<MutexGuard<'_, State>> {
-        self.check_process()?;
-        Ok(self.state.lock())
+    pub fn alive(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
     }
 
-    /// Ends the link: no memory is touched again, everything is flushed and every waiter woken.
-    #[cold]
-    pub(super) fn give_up(&self, state: &mut State, cause: &str) {
-        if state.gone.is_none() {
-            self.attachment.engine.stop();
-            let cause = state.farewell.take().unwrap_or_else(|| cause.into());
-            let socket = self.attachment.path.display();
-            let message =
-                format!("lost mpxyd at {socket}: {cause}; open a new client once it is back");
-            state.abandon(Error::new(ErrorKind::DaemonGone, message));
-            self.wake_all(state);
+    /// Writes a record to the submission ring. After `Published`, call [`Self::wake_daemon`].
+    #[inline]
+    pub fn push(&self, record: &[u64], publish: bool) -> Pushed {
+        // A daemon that corrupts the ring is like one that never empties it.
+        self.submissions.push(record, publish).unwrap_or(Pushed::Full)
+    }
+
+    #[inline]
+    pub fn wake_daemon(&self) {
+        self.attachment.engine.wake_daemon();
+    }
+
+    /// Shows the daemon what was pushed without that.
+    #[inline]
+    pub fn publish(&self) {
+        if self.submissions.reserved() != self.submissions.published()
+            && self.push(&[], true) == Pushed::Published
+        {
+            self.wake_daemon();
         }
     }
 
-    pub(super) fn request(&self, request: &WireRequest) -> Result<Reply> {
-        self.call(request, &[], |_, _| {})
+    /// Sorts the notices that have arrived, unless another thread is at it.
+    #[inline]
+    pub fn pump(&self) {
+        if self.has_notices()
+            && let Some(notices) = self.notices.try_lock()
+        {
+            self.sort(notices);
+        }
     }
 
+    /// Returns once all notices that have arrived are sorted, by whichever thread.
+    pub fn catch_up(&self) {
+        if self.has_notices() {
+            self.sort(self.notices.lock());
+        }
+    }
+
+    #[inline]
+    pub fn has_notices(&self) -> bool {
+        self.notice_ring.published() != self.sorted.load(Acquire)
+    }
+
+    #[inline]
+    fn sort(&self, mut notices: MutexGuard<'_, Notices>) {
+        if self.lost.get().is_some() {
+            return;
+        }
+        let topics = match notices.sort(&self.objects, &self.call) {
+            Ok(topics) => topics,
+            Err(fault) => {
+                return self.give_up(notices, &format!("it broke the protocol ({fault})"));
+            }
+        };
+        self.sorted.store(notices.ring.position(), Release);
+        let released = notices.ring.release();
+        drop(notices);
+        if released {
+            self.wake_daemon();
+        }
+        self.wakeups.wake_followers(topics);
+    }
+
+    /// Hangs up, and waits for the daemon to do the same: until then it may use our shared memory.
+    #[cold]
+    fn give_up(&self, notices: MutexGuard<'_, Notices>, cause: &str) {
+        let _ = self.attachment.op.shutdown(Shutdown::Both);
+        let (ev, deadline) = (&self.attachment.ev, Instant::now() + PARTING);
+        while Instant::now() < deadline
+            && mix_shm::wait_readable(ev, deadline).is_ok()
+            && silence_bell(ev)
+        {}
+        self.end(notices, cause);
+    }
+
+    #[cold]
+    fn hung_up(&self) {
+        self.catch_up();
+        self.end(self.notices.lock(), "it has exited, or dropped this client (see its log)");
+    }
+
+    pub fn close(&self) {
+        let _ = self.attachment.op.shutdown(Shutdown::Both);
+        self.end(self.notices.lock(), "the client was closed");
+    }
+
+    /// No memory is touched again, everything is flushed and every waiter woken.
+    fn end(&self, notices: MutexGuard<'_, Notices>, cause: &str) {
+        if self.lost.get().is_some() {
+            return;
+        }
+        self.attachment.engine.stop();
+        let (socket, farewell) = (self.attachment.path.display(), notices.farewell.as_deref());
+        let cause = farewell.unwrap_or(cause);
+        let message = format!("lost mpxyd at {socket}: {cause}; open a new client once it is back");
+        let error = self.lost.get_or_init(|| Error::new(ErrorKind::DaemonGone, message));
+        self.objects.abandon(error);
+        if farewell.is_none() {
+            let why = model::Error::new(ErrorCode::Broken, error.to_string());
+            self.objects.route(Box::new(Event::Closing(why)));
+        }
+        self.flushed.store(true, SeqCst);
+        let queues = &self.objects.queues;
+        for mut queue in queues.handles().into_iter().filter_map(|queue| queues.lock(queue)) {
+            queue.close();
+        }
+        self.wakeups.wake(Topics::ALL);
+    }
+
+    /// Checks for a hang-up, and leaves the doorbell's bytes to the leader.
+    pub fn probe(&self) {
+        let mut fds = [PollFd::new(self.attachment.ev.as_fd(), PollFlags::empty())];
+        if ppoll(&mut fds, Some(Duration::ZERO.into()), None) == Ok(1) {
+            self.hung_up();
+        }
+    }
+
+    pub fn turn(&self) -> Result<Turn<'_>> {
+        self.check_process()?;
+        Ok(Turn { link: self, _guard: self.turn.lock() })
+    }
+
+    /// Makes a request that changes no object.
+    pub fn request(&self, request: &WireRequest) -> Result<Reply> {
+        self.turn()?.call(request, &[], |_, _| {})
+    }
+
+    /// Waits until `ready` gives something; `None` on timeout. Fails if the daemon is gone first.
+    /// Whatever changes its answer wakes one of `topics`.
+    #[inline]
+    pub fn wait_until<T>(
+        &self,
+        topics: Topics,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.check_process()?;
+        self.attachment.engine.attend();
+        self.pump();
+        if let Some(value) = ready() {
+            return Ok(Some(value));
+        }
+        self.publish();
+        let now = Instant::now();
+        let period = (now - self.opened_at).as_millis() as u64 / PROBE_INTERVAL.as_millis() as u64;
+        if self.probed.load(Relaxed) != period {
+            self.probed.store(period, Relaxed);
+            self.probe();
+        }
+        if timeout == Some(Duration::ZERO) {
+            return if self.flushed.load(SeqCst) { self.look(&mut ready) } else { Ok(None) };
+        }
+        self.block(topics, true, timeout.and_then(|timeout| now.checked_add(timeout)), ready)
+    }
+
+    /// Asks `ready`, and fails if it can never give anything.
+    #[inline]
+    fn look<T>(&self, ready: &mut impl FnMut() -> Option<T>) -> Result<Option<T>> {
+        // Read first: if it is set, `ready` sees all the flushes.
+        let flushed = self.flushed.load(SeqCst);
+        match ready() {
+            None if flushed => self.alive().map(|()| None),
+            value => Ok(value),
+        }
+    }
+
+    /// The same as [`Self::wait_until`], after the first look. Unless `spinning`, it spins only
+    /// between copies.
+    pub fn block<T>(
+        &self,
+        topics: Topics,
+        mut spinning: bool,
+        deadline: Option<Instant>,
+        mut ready: impl FnMut() -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut patience = PATIENCE.get();
+        let mut spin = patience.begin(Instant::now());
+        let (mut lead, mut copied) = (None, false);
+        let value = loop {
+            if std::mem::take(&mut copied) | self.attachment.engine.attend() {
+                // More copies are likely to follow, so this counts as a wait that has ended.
+                patience.learn(&spin);
+                (spin, spinning, lead) = (patience.begin(Instant::now()), true, None);
+            }
+            self.pump();
+            let value = self.look(&mut ready)?;
+            if value.is_some() || deadline.is_some_and(|deadline| spin.now() >= deadline) {
+                break value;
+            }
+            spinning = spinning && spin.pause();
+            if spinning {
+                continue;
+            }
+            let try_lead = || self.wakeups.try_lead(topics).then(|| Lead(self));
+            lead = lead.or_else(try_lead);
+            let ticket = lead.is_none().then(|| self.wakeups.follow(topics));
+            // The leader may have resigned just before we had our ticket.
+            lead = lead.or_else(try_lead);
+            if lead.is_some() {
+                // What the daemon did before this rang no bell, so it is seen to now.
+                self.asleep.arm();
+                self.catch_up();
+                self.wakeups.wake_followers(Topics::ROOM);
+            }
+            if let Some(value) = self.look(&mut ready)? {
+                break Some(value);
+            }
+            match ticket.filter(|_| lead.is_none()) {
+                Some(ticket) => self.wakeups.sleep(ticket, deadline),
+                None => copied = self.sleep_as_leader(deadline),
+            }
+            spin.tick();
+        };
+        patience.learn(&spin);
+        PATIENCE.set(patience);
+        Ok(value)
+    }
+
+    /// True if it did copies, for which the daemon wakes the leader in place of the copy thread.
+    fn sleep_as_leader(&self, deadline: Option<Instant>) -> bool {
+        let (ev, engine) = (&self.attachment.ev, &self.attachment.engine);
+        let mut fds =
+            [ev.as_fd(), self.wakeups.kick()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        let timeout = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        if !engine.has_jobs() && ppoll(&mut fds, timeout.map(Into::into), None).is_ok() {
+            let [rung, kicked] = fds.map(|fd| fd.any().unwrap_or(true));
+            if kicked {
+                self.wakeups.clear_kick();
+            }
+            if rung && !silence_bell(ev) {
+                self.hung_up();
+            }
+        }
+        self.asleep.disarm();
+        engine.catch_up()
+    }
+}
+
+impl Turn<'_> {
     /// Makes a request. If it succeeds, `effect` runs before any later notice is looked at.
-    pub(super) fn call(
+    pub fn call(
         &self,
         request: &WireRequest,
         fds: &[RawFd],
-        effect: impl FnOnce(&mut State, &Reply) + Send + 'static,
+        effect: impl FnOnce(&Objects, &Reply) + Send + 'static,
     ) -> Result<Reply> {
-        self.check_process()?;
+        let link = self.link;
         let bytes = encode_request(request).expect("the library makes no plain requests");
-        let _turn = self.control.lock();
-        let mut state = self.state.lock();
-        self.pump(&mut state);
-        state.alive()?;
-        state.call = Call::Pending(Box::new(effect));
-        drop(state);
-        if let Err(error) = send_all(&self.attachment.op, &bytes, fds) {
-            match error.raw_os_error() {
-                Some(libc::EPIPE | libc::ECONNRESET) => self.hung_up(&mut self.state.lock()),
-                Some(libc::EBADF) => return Err(Error::invalid("a descriptor is not open")),
-                _ => return Err(Error::resources("send a request to the daemon", error)),
+        // The daemon serves a request after the work that was published before it. A post that has
+        // returned can still be hidden behind a record that another thread is writing.
+        let posted = link.submissions.reserved();
+        link.publish();
+        while link.submissions.published() < posted {
+            std::thread::yield_now();
+        }
+        link.pump();
+        if link.lost.get().is_none() {
+            *link.call.lock() = Call::Pending(Box::new(effect));
+            match send_all(&link.attachment.op, &bytes, fds).map_err(|it| (it.raw_os_error(), it)) {
+                Ok(()) => {}
+                Err((Some(libc::EPIPE | libc::ECONNRESET), _)) => link.hung_up(),
+                Err((Some(libc::EBADF), _)) => {
+                    return Err(Error::invalid("a descriptor is not open"));
+                }
+                Err((_, error)) => {
+                    return Err(Error::resources("send a request to the daemon", error));
+                }
             }
         }
-        let answer = |state: &mut State| match std::mem::take(&mut state.call) {
-            Call::Answered(reply) => Some(reply),
-            call => {
-                state.call = call;
-                None
-            }
-        };
-        Ok(self.wait_until(None, answer)?.ok_or_else(wrong_reply)??)
+        let answer = link.wait_until(Topics::REPLY, None, || link.call.lock().take_answer());
+        Ok(answer?.ok_or_else(wrong_reply)??)
     }
 
-    /// Makes a request that creates something, and gives `effect` its handle.
-    pub(super) fn create(
+    /// Makes a request that creates something. Gives `effect`, and returns, its handle and number.
+    pub fn create(
         &self,
         request: &WireRequest,
-        effect: impl FnOnce(&mut State, u32) + Send + 'static,
-    ) -> Result<u32> {
-        let handle = |reply: &Reply| {
-            if let Reply::Handle(handle) | Reply::Numbered { handle, .. } = reply {
-                Some(*handle)
-            } else {
-                None
-            }
+        effect: impl FnOnce(&Objects, u32, u32) + Send + 'static,
+    ) -> Result<(u32, u32)> {
+        let names = |reply: &Reply| match *reply {
+            Reply::Handle(handle) => Some((handle, 0)),
+            Reply::Numbered { handle, number } => Some((handle, number)),
+            _ => None,
         };
-        let reply = self.call(request, &[], move |state, reply| {
-            if let Some(handle) = handle(reply) {
-                effect(state, handle);
+        let reply = self.call(request, &[], move |objects, reply| {
+            if let Some((handle, number)) = names(reply) {
+                effect(objects, handle, number);
             }
         })?;
-        handle(&reply).ok_or_else(wrong_reply)
+        names(&reply).ok_or_else(wrong_reply)
     }
 
     /// Makes a request that frees something, which also succeeds once the daemon is gone.
-    pub(super) fn free(
-        &self,
-        request: &WireRequest,
-        effect: impl Fn(&mut State) + Copy + Send + 'static,
-    ) -> Result<()> {
-        match self.call(request, &[], move |state, _| effect(state)) {
-            Err(error) if error.kind() != ErrorKind::DaemonGone => return Err(error),
-            Err(_) => effect(&mut self.state.lock()),
-            Ok(_) => {}
+    pub fn free(&self, request: &WireRequest) -> Result<()> {
+        match self.call(request, &[], |_, _| {}) {
+            Err(error) if error.kind() != ErrorKind::DaemonGone => Err(error),
+            _ => Ok(()),
         }
-        Ok(())
     }
 }

@@ -1,16 +1,18 @@
-//! Protection domains and registered memory.
+//! Registering and deregistering memory.
 
-use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
 
 use mix_proto::ext::{Extent, MAX_PIECES};
-use mix_proto::model::{Backing, KeyChoice, Reply, Request};
+use mix_proto::model::{self, Access, KeyChoice, Reply, Request};
+use mix_shm::{Accessor, Mapping, Piece, Window};
 use nix::errno::Errno;
-use rustc_hash::FxHashMap;
 
-use super::link::wrong_reply;
-use super::{Client, MAX_INLINE, Segment};
-use crate::{Access, Error, ErrorKind, Landing, Result};
+use super::link::{Link, wrong_reply};
+use super::region::{Backing, Region, RegionInfo};
+use crate::adopt::Adoption;
+use crate::error::{Error, ErrorKind, Result};
 
 /// A new region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,44 +34,30 @@ pub struct SharedPiece<'a> {
     pub len: u64,
 }
 
-/// A region of ordinary memory.
-#[derive(Clone, Copy)]
-pub(super) struct Ordinary {
-    domain: u32,
-    addr: usize,
-    len: u64,
-    window: u64,
+impl<'a> From<&'a Piece> for SharedPiece<'a> {
+    fn from(piece: &'a Piece) -> Self {
+        Self { fd: piece.fd.as_fd(), offset: piece.offset, len: piece.len }
+    }
 }
 
-/// The bytes of `segments`, if all are valid ordinary memory of `domain`.
-#[inline]
-pub(super) fn gather<'a>(
-    regions: &FxHashMap<u32, Ordinary>,
-    domain: u32,
-    segments: &[Segment],
-    into: &'a mut [MaybeUninit<u8>; MAX_INLINE],
-) -> Option<&'a [u8]> {
-    let mut filled = 0;
-    for &Segment { region, len, offset } in segments {
-        let region = regions.get(&region).filter(|region| region.domain == domain)?;
-        region.len.checked_sub(offset)?.checked_sub(len.into())?;
-        let to = into.get_mut(filled..filled + len as usize)?;
-        let from = std::ptr::with_exposed_provenance(region.addr + offset as usize);
-        // SAFETY: the range lies in a registered region, which its owner keeps mapped.
-        unsafe { std::ptr::copy_nonoverlapping(from, to.as_mut_ptr(), to.len()) };
-        filled += to.len();
-    }
-    // SAFETY: the loop has written these bytes.
-    Some(unsafe { into[..filled].assume_init_ref() })
+/// How to register ordinary memory.
+#[derive(Clone, Debug, Default)]
+pub struct RegionOptions {
+    /// Its rights.
+    pub access: Access,
+    /// What peers call its first byte, if not its address.
+    pub iova: Option<u64>,
+    /// Makes every access to the range, which the library then neither touches nor checks.
+    pub accessor: Option<Arc<dyn Accessor>>,
 }
 
 /// Has the kernel fault a range in as an adapter's driver would, which it refuses for memory that
 /// is not mapped, lacks the rights, or is a device's.
-fn check_servable(addr: usize, len: usize, writable: bool) -> Result<()> {
+pub fn check_servable(addr: usize, len: usize, writable: bool) -> Result<()> {
     // SAFETY: it has no preconditions.
     let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
     let start = std::ptr::without_provenance_mut(addr / page * page);
-    let len = len + addr % page;
+    let len = len.saturating_add(addr % page);
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: none of these calls changes what the memory holds.
     let outcome = Errno::result(unsafe {
@@ -90,89 +78,135 @@ fn check_servable(addr: usize, len: usize, writable: bool) -> Result<()> {
     Err(Error::new(ErrorKind::UnservableMemory, message))
 }
 
-fn registered(reply: Reply) -> Result<Registered> {
-    match reply {
-        Reply::Region { region, key } => Ok(Registered { region, key }),
-        _ => Err(wrong_reply()),
-    }
+fn is_writable(access: Access) -> bool {
+    !(access - Access::REMOTE_READ).is_empty()
 }
 
-impl Client {
-    /// Creates a protection domain.
-    pub fn create_domain(&self, landing: Landing) -> Result<u32> {
-        self.link().create(&Request::CreateDomain { kind: landing.into() }, |_, _| {})
-    }
+fn register(
+    link: &Link,
+    info: RegionInfo,
+    (memory, fds): (model::Backing<Vec<Extent>>, &[RawFd]),
+    window: Option<Window>,
+    backing: Backing,
+) -> Result<Registered> {
+    let RegionInfo { domain, iova: addr, len, access } = info;
+    let key = KeyChoice::Daemon;
+    let request = Request::Register { domain, addr, len, access, backing: memory, key };
+    let turn = link.turn()?;
+    let Reply::Region { region, key } = turn.call(&request, fds, |_, _| {})? else {
+        return Err(wrong_reply());
+    };
+    link.objects.regions.insert(region, Region { info, window, backing, context: 0 });
+    Ok(Registered { region, key })
+}
 
-    /// Destroys one. Busy while it has regions, queue pairs or shared receive queues.
-    pub fn destroy_domain(&self, domain: u32) -> Result<()> {
-        self.link().free(&Request::DestroyDomain { domain }, |_| {})
+/// # Safety
+/// As for [`Window::new`], until the region is deregistered or the link has ended.
+pub(super) unsafe fn register_ordinary(
+    link: &Link,
+    domain: u32,
+    (addr, len): (*mut u8, usize),
+    options: &RegionOptions,
+    mapping: Option<Arc<Mapping>>,
+) -> Result<Registered> {
+    link.check_process()?;
+    let RegionOptions { access, iova, accessor } = options.clone();
+    if len == 0 || addr.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize) {
+        return Err(Error::invalid(format!("{len} bytes at {addr:p} are no range of memory")));
     }
+    if accessor.is_none() {
+        check_servable(addr.addr(), len, is_writable(access))?;
+    }
+    // SAFETY: as the caller promises; both copies of the window go with the region.
+    let window = unsafe { Window::new(addr, len, is_writable(access), accessor) };
+    let engine = &link.attachment.engine;
+    let at = engine.insert(window.clone());
+    let at = at.map_err(|error| Error::resources("register ordinary memory", error))?;
+    let iova = iova.unwrap_or(addr.addr() as u64);
+    let info = RegionInfo { domain, iova, len: len as u64, access };
+    let backing = Backing { engine_window: Some(at), mapping, adoption: None };
+    register(link, info, (model::Backing::Window(at), &[]), Some(window), backing)
+        .inspect_err(|_| _ = engine.remove_window(at))
+}
 
-    /// Registers any range as ordinary memory, which peers name by its address. In a direct domain
-    /// it takes no remote rights and no receives. The first one starts the copy thread.
-    ///
-    /// # Safety
-    /// The range stays mapped with the same rights until [`Self::deregister`] succeeds or the client
-    /// is dropped. Requests that name it, and peers as far as `access` allows, read and write it
-    /// from other threads: hold no Rust reference to bytes that they may change.
-    pub unsafe fn register(
-        &self,
-        domain: u32,
-        addr: *mut u8,
-        len: usize,
-        access: Access,
-    ) -> Result<Registered> {
-        let (link, start) = (self.link(), addr.expose_provenance());
-        link.check_process()?;
-        if len == 0 || start.checked_add(len).is_none_or(|end| end > isize::MAX as usize) {
-            return Err(Error::invalid(format!("{len} bytes at {addr:p} are no range of memory")));
-        }
-        let writable = !(access - Access::REMOTE_READ).is_empty();
-        check_servable(start, len, writable)?;
-        let engine = &link.attachment.engine;
-        // SAFETY: as the caller promises; the window is removed with the region.
-        let window = unsafe { engine.add_window(addr, len, writable) }
-            .map_err(|error| Error::resources("register ordinary memory", error))?;
-        let (len, backing, key) = (len as u64, Backing::Window(window), KeyChoice::Daemon);
-        let request = Request::Register { domain, addr: start as u64, len, access, backing, key };
-        let reply = link.call(&request, &[], move |state, reply| {
-            if let Reply::Region { region, .. } = reply {
-                state.ordinary.insert(*region, Ordinary { domain, addr: start, len, window });
-            }
-        });
-        reply.and_then(registered).inspect_err(|_| _ = engine.remove_window(window))
+pub(super) fn register_shared(
+    link: &Link,
+    info: RegionInfo,
+    (pieces, offset): (&[SharedPiece<'_>], u64),
+    window: Option<Window>,
+    backing: Backing,
+) -> Result<Registered> {
+    if !(1..=MAX_PIECES).contains(&pieces.len()) {
+        return Err(Error::invalid("a shared region has 1 to 250 pieces"));
     }
+    let split = |piece: &SharedPiece<'_>| {
+        (piece.fd.as_raw_fd(), Extent { offset: piece.offset, len: piece.len })
+    };
+    let (fds, memory): (Vec<_>, _) = pieces.iter().map(split).unzip();
+    register(link, info, (model::Backing::Shared { memory, offset }, &fds), window, backing)
+}
 
-    /// Registers shared memory: `len` bytes from `offset` into 1 to 250 `pieces` laid end to end.
-    /// Peers call its first byte `addr`, which must lie as far into its page as `offset` does.
-    pub fn register_shared(
-        &self,
-        domain: u32,
-        addr: u64,
-        len: u64,
-        access: Access,
-        pieces: &[SharedPiece<'_>],
-        offset: u64,
-    ) -> Result<Registered> {
-        if !(1..=MAX_PIECES).contains(&pieces.len()) {
-            return Err(Error::invalid("a shared region has 1 to 250 pieces"));
-        }
-        let split = |piece: &SharedPiece<'_>| {
-            (piece.fd.as_raw_fd(), Extent { offset: piece.offset, len: piece.len })
-        };
-        let (fds, memory): (Vec<_>, _) = pieces.iter().map(split).unzip();
-        let (backing, key) = (Backing::Shared { memory, offset }, KeyChoice::Daemon);
-        let request = Request::Register { domain, addr, len, access, backing, key };
-        registered(self.link().call(&request, &fds, |_, _| {})?)
+pub(super) fn register_mapping(
+    link: &Link,
+    domain: u32,
+    mut mapping: Mapping,
+    len: usize,
+    access: Access,
+) -> Result<(Registered, Arc<Mapping>)> {
+    if len as u64 > mapping.size() {
+        return Err(Error::invalid("a region cannot be longer than its mapping"));
     }
+    let (addr, pieces, mapping) = (mapping.at(0, len), mapping.take_pieces(), Arc::new(mapping));
+    let kept = Some(mapping.clone());
+    let registered = if pieces.is_empty() {
+        let options = RegionOptions { access, ..RegionOptions::default() };
+        // SAFETY: the region keeps the mapping.
+        unsafe { register_ordinary(link, domain, (addr, len), &options, kept) }
+    } else {
+        let info = RegionInfo { domain, iova: addr.addr() as u64, len: len as u64, access };
+        let pieces: Vec<_> = pieces.iter().map(SharedPiece::from).collect();
+        // SAFETY: as above.
+        let window = unsafe { Window::new(addr, len, is_writable(access), None) };
+        let backing = Backing { mapping: kept, ..Backing::default() };
+        register_shared(link, info, (&pieces, 0), Some(window), backing)
+    };
+    Ok((registered?, mapping))
+}
 
-    /// Once it succeeds, the memory is never touched again and its key fails. Busy while a posted
-    /// request names the region.
-    pub fn deregister(&self, region: u32) -> Result<()> {
-        let link = self.link();
-        link.free(&Request::Deregister { region }, |_| {})?;
-        let ordinary = link.lock()?.ordinary.remove(&region);
-        ordinary.map(|ordinary| link.attachment.engine.remove_window(ordinary.window));
-        Ok(())
+/// # Safety
+/// As for [`Adoption::new`], and the range stays mapped while requests name the region.
+pub(super) unsafe fn adopt(
+    link: &Link,
+    domain: u32,
+    (addr, len): (*mut u8, usize),
+    access: Access,
+) -> Result<Registered> {
+    link.check_process()?;
+    let explain = |error: io::Error| match error.kind() {
+        io::ErrorKind::InvalidInput => Error::new(ErrorKind::UnservableMemory, error.to_string()),
+        _ => Error::resources("adopt the memory", error),
+    };
+    // SAFETY: as the caller promises.
+    let (adoption, window) = unsafe {
+        let adoption = Adoption::new(addr, len).map_err(explain)?;
+        (adoption, Window::new(addr, len, is_writable(access), None))
+    };
+    let (piece, offset) = (adoption.piece().map_err(explain)?, adoption.offset());
+    let info = RegionInfo { domain, iova: addr.addr() as u64, len: len as u64, access };
+    let backing = Backing { adoption: Some(adoption), ..Backing::default() };
+    register_shared(link, info, (&[(&piece).into()], offset), Some(window), backing)
+}
+
+/// With `force`, requests that name the region fail. Without, they make it `Busy`.
+pub(super) fn deregister(link: &Link, region: u32, force: bool) -> Result<()> {
+    let turn = link.turn()?;
+    let _ = force;
+    turn.free(&Request::Deregister { region })?;
+    let region = link.objects.regions.remove(region);
+    // Adopted pages move back, and mappings go, without holding up other requests.
+    drop(turn);
+    if let Some(window) = region.as_ref().and_then(|region| region.backing.engine_window) {
+        link.attachment.engine.remove_window(window);
     }
+    Ok(())
 }

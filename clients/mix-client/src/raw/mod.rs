@@ -1,94 +1,50 @@
-//! The verbs-like layer, for adapters to other interfaces and programs that manage memory themselves.
+//! The client core: a verbs-like layer under every other interface, and for programs that manage
+//! memory themselves.
 //!
 //! Domains, regions, queues, queue pairs, shared receive queues, listeners and connection requests
 //! are named by `u32` handles, which are never 0. Any thread may make any call. Nothing keeps a
 //! program from touching a buffer in flight; the [safe API](crate) does.
+//!
+//! A post takes only its queue pair's lock, and a poll only its queue's. Whichever thread finds new
+//! notices from the daemon sorts them into their queues, and no poll waits for it.
 
-mod connect;
+// Each module uses only those above it.
 mod fork;
+mod table;
+mod wakeups;
+mod work_queue;
+
+mod queue;
+mod region;
+
+mod datagram;
+
+mod qp;
+
+mod objects;
+
+mod notices;
+
 mod link;
+
+mod event_thread;
+mod lifecycle;
 mod memory;
 mod post;
-mod queue;
-mod state;
-mod wait;
 
-use std::path::Path;
-use std::sync::Arc;
+mod client;
 
 pub use mix_proto::model::{
-    Atomic, Completion, Data, Event, MAX_INLINE, MAX_SEGMENTS, Op, Post, Receive, ReceiveQueue,
-    Segment,
+    Atomic, Completion, CompletionFlags, Data, Event, MAX_CARRIED, MAX_DATAGRAM, MAX_INLINE,
+    MAX_SEGMENTS, Op, Post, QpAttributes, QpState as VerbsState, Receive, ReceiveQueue, Segment,
 };
-use mix_proto::model::{Reply, Request};
+pub use mix_proto::{Gid, MAX_ID_PRIVATE_DATA, QpAddr};
+pub use mix_shm::{Accessor, Mapping};
 
-pub use self::connect::{QpOptions, QpState};
-use self::link::{Link, Owner};
-pub use self::memory::{Registered, SharedPiece};
-pub use self::queue::Item;
-pub(crate) use self::queue::timed_out;
-pub(crate) use self::state::end_reason;
-use crate::{OpenOptions, Opened, Result};
-
-/// One attachment to the daemon. Clones share it; dropping the last ends its connections, frees
-/// its resources and joins its threads.
-#[derive(Clone)]
-pub struct Client {
-    owner: Arc<Owner>,
-    info: Arc<Opened>,
-}
-
-impl std::fmt::Debug for Client {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Client").field("socket", &self.socket()).finish_non_exhaustive()
-    }
-}
-
-impl Client {
-    /// Attaches to the daemon and opens one of its ports.
-    pub fn open(options: &OpenOptions) -> Result<Self> {
-        let owner = Arc::new(Owner::attach(options)?);
-        let OpenOptions { device, port, path, .. } = options.clone();
-        let reply = owner.link().request(&Request::Open { device, port, path, plain: false })?;
-        Ok(Self { info: Arc::new(opened(reply)?), owner })
-    }
-
-    /// The daemon's address, port and limits, as they were when the client was opened.
-    pub fn info(&self) -> &Opened {
-        &self.info
-    }
-
-    /// The same as they are now.
-    pub fn query(&self) -> Result<Opened> {
-        opened(self.link().request(&Request::Query)?)
-    }
-
-    /// The daemon's socket.
-    pub fn socket(&self) -> &Path {
-        &self.link().attachment.path
-    }
-
-    /// Fails once the daemon is gone, or in a forked child.
-    pub fn check(&self) -> Result<()> {
-        self.link().lock().map(|mut state| self.link().probe(&mut state))?;
-        self.link().lock()?.alive()
-    }
-
-    /// Whether the two are clones of one client.
-    #[inline]
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.owner, &other.owner)
-    }
-
-    #[inline]
-    fn link(&self) -> &Link {
-        self.owner.link()
-    }
-}
-
-fn opened(reply: Reply) -> Result<Opened> {
-    match reply {
-        Reply::Opened(opened) => Ok(*opened),
-        _ => Err(link::wrong_reply()),
-    }
-}
+pub use self::client::{Client, Object};
+pub use self::datagram::{DATAGRAM_HEADER, Destination};
+pub use self::memory::{RegionOptions, Registered, SharedPiece, check_servable};
+pub(crate) use self::qp::end_reason;
+pub use self::qp::{QpOptions, QpState};
+pub use self::queue::{Arm, Entry, Item, Notifier, Source};
+pub use self::region::RegionInfo;

@@ -1,17 +1,31 @@
-//! Posting work: the checks, the depths, and small ordinary payloads that travel inline.
+//! Posting work: the checks, the depths, and the payloads that travel in the ring.
 
+use std::cell::RefCell;
 use std::mem::MaybeUninit;
-use std::time::Duration;
 
-use mix_proto::ext::{MAX_SUBMISSION_WORDS, encode_post, encode_receive};
-use parking_lot::MutexGuard;
-
-use super::memory::gather;
-use super::state::{Posted, Qp, Sent, State, unknown};
-use super::{
-    Client, Data, MAX_INLINE, MAX_SEGMENTS, Op, Post, QpState, Receive, ReceiveQueue, Segment,
+use mix_proto::ext::{MAX_SUBMISSION_WORDS, encode_datagram, encode_post, encode_receive};
+use mix_proto::model::{
+    Completion, Data, Datagram, MAX_CARRIED, MAX_DATAGRAM, MAX_INLINE, MAX_SEGMENTS, Op, Opcode,
+    Opened, Post, QpState as VerbsState, Receive, ReceiveQueue, Segment, Segments, Status,
 };
-use crate::{Error, ErrorKind, Opened, Result};
+use mix_shm::Pushed;
+
+use super::datagram::Destination;
+use super::link::Link;
+use super::objects::{completion, unknown};
+use super::qp::{Driver, Qp, QpState, Transport};
+use super::wakeups::Topics;
+use super::work_queue::{Posted, Receives, Sent, receive_id};
+use crate::error::{Error, ErrorKind, Result};
+
+/// The daemon has to hold what is carried. With this many requests outstanding, nobody waits for
+/// the next one's hand-off, and a copy job does as well.
+const MOST_CARRIED: usize = 128;
+
+thread_local! {
+    /// Where a record is built.
+    static RECORD: RefCell<[u64; MAX_SUBMISSION_WORDS]> = const { RefCell::new([0; _]) };
+}
 
 /// Why something was not posted.
 enum Obstacle {
@@ -29,239 +43,312 @@ impl From<Error> for Obstacle {
     }
 }
 
-type Attempt = Result<(), Obstacle>;
+/// On success, whether the daemon may have to be woken.
+type Attempt = Result<bool, Obstacle>;
 
-#[inline]
-fn total(segments: &[Segment]) -> Result<u64, Obstacle> {
-    if segments.len() > MAX_SEGMENTS {
-        return Err(Error::invalid("a request has at most 4 segments").into());
-    }
-    Ok(segments.iter().map(|segment| u64::from(segment.len)).sum())
+/// How one piece of work is posted.
+#[derive(Clone, Copy)]
+pub(super) struct Poster<'a> {
+    pub link: &'a Link,
+    pub info: &'a Opened,
+    /// What its completion's entry will carry.
+    pub tag: u32,
+    /// Whether to show it to the daemon now.
+    pub publish: bool,
 }
 
-/// Refuses what cannot work, and returns the request's length.
+/// Checks a list, and returns it without its empty segments, which need no region.
 #[inline]
-fn check(post: &Post<'_>, qp: &Qp, most: u32) -> Result<u64, Obstacle> {
-    let len = match (post.op, post.data) {
-        (Op::Atomic(..), _) => 0,
-        (_, Data::Segments(segments)) => total(segments)?,
+fn nonempty<'a>(list: &'a [Segment], spare: &'a mut Segments) -> Result<&'a [Segment]> {
+    if list.len() > MAX_SEGMENTS {
+        return Err(Error::invalid(format!("a request has at most {MAX_SEGMENTS} segments")));
+    }
+    if list.iter().all(|segment| segment.len > 0) {
+        return Ok(list);
+    }
+    spare.extend(list.iter().copied().filter(|segment| segment.len > 0));
+    Ok(spare)
+}
+
+#[inline]
+fn with_nonempty<'a>(post: &Post<'a>, spare: &'a mut Segments) -> Result<Post<'a>> {
+    let Data::Segments(list) = post.data else { return Ok(*post) };
+    Ok(Post { data: Data::Segments(nonempty(list, spare)?), ..*post })
+}
+
+#[inline]
+fn length(data: Data<'_>) -> u64 {
+    match data {
+        Data::Inline(bytes) => bytes.len() as u64,
+        Data::Segments(list) => list.iter().map(|segment| u64::from(segment.len)).sum(),
+    }
+}
+
+/// The most bytes that the daemon takes within a request.
+#[inline]
+fn carried(_: &Opened) -> usize {
+    MAX_INLINE
+}
+
+/// Refuses what cannot work.
+#[inline]
+fn check(post: &Post<'_>, qp: &Qp, max_message: u32, max_inline: usize) -> Result<()> {
+    let len = length(post.data);
+    match (post.op, post.data) {
+        (Op::Atomic(..), Data::Segments([] | [Segment { len: 8, .. }]) | Data::Inline([])) => {}
+        (Op::Atomic(..), _) => {
+            return Err(Error::invalid(
+                "an atomic takes no local memory, or one segment of 8 bytes",
+            ));
+        }
         (Op::Read(_), Data::Inline(_)) => {
-            return Err(Error::invalid("a read needs registered memory to land in").into());
+            return Err(Error::invalid("a read needs registered memory to land in"));
         }
-        (_, Data::Inline(bytes)) if bytes.len() > MAX_INLINE => {
-            let why = "at most 256 bytes can be sent from unregistered memory: use a buffer";
-            return Err(Error::new(ErrorKind::TooLong, why).into());
+        (_, Data::Inline(bytes)) if bytes.len() > max_inline => {
+            let why = format!(
+                "at most {max_inline} bytes can be sent from unregistered memory: use a buffer"
+            );
+            return Err(Error::new(ErrorKind::TooLong, why));
         }
-        (_, Data::Inline(bytes)) => bytes.len() as u64,
-    };
-    if len > u64::from(most) {
-        let why =
-            format!("{len} bytes exceed the daemon's {most}: split them, or raise max_message_mb");
-        return Err(Error::new(ErrorKind::TooLong, why).into());
+        _ if len > u64::from(max_message) => {
+            let why = format!(
+                "{len} bytes exceed the daemon's {max_message}: split them, or raise max_message_mb"
+            );
+            return Err(Error::new(ErrorKind::TooLong, why));
+        }
+        _ => {}
     }
     let (peer, what) = match (post.op, &qp.state) {
         (Op::Read(_), QpState::Connected(peer)) if !peer.can_read => (peer, "RDMA reads"),
         (Op::Atomic(..), QpState::Connected(peer)) if !peer.can_atomic => (peer, "atomics"),
-        _ => return Ok(len),
+        _ => return Ok(()),
     };
     let why = format!(
         "the peer {} did not offer {what} when connecting: it is an original daemon, or an adapter \
          on the way lacks them",
         peer.name
     );
-    Err(Error::new(ErrorKind::Unsupported, why).into())
+    Err(Error::new(ErrorKind::Unsupported, why))
 }
 
-impl State {
+impl Poster<'_> {
     #[inline]
-    fn try_post(&mut self, info: &Opened, post: &Post<'_>, tag: u32) -> Attempt {
-        self.alive()?;
-        let qp = self.qps.get_mut(&post.qp).ok_or_else(|| unknown("queue pair", post.qp))?;
-        let len = check(post, qp, info.max_message)?;
-        let depth = qp.options.send_depth;
-        if qp.sent.len() as u32 + qp.untaken >= depth {
-            return Err(Obstacle::Depth);
+    pub fn post(self, post: &Post<'_>) -> Result<()> {
+        let mut spare = Segments::new();
+        let post = with_nonempty(post, &mut spare)?;
+        self.submit(|| self.try_post(&post))
+    }
+
+    #[inline]
+    pub fn receive(self, receive: &Receive<'_>) -> Result<()> {
+        let mut spare = Segments::new();
+        let receive = Receive { segments: nonempty(receive.segments, &mut spare)?, ..*receive };
+        self.submit(|| self.try_receive(&receive))
+    }
+
+    pub fn datagram(self, post: &Post<'_>, to: &Destination) -> Result<()> {
+        let mut spare = Segments::new();
+        let post = with_nonempty(post, &mut spare)?;
+        self.submit(|| self.try_datagram(&post, to))
+    }
+
+    #[inline]
+    fn submit(self, attempt: impl Fn() -> Attempt) -> Result<()> {
+        self.link.check_process()?;
+        if attempt().or_else(|obstacle| self.overcome(obstacle, &attempt))? {
+            self.link.wake_daemon();
         }
-        // A report now and then frees the slots of unsignaled requests.
-        let signaled = post.signaled || qp.silent >= depth / 4;
-        let mut wire = Post { id: qp.retired + qp.sent.len() as u64, signaled, ..*post };
-        let mut inline = [MaybeUninit::uninit(); MAX_INLINE];
-        // Behind a fence, the bytes may be those that an earlier read has yet to bring.
-        if let (Op::Send | Op::Write(_) | Op::WriteImm(..), Data::Segments(segments)) =
-            (post.op, post.data)
-            && len <= u64::from(info.max_inline)
-            && !post.fence
-            && let Some(bytes) = gather(&self.ordinary, qp.domain, segments, &mut inline)
-        {
-            wire.data = Data::Inline(bytes);
-        }
-        let words = encode_post(&wire, &mut self.outgoing);
-        if self.submissions.push(&self.outgoing[..words]) != Ok(true) {
-            return Err(Obstacle::Ring);
-        }
-        qp.silent = if signaled { 0 } else { qp.silent + 1 };
-        qp.sent.push_back(Sent {
-            id: post.id,
-            tag,
-            opcode: post.op.opcode(),
-            signaled: post.signaled,
-        });
         Ok(())
-    }
-
-    #[inline]
-    fn try_receive(&mut self, receive: &Receive<'_>, tag: u32) -> Attempt {
-        self.alive()?;
-        total(receive.segments)?;
-        let (count, depth) = match receive.queue {
-            ReceiveQueue::Qp(handle) => {
-                let qp = self.qps.get_mut(&handle).ok_or_else(|| unknown("queue pair", handle))?;
-                if qp.options.srq.is_some() {
-                    let why =
-                        "the queue pair takes its receives from a shared queue: post them there";
-                    return Err(Error::invalid(why).into());
-                }
-                (&mut qp.receives, qp.options.receive_depth)
-            }
-            ReceiveQueue::Shared(handle) => {
-                let srq = self.srqs.get_mut(&handle);
-                let srq = srq.ok_or_else(|| unknown("shared receive queue", handle))?;
-                (&mut srq.receives, srq.depth)
-            }
-        };
-        if *count >= depth {
-            return Err(Obstacle::Depth);
-        }
-        let wire = Receive { id: self.receives.vacant_key() as u64, ..*receive };
-        let words = encode_receive(&wire, &mut self.outgoing);
-        if self.submissions.push(&self.outgoing[..words]) != Ok(true) {
-            return Err(Obstacle::Ring);
-        }
-        *count += 1;
-        self.receives_posted += 1;
-        let order = self.receives_posted;
-        self.receives.insert(Posted { id: receive.id, tag, queue: receive.queue, order });
-        Ok(())
-    }
-}
-
-/// Where a record is built.
-pub(super) type Outgoing = [u64; MAX_SUBMISSION_WORDS];
-
-impl Client {
-    /// Posts to a send queue. Before the connection is established, the request waits for it; after
-    /// its end, it is flushed. It blocks only while the daemon is a whole ring behind.
-    ///
-    /// A slot is free again once its completion is taken. Those of unsignaled requests free
-    /// themselves, a quarter of the depth at a time.
-    ///
-    /// # Errors
-    /// `QueueFull`; `TooLong`; `Unsupported` for what the peer cannot do. A bad segment or key is
-    /// reported by the completion.
-    #[inline]
-    pub fn post(&self, post: &Post<'_>) -> Result<()> {
-        self.post_tagged(post, 0, true)
-    }
-
-    /// Posts in order, and wakes the daemon once. On failure, says how many were posted.
-    pub fn post_batch(&self, posts: &[Post<'_>]) -> Result<(), (usize, Error)> {
-        self.submit(posts, true, |state, post| state.try_post(&self.info, post, 0))
-    }
-
-    /// Posts a receive.
-    #[inline]
-    pub fn post_receive(&self, receive: &Receive<'_>) -> Result<()> {
-        self.receive_tagged(receive, 0, true)
-    }
-
-    /// Posts receives in order. On failure, says how many were posted.
-    pub fn post_receive_batch(&self, receives: &[Receive<'_>]) -> Result<(), (usize, Error)> {
-        self.submit(receives, true, |state, receive| state.try_receive(receive, 0))
-    }
-
-    #[inline]
-    pub(crate) fn post_tagged(&self, post: &Post<'_>, tag: u32, publish: bool) -> Result<()> {
-        let attempt = |state: &mut State, (): &()| state.try_post(&self.info, post, tag);
-        self.submit(&[()], publish, attempt).map_err(|(_, error)| error)
-    }
-
-    #[inline]
-    pub(crate) fn receive_tagged(
-        &self,
-        receive: &Receive<'_>,
-        tag: u32,
-        publish: bool,
-    ) -> Result<()> {
-        let attempt = |state: &mut State, (): &()| state.try_receive(receive, tag);
-        self.submit(&[()], publish, attempt).map_err(|(_, error)| error)
-    }
-
-    /// Shows the daemon what was posted without `publish`.
-    pub(crate) fn publish(&self) {
-        let _ = self.submit(&[], true, |_, (): &()| Ok(()));
-    }
-
-    #[inline]
-    fn submit<T>(
-        &self,
-        requests: &[T],
-        publish: bool,
-        attempt: impl Fn(&mut State, &T) -> Attempt,
-    ) -> Result<(), (usize, Error)> {
-        let mut state = self.link().lock().map_err(|error| (0, error))?;
-        let result = requests.iter().enumerate().try_for_each(|(index, request)| {
-            attempt(&mut state, request).or_else(|obstacle| {
-                let again = |state: &mut State| attempt(state, request);
-                MutexGuard::unlocked(&mut state, || self.overcome(obstacle, &again))
-                    .map_err(|error| (index, error))
-            })
-        });
-        if publish && state.submissions.publish() && state.gone.is_none() {
-            drop(state);
-            self.link().attachment.engine.wake_daemon();
-        }
-        result
     }
 
     /// Looks at the notices, which may free slots, and waits for room in the ring.
     #[cold]
-    fn overcome(&self, obstacle: Obstacle, attempt: &dyn Fn(&mut State) -> Attempt) -> Result<()> {
-        let full = || {
-            let why = "the queue is at its depth: take completions first, or make it deeper";
-            Error::new(ErrorKind::QueueFull, why)
-        };
-        let mut timeout = match obstacle {
-            Obstacle::Refused(error) => return Err(*error),
-            Obstacle::Depth => Some(Duration::ZERO),
-            Obstacle::Ring => None,
-        };
-        loop {
-            let outcome = self.link().wait_until(timeout, |state| match attempt(state) {
-                Err(Obstacle::Depth) if timeout.is_some() => None,
-                Err(Obstacle::Ring) if timeout.is_none() => None,
-                outcome => Some(outcome),
-            })?;
-            match outcome {
-                Some(Ok(())) => return Ok(()),
-                Some(Err(Obstacle::Ring)) => timeout = None,
-                Some(Err(Obstacle::Refused(error))) => return Err(*error),
-                Some(Err(Obstacle::Depth)) | None => return Err(full()),
-            }
+    fn overcome(self, obstacle: Obstacle, attempt: &dyn Fn() -> Attempt) -> Result<bool> {
+        let mut outcome = Err(obstacle);
+        if let Err(Obstacle::Depth) = outcome {
+            let ready = || Some(attempt()).filter(|it| !matches!(it, Err(Obstacle::Depth)));
+            let looked = self.link.wait_until(Topics::NONE, Some(Default::default()), ready)?;
+            outcome = looked.unwrap_or(outcome);
         }
+        if let Err(Obstacle::Ring) = outcome {
+            let ready = || {
+                // The ring may be full of what this or another thread has not shown the daemon.
+                self.link.publish();
+                Some(attempt()).filter(|it| !matches!(it, Err(Obstacle::Ring)))
+            };
+            outcome = self.link.wait_until(Topics::ROOM, None, ready)?.unwrap_or(outcome);
+        }
+        outcome.map_err(|obstacle| match obstacle {
+            Obstacle::Refused(error) => *error,
+            Obstacle::Depth | Obstacle::Ring => {
+                let why = "the queue is at its depth: take completions first, or make it deeper";
+                Error::new(ErrorKind::QueueFull, why)
+            }
+        })
+    }
+
+    /// Called under the lock of the work's queue, which keeps that queue's records in order.
+    #[inline]
+    fn push(self, encode: impl FnOnce(&mut [u64; MAX_SUBMISSION_WORDS]) -> usize) -> Attempt {
+        RECORD.with_borrow_mut(|record| {
+            let words = encode(record);
+            match self.link.push(&record[..words], self.publish) {
+                Pushed::Full => Err(Obstacle::Ring),
+                pushed => Ok(pushed == Pushed::Published),
+            }
+        })
+    }
+
+    #[inline]
+    fn try_post(self, post: &Post<'_>) -> Attempt {
+        let objects = &self.link.objects;
+        let mut qp = objects.qp(post.qp)?;
+        self.link.alive()?;
+        qp.check_open(true)?;
+        if let Transport::Datagram(_) = qp.transport {
+            return Err(Error::invalid("a datagram needs a destination").into());
+        }
+        // Verbs programs choose their own limit for inline data.
+        let max_inline = if qp.driver == Driver::Verbs { carried(self.info) } else { MAX_INLINE };
+        check(post, &qp, self.info.max_message, max_inline)?;
+        if qp.sends.is_full() {
+            return Err(Obstacle::Depth);
+        }
+        let (id, signaled) = (qp.sends.next_position(), qp.sends.must_report(post.signaled));
+        let mut wire = Post { id, signaled, ..*post };
+        let mut bytes = [MaybeUninit::uninit(); MAX_CARRIED];
+        // Behind a fence, the bytes may be those that an earlier read has yet to bring.
+        if let (Op::Send | Op::SendImm(_) | Op::Write(_) | Op::WriteImm(..), Data::Segments(list)) =
+            (post.op, post.data)
+            && length(post.data) <= carried(self.info) as u64
+            && !post.fence
+            && (length(post.data) <= MAX_INLINE as u64 || qp.sends.len() < MOST_CARRIED)
+            && let Some(bytes) = objects.regions.gather_ordinary(qp.domain, list, &mut bytes)
+        {
+            wire.data = Data::Inline(bytes);
+        }
+        let published = self.push(|record| encode_post(&wire, record))?;
+        let (id, tag, opcode, signaled) = (post.id, self.tag, post.op.opcode(), post.signaled);
+        qp.sends.push(Sent { id, tag, opcode, signaled });
+        Ok(published)
+    }
+
+    #[inline]
+    fn try_receive(self, receive: &Receive<'_>) -> Attempt {
+        let objects = &self.link.objects;
+        let handle = match receive.queue {
+            ReceiveQueue::Qp(handle) => handle,
+            ReceiveQueue::Shared(handle) => {
+                let mut srq = objects.srq(handle)?;
+                if srq.closed_to_work {
+                    return Err(unknown("shared receive queue", handle).into());
+                }
+                return self.add_receive(&mut srq.receives, handle, receive);
+            }
+        };
+        let mut qp = objects.qp(handle)?;
+        if matches!(qp.transport, Transport::Datagram(_)) && self.link.has_notices() {
+            // A datagram that came while there was no receive must not find this one.
+            drop(qp);
+            self.link.catch_up();
+            qp = objects.qp(handle)?;
+        }
+        qp.check_open(false)?;
+        if qp.options.srq.is_some() {
+            let why = "the queue pair takes its receives from a shared queue: post them there";
+            return Err(Error::invalid(why).into());
+        }
+        let qp = &mut *qp;
+        let Transport::Datagram(datagrams) = &mut qp.transport else {
+            return self.add_receive(&mut qp.receives, 0, receive);
+        };
+        self.link.alive()?;
+        if qp.receives.is_full() {
+            return Err(Obstacle::Depth);
+        }
+        let segments = receive.segments.iter().copied().collect();
+        datagrams.waiting.push_back((qp.receives.next_key(), segments));
+        qp.receives.push(Posted { id: receive.id, tag: self.tag });
+        if qp.verbs_state == VerbsState::Error {
+            self.link.wakeups.wake(objects.flush_receives(qp));
+        }
+        Ok(false)
+    }
+
+    #[inline]
+    fn add_receive(self, receives: &mut Receives, srq: u32, receive: &Receive<'_>) -> Attempt {
+        self.link.alive()?;
+        if receives.is_full() {
+            return Err(Obstacle::Depth);
+        }
+        let wire = Receive { id: receive_id(srq, receives.next_key()), ..*receive };
+        let published = self.push(|record| encode_receive(&wire, record))?;
+        receives.push(Posted { id: receive.id, tag: self.tag });
+        Ok(published)
+    }
+
+    /// The request is over once its bytes are in the ring.
+    fn try_datagram(self, post: &Post<'_>, to: &Destination) -> Attempt {
+        let objects = &self.link.objects;
+        let mut qp = objects.qp(post.qp)?;
+        self.link.alive()?;
+        qp.check_open(true)?;
+        let Transport::Datagram(datagrams) = &qp.transport else {
+            return Err(Error::invalid("the queue pair is not for datagrams").into());
+        };
+        let immediate = match post.op {
+            Op::Send => None,
+            Op::SendImm(bytes) => Some(bytes),
+            _ => return Err(Error::invalid("a datagram queue pair can only send").into()),
+        };
+        let len = length(post.data);
+        if len > MAX_DATAGRAM as u64 {
+            let why = format!("{len} bytes exceed a datagram's {MAX_DATAGRAM}");
+            return Err(Error::new(ErrorKind::TooLong, why).into());
+        }
+        if qp.sends.is_full() {
+            return Err(Obstacle::Depth);
+        }
+        let mut room = [MaybeUninit::uninit(); MAX_DATAGRAM];
+        let bytes = match post.data {
+            _ if qp.verbs_state == VerbsState::Error => Err(Status::FLUSHED),
+            Data::Inline(bytes) => Ok(bytes),
+            Data::Segments(list) => {
+                objects.regions.gather(qp.domain, list, &mut room).ok_or(Status::LOCAL_PROTECTION)
+            }
+        };
+        let ended = |status| completion(post.qp, post.id, Opcode::Send, status);
+        let (done, published) = match bytes {
+            Ok(bytes) => {
+                let (peer, qkey, solicited) = (to.peer, datagrams.qkey_for(to), post.solicited);
+                let datagram = Datagram { qp: post.qp, peer, qkey, immediate, solicited, bytes };
+                let published = self.push(|record| encode_datagram(&datagram, record))?;
+                (Completion { len: len as u32, ..ended(Status::SUCCESS) }, published)
+            }
+            Err(status) => (ended(status), false),
+        };
+        let mut topics = objects.complete_send(&mut qp, done, post.signaled, self.tag);
+        if !done.status.is_ok() {
+            qp.verbs_state = VerbsState::Error;
+            topics |= objects.flush_receives(&mut qp);
+        }
+        drop(qp);
+        self.link.wakeups.wake(topics);
+        Ok(published)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use mix_proto::model::{Atomic, PeerInfo, Remote};
+
     use super::*;
-    use crate::raw::{Atomic, QpOptions};
-    use crate::{PeerInfo, Remote};
 
     #[test]
     fn what_the_peer_did_not_offer_is_refused_with_the_reason() {
         let remote = Remote::default();
         for (can_read, can_atomic) in [(false, false), (true, false), (false, true)] {
-            let (dialect, addr, service, private, image) = Default::default();
+            let (dialect, addr, service, private, image, principal) = Default::default();
             let name = "old".into();
             let peer = PeerInfo {
                 dialect,
@@ -272,18 +359,19 @@ mod tests {
                 can_atomic,
                 private,
                 image,
-                principal: None,
+                principal,
             };
-            let state = QpState::Connected(peer.into());
-            let qp = Qp { state, ..Qp::new(1, QpOptions::default()) };
+            let mut qp = Qp::new(1, Default::default(), Transport::Reliable, Driver::Handshake);
+            qp.state = QpState::Connected(peer.into());
             for (op, allowed, what) in [
                 (Op::Write(remote), true, "writes"),
                 (Op::Read(remote), can_read, "RDMA reads"),
                 (Op::Atomic(remote, Atomic::FetchAdd(1)), can_atomic, "atomics"),
             ] {
                 let (data, [signaled, fence, solicited]) = (Data::Segments(&[]), [false; 3]);
-                match check(&Post { qp: 1, id: 0, op, data, signaled, fence, solicited }, &qp, 1) {
-                    Err(Obstacle::Refused(error)) if !allowed => {
+                let post = Post { qp: 1, id: 0, op, data, signaled, fence, solicited };
+                match check(&post, &qp, 1, MAX_INLINE) {
+                    Err(error) if !allowed => {
                         assert_eq!(error.kind(), ErrorKind::Unsupported);
                         assert!(error.to_string().contains(&format!("old did not offer {what}")));
                     }

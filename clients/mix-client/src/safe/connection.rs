@@ -4,7 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::raw::{self, Post, QpOptions, ReceiveQueue, timed_out};
+use crate::error::timed_out;
+use crate::raw::{self, Post, QpOptions, ReceiveQueue};
 use crate::{
     Completion, ConnectOptions, Domain, Error, Event, Local, PeerInfo, Queue, Refused, Result,
     ToTarget, Work,

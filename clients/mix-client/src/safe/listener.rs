@@ -4,7 +4,8 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use super::queue::Inbox;
-use crate::raw::{self, Item, timed_out};
+use crate::error::timed_out;
+use crate::raw::{self, Item};
 use crate::{Connection, Domain, Error, ListenOptions, PeerInfo, Result};
 
 /// Takes the connection requests for one service. Dropping it refuses those that wait.
@@ -36,8 +37,8 @@ impl Listener {
 
     fn next(&self, timeout: Option<Duration>) -> Result<Option<Incoming>> {
         let (Inbox { client, handle, .. }, mut next) = (&self.inbox, None);
-        client.take_tagged(*handle, 1, timeout, None, |item, _| {
-            if let Item::Event(event) = item
+        client.take_each(*handle, 1, timeout, |entry| {
+            if let Item::Event(event) = entry.item
                 && let raw::Event::Request { request, peer, .. } = *event
             {
                 next = Some(Incoming { client: client.clone(), request, peer, answered: false });

@@ -5,21 +5,20 @@ use std::ops::{Deref, DerefMut, Range};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicU64, Ordering, fence};
+use std::sync::atomic::{AtomicU64, Ordering, fence};
 
-use mix_shm::{Mapping, PAGE, Piece, prefer_huge_pages, sealed_memfd};
+use mix_shm::{Mapping, copy_racy, prefer_huge_pages};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 
-use crate::raw::{self, Registered, Segment, SharedPiece};
+use crate::raw::{self, Registered, Segment};
 use crate::{Access, Domain, Error, MemoryKind, Remote, Result};
 
 /// What owns a region's bytes.
 #[derive(Debug)]
-#[expect(dead_code, reason = "they are held to be dropped")]
 pub(super) enum Storage {
-    Mapped(Mapping),
-    Heap(Vec<u8>),
+    Mapped(Arc<Mapping>),
+    Heap { _bytes: Vec<u8> },
 }
 
 #[derive(Debug)]
@@ -46,14 +45,11 @@ impl Drop for Registration {
 }
 
 fn map(len: u64, kind: MemoryKind) -> io::Result<Mapping> {
-    let len = len.checked_next_multiple_of(PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
     match kind {
         MemoryKind::Ordinary => Mapping::private(len),
-        MemoryKind::Shared => {
-            let fd = sealed_memfd(c"mpxy-region", len)?;
-            prefer_huge_pages(&fd, 0, len);
-            Mapping::shared(vec![Piece { fd, offset: 0, len }])
-        }
+        MemoryKind::Shared => Mapping::new_shared(c"mpxy-region", len).inspect(|mapping| {
+            mapping.pieces().iter().for_each(|piece| prefer_huge_pages(&piece.fd, 0, piece.len));
+        }),
     }
 }
 
@@ -72,7 +68,7 @@ impl Domain {
         }
         // SAFETY: the registration owns the bytes until the region is gone.
         let names = unsafe { self.raw().register(self.handle(), start, len, Access::LOCAL_WRITE) }?;
-        Ok(Buffer::whole(self.keep(names, start, len, Storage::Heap(bytes)), len))
+        Ok(Buffer::whole(self.keep(names, start, len, Storage::Heap { _bytes: bytes }), len))
     }
 
     /// Allocates zeroed memory that peers may use as `access` says, and that local requests may
@@ -86,25 +82,10 @@ impl Domain {
             return Err(Error::invalid("a region cannot be empty"));
         }
         self.reap();
-        let mut mapping = map(len as u64, kind)
+        let mapping = map(len as u64, kind)
             .map_err(|error| Error::resources(&format!("allocate {len} bytes"), error))?;
         let (start, access) = (mapping.at(0, len), access | Access::LOCAL_WRITE);
-        let names = match mapping.pieces() {
-            [Piece { fd, offset, len: size }] => {
-                let pieces = [SharedPiece { fd: fd.as_fd(), offset: *offset, len: *size }];
-                self.raw().register_shared(
-                    self.handle(),
-                    start as u64,
-                    len as u64,
-                    access,
-                    &pieces,
-                    0,
-                )
-            }
-            // SAFETY: the registration owns the mapping until the region is gone.
-            _ => unsafe { self.raw().register(self.handle(), start, len, access) },
-        }?;
-        mapping.close_files();
+        let (names, mapping) = self.raw().register_mapping(self.handle(), mapping, len, access)?;
         Ok(self.keep(names, start, len, Storage::Mapped(mapping)))
     }
 
@@ -200,6 +181,23 @@ impl Buffer {
         chunks
     }
 
+    /// Moves a buffer of shared memory to a private copy. A daemon that the client has lost did not
+    /// say that it had finished with the memory, and may only be stuck.
+    #[cold]
+    pub(super) fn unshare(&mut self) {
+        if !matches!(&self.memory.storage, Some(Storage::Mapped(mapping)) if mapping.is_shared()) {
+            return;
+        }
+        let Registration { domain, names, start, .. } = &*self.memory;
+        let mut bytes = vec![0; self.capacity];
+        // SAFETY: the first range is this buffer's, and the second the vector's.
+        unsafe { copy_racy(bytes.as_mut_ptr(), start.as_ptr().add(self.offset), self.capacity) };
+        let copy =
+            domain.keep(*names, bytes.as_mut_ptr(), self.capacity, Storage::Heap { _bytes: bytes });
+        *copy.registered.lock() = false;
+        (self.memory, self.offset) = (copy, 0);
+    }
+
     #[inline]
     pub(super) fn slice(&self) -> Slice<'_> {
         Slice { memory: &self.memory, offset: self.offset, len: self.len }
@@ -289,10 +287,9 @@ impl Region {
     /// Copies bytes out.
     #[inline]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
-        // Makes the compiler read anew each time.
+        // SAFETY: `at` checks the range, and all that reaches a region does so as atomics do.
+        unsafe { copy_racy(into.as_mut_ptr(), self.at(offset, into.len()), into.len()) };
         fence(Ordering::Acquire);
-        // SAFETY: `at` checks the range, no reference points into it, and any bytes are valid.
-        unsafe { std::ptr::copy(self.at(offset, into.len()), into.as_mut_ptr(), into.len()) }
     }
 
     /// Copies bytes in, the last one last.
@@ -305,8 +302,10 @@ impl Region {
     /// One byte. Once it shows a write's last byte, the rest of that write can be read.
     #[inline]
     pub fn byte(&self, offset: usize) -> u8 {
-        // SAFETY: `at` checks the range, which stays mapped while `self` is borrowed.
-        unsafe { AtomicU8::from_ptr(self.at(offset, 1)) }.load(Ordering::Acquire)
+        // Not an `AtomicU8`, which may not race with a use of the same bytes through `word`.
+        let mut byte = [0];
+        self.read(offset, &mut byte);
+        byte[0]
     }
 
     /// The word at a multiple of 8. Local updates are atomic with peers' atomics, except where an
@@ -314,7 +313,7 @@ impl Region {
     #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset.is_multiple_of(8), "a word at {offset} is misaligned");
-        // SAFETY: as for `byte`, and the region starts on a page.
+        // SAFETY: as for `read`; it stays mapped while `self` is borrowed, and starts on a page.
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
 
@@ -341,9 +340,19 @@ impl Region {
     /// Takes it away from peers and requests: once this succeeds, only the program touches the
     /// memory, and the key fails. Busy while a posted request names it.
     pub fn deregister(&self) -> Result<()> {
+        self.withdraw(raw::Client::deregister)
+    }
+
+    /// The same, whatever names it. An unfinished request that does fails with `LOCAL_PROTECTION`
+    /// and ends its connection; so does a receive, once a message claims it.
+    pub fn revoke(&self) -> Result<()> {
+        self.withdraw(raw::Client::revoke)
+    }
+
+    fn withdraw(&self, how: fn(&raw::Client, u32) -> Result<()>) -> Result<()> {
         let mut registered = self.0.registered.lock();
         if *registered {
-            self.0.domain.raw().deregister(self.0.names.region)?;
+            how(self.0.domain.raw(), self.0.names.region)?;
             *registered = false;
         }
         Ok(())

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use slab::Slab;
 
 use super::work::Loan;
-use crate::raw::{self, Data, Item, Receive, ReceiveQueue, end_reason, timed_out};
+use crate::error::timed_out;
+use crate::raw::{self, Data, Item, Receive, ReceiveQueue, end_reason};
 use crate::{Buffer, Error, ErrorKind, Local, Opcode, PeerInfo, Refused, Result, Status};
 
 /// The end of a request. A failure ends its connection, and what follows is flushed.
@@ -165,7 +166,6 @@ impl Queue {
         self.inbox().descriptor()
     }
 
-    /// `sink` runs under the client's lock, so it must drop no buffer.
     #[inline]
     pub(super) fn drain(
         &self,
@@ -175,9 +175,12 @@ impl Queue {
         mut sink: impl FnMut(Event),
     ) -> Result<usize> {
         let Inbox { client, handle, .. } = self.inbox();
-        client.take_tagged(*handle, max, timeout, only, |item, tag| match item {
+        client.take_until_settled(*handle, max, timeout, only, |entry| match entry.item {
             Item::Completion(raw::Completion { id, value, qp, len, opcode, status, .. }) => {
-                let (buffer, more_buffers) = self.reclaim(tag).unwrap_or_default();
+                let (mut buffer, mut more_buffers) = self.reclaim(entry.tag).unwrap_or_default();
+                if status == Status::FLUSHED && client.is_lost() {
+                    buffer.iter_mut().chain(&mut more_buffers).for_each(Buffer::unshare);
+                }
                 let (connection, len) = (qp, len as usize);
                 let completion =
                     Completion { id, connection, opcode, status, len, value, buffer, more_buffers };

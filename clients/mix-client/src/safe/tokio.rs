@@ -86,7 +86,7 @@ impl Connection {
         let inbox = self.queue.inbox();
         let outcome = || {
             // What an earlier connection left in the queue must not hide the next edge.
-            inbox.client.rearm(inbox.handle);
+            inbox.client.want_edge(inbox.handle)?;
             match self.wait_connected(Duration::ZERO) {
                 Err(error) if error.kind() == ErrorKind::TimedOut => Ok(None),
                 outcome => outcome.map(Some),

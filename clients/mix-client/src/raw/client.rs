@@ -1,0 +1,814 @@
+//! The raw layer's one handle, and all of its calls.
+
+use std::os::fd::RawFd;
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+use mix_proto::Target;
+use mix_proto::model::{
+    Access, Opened, PeerInfo, Post, QpAttributes, QpState as VerbsState, Receive, Reply, Request,
+    Segment,
+};
+use mix_shm::Mapping;
+
+use super::datagram::Destination;
+use super::event_thread::EventThread;
+use super::lifecycle::{self, private_data};
+use super::link::{Link, wrong_reply};
+use super::memory::{self, RegionOptions, Registered, SharedPiece};
+use super::objects::{Objects, unknown};
+use super::post::Poster;
+use super::qp::{Driver, Qp, QpOptions, QpState, Transport};
+use super::queue::{Arm, Entry, Item, Notifier, Queue};
+use super::region::{Backing, RegionInfo};
+use super::wakeups::Topics;
+use crate::error::{Error, ErrorKind, Result, timed_out};
+use crate::options::{ConnectOptions, Landing, ListenOptions, OpenOptions};
+
+/// The most items in a queue that still takes [`Client::notify`].
+const NOTIFY_LIMIT: usize = 1 << 20;
+/// Entries that leave a queue under one hold of its lock.
+const TAKEN_AT_ONCE: usize = 16;
+
+/// Something that can be given a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Object {
+    /// A queue pair, or a bare connection id.
+    Qp(u32),
+    /// A shared receive queue.
+    Srq(u32),
+    /// A listener of either kind.
+    Listener(u32),
+    /// A region.
+    Region(u32),
+}
+
+/// What the clones of a client share. The library's own threads hold only the [`Link`].
+struct Owner {
+    link: Arc<Link>,
+    info: Opened,
+    events: EventThread,
+    last_queue: AtomicU32,
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let (link, thread) = (&self.link, self.events.take_handle());
+        if link.check_process().is_err() {
+            // The sockets are closed already, the threads stayed with the parent, and the addresses
+            // of mappings that were not inherited may be in use again.
+            return std::mem::forget((link.clone(), thread));
+        }
+        // The daemon must have let go of adopted pages before they move back.
+        let adopted = link.objects.regions.adopted();
+        if !adopted.is_empty() {
+            link.objects
+                .qps
+                .handles()
+                .into_iter()
+                .for_each(|qp| _ = lifecycle::destroy_qp(link, qp));
+            link.objects
+                .srqs
+                .handles()
+                .into_iter()
+                .for_each(|srq| _ = lifecycle::destroy_srq(link, srq));
+            adopted.into_iter().for_each(|region| _ = memory::deregister(link, region, true));
+        }
+        link.close();
+        if let Some(thread) = thread {
+            let _ = thread.join();
+        }
+    }
+}
+
+/// One attachment to the daemon. Clones share it; dropping the last ends its connections, frees
+/// its resources and joins its threads.
+#[derive(Clone)]
+pub struct Client(Arc<Owner>);
+
+impl std::fmt::Debug for Client {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Client").field("socket", &self.socket()).finish_non_exhaustive()
+    }
+}
+
+fn opened(reply: Reply) -> Result<Opened> {
+    match reply {
+        Reply::Opened(opened) => Ok(*opened),
+        _ => Err(wrong_reply()),
+    }
+}
+
+/// # The attachment
+impl Client {
+    /// Attaches to the daemon and opens one of its ports.
+    pub fn open(options: &OpenOptions) -> Result<Self> {
+        let link = Arc::new(Link::attach(options)?);
+        let OpenOptions { device, port, path, .. } = options.clone();
+        let info = opened(link.request(&Request::Open { device, port, path, plain: false })?)?;
+        link.set_gid(info.port.host);
+        let (events, last_queue) = Default::default();
+        Ok(Self(Arc::new(Owner { link, info, events, last_queue })))
+    }
+
+    /// The daemon's address, port and limits, as they were when the client was opened.
+    #[inline]
+    pub fn info(&self) -> &Opened {
+        &self.0.info
+    }
+
+    /// The same as they are now.
+    pub fn query(&self) -> Result<Opened> {
+        opened(self.link().request(&Request::Query)?)
+    }
+
+    /// The daemon's socket.
+    pub fn socket(&self) -> &Path {
+        &self.link().attachment.path
+    }
+
+    /// Fails once the daemon is gone, or in a forked child.
+    pub fn check(&self) -> Result<()> {
+        self.link().check_process()?;
+        self.link().probe();
+        self.link().alive()
+    }
+
+    /// Whether the two are clones of one client.
+    #[inline]
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// Gives an object a value of the program's own, which is 0 at first. Entries that arrive from
+    /// now on carry it.
+    pub fn set_context(&self, object: Object, context: u64) -> Result<()> {
+        self.with_context(object, |place| *place = context)
+    }
+
+    /// That value.
+    pub fn context(&self, object: Object) -> Result<u64> {
+        self.with_context(object, |place| *place)
+    }
+
+    fn with_context<T>(&self, object: Object, access: impl FnOnce(&mut u64) -> T) -> Result<T> {
+        let objects = self.objects()?;
+        Ok(match object {
+            Object::Qp(qp) => access(&mut objects.qp(qp)?.context),
+            Object::Srq(srq) => access(&mut objects.srq(srq)?.context),
+            Object::Listener(handle) => {
+                let listener = objects.listeners.lock(handle);
+                access(&mut listener.ok_or_else(|| unknown("listener", handle))?.context)
+            }
+            Object::Region(handle) => {
+                let region = objects.regions.lock(handle);
+                access(&mut region.ok_or_else(|| unknown("region", handle))?.context)
+            }
+        })
+    }
+
+    #[inline]
+    fn link(&self) -> &Link {
+        &self.0.link
+    }
+
+    #[inline]
+    fn objects(&self) -> Result<&Objects> {
+        self.link().check_process().map(|()| &self.link().objects)
+    }
+
+    /// The objects, with all that the daemon has said so far.
+    fn current_objects(&self) -> Result<&Objects> {
+        self.objects().inspect(|_| self.link().catch_up())
+    }
+
+    /// Whether the link has ended, as far as is known without a look at the socket.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.link().alive().is_err()
+    }
+}
+
+/// # Memory
+impl Client {
+    /// Creates a protection domain.
+    pub fn create_domain(&self, landing: Landing) -> Result<u32> {
+        let (turn, request) = (self.link().turn()?, Request::CreateDomain { kind: landing.into() });
+        Ok(turn.create(&request, |objects, handle, _| objects.domains.insert(handle, ()))?.0)
+    }
+
+    /// Destroys one. Busy while it has regions, queue pairs or shared receive queues.
+    pub fn destroy_domain(&self, domain: u32) -> Result<()> {
+        lifecycle::destroy_domain(self.link(), domain)
+    }
+
+    /// Registers any range as ordinary memory, which peers name by its address. In a direct domain
+    /// it takes no remote rights and no receives. The first one starts the copy thread.
+    ///
+    /// # Safety
+    /// The range stays mapped with the same rights until it is deregistered or the client is
+    /// dropped. Requests that name it, and peers as far as `access` allows, read and write it from
+    /// other threads: hold no Rust reference to bytes that they may change.
+    pub unsafe fn register(
+        &self,
+        domain: u32,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Registered> {
+        let options = RegionOptions { access, ..RegionOptions::default() };
+        // SAFETY: as the caller promises.
+        unsafe { self.register_with(domain, addr, len, &options) }
+    }
+
+    /// The same with more choices.
+    ///
+    /// # Safety
+    /// As for [`Self::register`], but with an accessor, that answers for the range being mapped.
+    pub unsafe fn register_with(
+        &self,
+        domain: u32,
+        addr: *mut u8,
+        len: usize,
+        options: &RegionOptions,
+    ) -> Result<Registered> {
+        // SAFETY: as the caller promises.
+        unsafe { memory::register_ordinary(self.link(), domain, (addr, len), options, None) }
+    }
+
+    /// Registers shared memory: `len` bytes from `offset` into 1 to 250 `pieces` laid end to end.
+    /// Peers call its first byte `addr`, which must lie as far into its page as `offset` does. The
+    /// library cannot reach such a region, so datagrams cannot use it.
+    pub fn register_shared(
+        &self,
+        domain: u32,
+        addr: u64,
+        len: u64,
+        access: Access,
+        pieces: &[SharedPiece<'_>],
+        offset: u64,
+    ) -> Result<Registered> {
+        let info = RegionInfo { domain, iova: addr, len, access };
+        memory::register_shared(self.link(), info, (pieces, offset), None, Backing::default())
+    }
+
+    /// Registers the first `len` bytes of a mapping: as shared memory if it has memfds, which are
+    /// then closed. The region keeps it mapped.
+    pub fn register_mapping(
+        &self,
+        domain: u32,
+        mapping: Mapping,
+        len: usize,
+        access: Access,
+    ) -> Result<(Registered, Arc<Mapping>)> {
+        memory::register_mapping(self.link(), domain, mapping, len, access)
+    }
+
+    /// [Adopts](crate::adopt) a range and registers it as shared memory. Deregistering it, or
+    /// dropping the client, turns it back.
+    ///
+    /// # Safety
+    /// As for [`Adoption::new`](crate::adopt::Adoption::new), and the range stays mapped while
+    /// requests name it.
+    pub unsafe fn adopt(
+        &self,
+        domain: u32,
+        addr: *mut u8,
+        len: usize,
+        access: Access,
+    ) -> Result<Registered> {
+        // SAFETY: as the caller promises.
+        unsafe { memory::adopt(self.link(), domain, (addr, len), access) }
+    }
+
+    /// What a region was registered with.
+    #[inline]
+    pub fn region_info(&self, region: u32) -> Result<RegionInfo> {
+        let found = self.objects()?.regions.read(region);
+        found.map(|region| region.info).ok_or_else(|| unknown("region", region))
+    }
+
+    /// Names memory as verbs does: by a region as the local key, and an address that counts from
+    /// the region's iova. A bad key or range gives a segment whose request fails with
+    /// `LOCAL_PROTECTION`.
+    #[inline]
+    pub fn segment(&self, region: u32, addr: u64, len: u32) -> Segment {
+        let iova = self.objects().ok().and_then(|it| Some(it.regions.read(region)?.info.iova));
+        let offset = iova.and_then(|iova| addr.checked_sub(iova)).unwrap_or(u64::MAX);
+        Segment { region, len, offset }
+    }
+
+    /// Once it succeeds, the memory is never touched again and its key fails. Busy while a posted
+    /// request names the region.
+    pub fn deregister(&self, region: u32) -> Result<()> {
+        memory::deregister(self.link(), region, false)
+    }
+
+    /// The same, whatever names the region. An unfinished request that does fails with
+    /// `LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims it.
+    pub fn revoke(&self, region: u32) -> Result<()> {
+        memory::deregister(self.link(), region, true)
+    }
+}
+
+/// # Queues
+impl Client {
+    /// Creates a queue.
+    pub fn create_queue(&self) -> Result<u32> {
+        let objects = self.objects()?;
+        let last = self.0.last_queue.try_update(Relaxed, Relaxed, |last| last.checked_add(1));
+        let used_up = |_| Error::new(ErrorKind::Limit, "this client has used up its queues");
+        let handle = last.map_err(used_up)? + 1;
+        objects.queues.insert(handle, Queue::default());
+        // Afterwards, so that the end of the link cannot miss a queue that is handed out.
+        self.link().alive().inspect_err(|_| drop(objects.queues.remove(handle)))?;
+        Ok(handle)
+    }
+
+    /// Destroys a queue and its items. Busy while something reports to it. Its waiters get `Invalid`.
+    pub fn destroy_queue(&self, handle: u32) -> Result<()> {
+        let objects = self.objects()?;
+        let Some(mut queue) = objects.queues.remove_if(handle, |queue| queue.users == 0) else {
+            let why =
+                "a queue pair, a shared receive queue or a listener still reports to the queue";
+            return objects.queue(handle).and(Err(Error::new(ErrorKind::Busy, why)));
+        };
+        let mut entries = Vec::new();
+        queue.take(usize::MAX, &mut entries);
+        objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
+        self.link().wakeups.wake(Topics::queue(handle));
+        Ok(())
+    }
+
+    /// Says where [`Event::Port`](super::Event::Port) and [`Event::Closing`](super::Event::Closing)
+    /// go; at first, nowhere. `Closing` also comes when the daemon has died.
+    pub fn set_news_queue(&self, queue: Option<u32>) -> Result<()> {
+        let objects = self.objects()?;
+        queue.map(|queue| objects.queue(queue)).transpose()?;
+        objects.port_queue.store(queue.unwrap_or(0), Relaxed);
+        Ok(())
+    }
+
+    /// The next item, if there is one. Once the daemon is gone come the flushes, an event that ends
+    /// each connection, and then `DaemonGone`; so it is with every way to take items. A thread that
+    /// keeps finding nothing yields its core now and then.
+    #[inline]
+    pub fn poll(&self, queue: u32) -> Result<Option<Item>> {
+        self.next(queue, Some(Duration::ZERO))
+    }
+
+    /// The next item, or `TimedOut`.
+    pub fn wait(&self, queue: u32, timeout: Option<Duration>) -> Result<Item> {
+        self.next(queue, timeout)?.ok_or_else(timed_out)
+    }
+
+    #[inline]
+    fn next(&self, queue: u32, timeout: Option<Duration>) -> Result<Option<Item>> {
+        let mut next = None;
+        self.take_each(queue, 1, timeout, |entry| next = Some(entry.item))?;
+        Ok(next)
+    }
+
+    /// Appends up to `max` items, waiting for the first. `Ok(0)` on timeout; a zero timeout polls.
+    pub fn take(
+        &self,
+        queue: u32,
+        into: &mut Vec<Item>,
+        max: usize,
+        timeout: Option<Duration>,
+    ) -> Result<usize> {
+        self.take_each(queue, max, timeout, |entry| into.push(entry.item))
+    }
+
+    /// The same for whole entries, which `sink` gets with no lock held.
+    #[inline]
+    pub fn take_each(
+        &self,
+        queue: u32,
+        max: usize,
+        timeout: Option<Duration>,
+        sink: impl FnMut(Entry),
+    ) -> Result<usize> {
+        self.take_until_settled(queue, max, timeout, None, sink)
+    }
+
+    /// The same, but it fails once nothing more can come from the queue pair `only`.
+    #[inline]
+    pub(crate) fn take_until_settled(
+        &self,
+        queue: u32,
+        max: usize,
+        timeout: Option<Duration>,
+        only: Option<u32>,
+        mut sink: impl FnMut(Entry),
+    ) -> Result<usize> {
+        let objects = self.objects()?;
+        self.0.events.note_poll();
+        let mut entries = ArrayVec::<Entry, TAKEN_AT_ONCE>::new();
+        let fill = |entries: &mut ArrayVec<_, TAKEN_AT_ONCE>, max: usize| {
+            objects.queue(queue).map(|mut queue| queue.take(max.min(TAKEN_AT_ONCE), entries))
+        };
+        let ready = || {
+            // Asked first: its last completions were queued before it could be settled.
+            let settled = only.and_then(|qp| objects.qps.read(qp)?.settled());
+            match fill(&mut entries, max) {
+                Ok(()) if entries.is_empty() && max > 0 => settled.map(Err),
+                filled => Some(filled),
+            }
+        };
+        let topics = Topics::queue(queue) | only.map_or(Topics::NONE, |_| Topics::CONNECTIONS);
+        let Some(()) = self.link().wait_until(topics, timeout, ready)?.transpose()? else {
+            mix_shm::poll_missed();
+            return Ok(0);
+        };
+        mix_shm::poll_succeeded();
+        crate::adopt::wait_for_fork();
+        let mut count = 0;
+        loop {
+            let more = entries.is_full();
+            count += entries.len();
+            objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
+            entries.drain(..).for_each(&mut sink);
+            if !more || count == max || fill(&mut entries, max - count).is_err() {
+                return Ok(count);
+            }
+        }
+    }
+
+    /// Takes nothing. Waits until one of `queues` holds `count` items and returns it, or `TimedOut`.
+    pub fn wait_any(&self, queues: &[u32], count: usize, timeout: Option<Duration>) -> Result<u32> {
+        let objects = self.objects()?;
+        self.0.events.note_poll();
+        let topics = queues.iter().fold(Topics::NONE, |all, queue| all | Topics::queue(*queue));
+        let found = self.link().wait_until(topics, timeout, || {
+            queues.iter().find_map(|handle| match objects.queue(*handle) {
+                Ok(queue) => (queue.len() >= count).then_some(Ok(*handle)),
+                Err(error) => Some(Err(error)),
+            })
+        })?;
+        found.ok_or_else(timed_out)?
+    }
+
+    /// How many items a queue holds.
+    pub fn queue_len(&self, queue: u32) -> Result<usize> {
+        let objects = self.current_objects()?;
+        self.link().publish();
+        Ok(objects.queue(queue)?.len())
+    }
+
+    /// Appends [`Item::User`], which wakes the queue's waiters.
+    pub fn notify(&self, handle: u32, value: u64) -> Result<()> {
+        let mut queue = self.objects()?.queue(handle)?;
+        if queue.len() >= NOTIFY_LIMIT {
+            return Err(Error::new(ErrorKind::QueueFull, "the queue is full: take its items"));
+        }
+        queue.push(Entry::new(Item::User(value)));
+        drop(queue);
+        self.link().wakeups.wake(Topics::queue(handle));
+        Ok(())
+    }
+
+    /// A descriptor for `epoll`, readable while the queue holds something or the daemon is gone.
+    /// Do not read or close it: it lasts as long as the queue. The first one starts a thread.
+    pub fn descriptor(&self, queue: u32) -> Result<RawFd> {
+        let objects = self.objects()?;
+        self.0.events.start(&self.0.link)?;
+        let fd = objects.queue(queue)?.descriptor(&self.0.events.demand)?;
+        self.rouse_event_thread();
+        Ok(fd)
+    }
+
+    /// Makes the next item write to the descriptor even if that is readable already, for those who
+    /// watch it by its edges.
+    pub fn want_edge(&self, queue: u32) -> Result<()> {
+        self.objects()?.queue(queue).map(|mut queue| queue.want_edge())
+    }
+
+    /// Sets or removes what [`Self::arm`] fires. The old one never runs once this, or destroying
+    /// the queue, has returned. The first one starts a thread.
+    pub fn set_notifier(&self, queue: u32, notifier: Option<Notifier>) -> Result<()> {
+        let objects = self.objects()?;
+        if notifier.is_some() {
+            self.0.events.start(&self.0.link)?;
+        }
+        let _old = objects.queue(queue)?.set_notifier(notifier);
+        Ok(())
+    }
+
+    /// Has the queue's notifier called for entries that arrive from now on, with no call by the
+    /// program. Those that the queue holds already do not count.
+    pub fn arm(&self, queue: u32, arm: Arm) -> Result<()> {
+        self.current_objects()?.queue(queue)?.arm(arm, &self.0.events.demand)?;
+        self.rouse_event_thread();
+        Ok(())
+    }
+
+    fn rouse_event_thread(&self) {
+        // Either the thread sees the new demand before it naps, or we see it napping.
+        std::sync::atomic::fence(SeqCst);
+        self.link().wakeups.wake_followers(Topics::DEMAND);
+    }
+}
+
+/// # Queue pairs
+impl Client {
+    /// Creates a shared receive queue. `queue` gets the receives that no queue pair has taken when
+    /// they are flushed.
+    pub fn create_srq(&self, domain: u32, depth: u32, queue: u32) -> Result<u32> {
+        lifecycle::create_srq(self.link(), domain, depth, queue)
+    }
+
+    /// Flushes its receives and destroys it. Busy while a queue pair uses it.
+    pub fn destroy_srq(&self, srq: u32) -> Result<()> {
+        lifecycle::destroy_srq(self.link(), srq)
+    }
+
+    /// Creates a reliable queue pair, in the state `Init`. It takes work at once, which waits until
+    /// [`Self::connect`], [`Self::accept`] or [`Self::modify_qp`] has given it a peer.
+    pub fn create_qp(&self, domain: u32, options: &QpOptions) -> Result<u32> {
+        lifecycle::create_qp(self.link(), domain, options, Transport::Reliable, Driver::Handshake)
+    }
+
+    /// Creates a reliable or a `datagram` queue pair that keeps the rules of verbs: it starts in
+    /// `Reset`, takes receives from `Init` on and sends from `ReadyToSend` on, and up to
+    /// [`MAX_CARRIED`](super::MAX_CARRIED) bytes of inline data.
+    pub fn create_verbs_qp(&self, domain: u32, options: &QpOptions, datagram: bool) -> Result<u32> {
+        self.link().check_process()?;
+        let transport = if datagram {
+            self.0.events.start(&self.0.link)?;
+            Transport::Datagram(Default::default())
+        } else {
+            Transport::Reliable
+        };
+        lifecycle::create_qp(self.link(), domain, options, transport, Driver::Verbs)
+    }
+
+    /// Ends its connection at once and destroys it. Its flushes are in their queues on return.
+    pub fn destroy_qp(&self, qp: u32) -> Result<()> {
+        lifecycle::destroy_qp(self.link(), qp)
+    }
+
+    /// Drops its completions, those in its queues and all later ones, until it is reset. For one
+    /// that is about to be destroyed.
+    pub fn discard_completions(&self, qp: u32) -> Result<()> {
+        self.objects()?.discard_completions(qp)
+    }
+
+    /// The 24-bit number by which peers name it.
+    pub fn qp_number(&self, qp: u32) -> Result<u32> {
+        Ok(self.objects()?.qp(qp)?.number)
+    }
+
+    /// Moves a queue pair to a state of verbs. A state may follow itself or the one before it, and
+    /// `Reset` and `Error` may follow any. `Reset` drops its work and its completions. A reliable
+    /// one, of a staged domain, so connects by number; a datagram one ignores `attributes`.
+    pub fn modify_qp(&self, qp: u32, state: VerbsState, attributes: &QpAttributes) -> Result<()> {
+        lifecycle::modify_qp(self.link(), qp, state, *attributes)
+    }
+
+    /// Its state of verbs, which is `Error` after a failure.
+    pub fn verbs_state(&self, qp: u32) -> Result<VerbsState> {
+        Ok(self.current_objects()?.qp(qp)?.verbs_state)
+    }
+
+    /// Sets the Q_Key that a datagram queue pair expects; 0 at first.
+    pub fn set_qkey(&self, qp: u32, qkey: u32) -> Result<()> {
+        match &mut self.current_objects()?.qp(qp)?.transport {
+            Transport::Datagram(datagrams) => datagrams.qkey = qkey,
+            _ => return Err(Error::invalid("the queue pair is not for datagrams")),
+        }
+        Ok(())
+    }
+
+    /// The state of its connection, which may be ahead of the events that have been taken.
+    pub fn qp_state(&self, qp: u32) -> Result<QpState> {
+        Ok(self.current_objects()?.qp(qp)?.state.clone())
+    }
+}
+
+/// # Work
+impl Client {
+    /// Posts to a send queue. Before the connection is established, the request waits for it; after
+    /// its end, it is flushed. It blocks only while the daemon is a whole ring behind.
+    ///
+    /// A slot is free again once its completion is taken. Those of unsignaled requests free
+    /// themselves, a quarter of the depth at a time.
+    ///
+    /// # Errors
+    /// `QueueFull`; `TooLong`; `Unsupported` for what the peer cannot do. A bad segment or key is
+    /// reported by the completion.
+    #[inline]
+    pub fn post(&self, post: &Post<'_>) -> Result<()> {
+        self.post_tagged(post, 0, true)
+    }
+
+    /// Posts in order, and wakes the daemon once. On failure, says how many were posted.
+    pub fn post_batch(&self, posts: &[Post<'_>]) -> Result<(), (usize, Error)> {
+        self.batch(posts, |post, last| self.post_tagged(post, 0, last))
+    }
+
+    /// Posts a receive.
+    #[inline]
+    pub fn post_receive(&self, receive: &Receive<'_>) -> Result<()> {
+        self.receive_tagged(receive, 0, true)
+    }
+
+    /// Posts receives in order. On failure, says how many were posted.
+    pub fn post_receive_batch(&self, receives: &[Receive<'_>]) -> Result<(), (usize, Error)> {
+        self.batch(receives, |receive, last| self.receive_tagged(receive, 0, last))
+    }
+
+    /// As [`Self::post`], but the daemon need not see it before [`Self::publish`].
+    #[inline]
+    pub fn post_deferred(&self, post: &Post<'_>) -> Result<()> {
+        self.post_tagged(post, 0, false)
+    }
+
+    /// The same for a receive.
+    #[inline]
+    pub fn post_receive_deferred(&self, receive: &Receive<'_>) -> Result<()> {
+        self.receive_tagged(receive, 0, false)
+    }
+
+    /// Shows the daemon all that has been posted.
+    #[inline]
+    pub fn publish(&self) {
+        if self.link().check_process().is_ok() {
+            self.link().publish();
+        }
+    }
+
+    /// Sends up to [`MAX_DATAGRAM`](super::MAX_DATAGRAM) bytes from a datagram queue pair. The
+    /// request completes at once, which says nothing of the datagram's arrival.
+    pub fn post_datagram(&self, post: &Post<'_>, to: &Destination) -> Result<()> {
+        self.datagram_tagged(post, to, 0)
+    }
+
+    #[inline]
+    fn batch<T>(
+        &self,
+        work: &[T],
+        post: impl Fn(&T, bool) -> Result<()>,
+    ) -> Result<(), (usize, Error)> {
+        let posted = work.iter().enumerate().try_for_each(|(index, one)| {
+            post(one, index + 1 == work.len()).map_err(|error| (index, error))
+        });
+        // The last one may have failed, or never have entered the ring.
+        self.publish();
+        posted
+    }
+
+    #[inline]
+    fn poster(&self, tag: u32, publish: bool) -> Poster<'_> {
+        crate::adopt::wait_for_fork();
+        mix_shm::poll_succeeded();
+        Poster { link: self.link(), info: self.info(), tag, publish }
+    }
+
+    #[inline]
+    pub(crate) fn post_tagged(&self, post: &Post<'_>, tag: u32, publish: bool) -> Result<()> {
+        self.poster(tag, publish).post(post)
+    }
+
+    #[inline]
+    pub(crate) fn receive_tagged(
+        &self,
+        receive: &Receive<'_>,
+        tag: u32,
+        publish: bool,
+    ) -> Result<()> {
+        self.poster(tag, publish).receive(receive)
+    }
+
+    pub(crate) fn datagram_tagged(
+        &self,
+        post: &Post<'_>,
+        to: &Destination,
+        tag: u32,
+    ) -> Result<()> {
+        self.poster(tag, true).datagram(post, to)
+    }
+}
+
+/// # Connections
+impl Client {
+    /// Listens; `queue` gets an `Event::Request` for each peer. `domain`, if given, is checked
+    /// against the dialect.
+    pub fn listen(
+        &self,
+        domain: Option<u32>,
+        service: u16,
+        options: &ListenOptions,
+        queue: u32,
+    ) -> Result<u32> {
+        let &ListenOptions { dialect, backlog } = options;
+        let request = Request::Listen { dialect, service, backlog, domain };
+        Ok(lifecycle::listen(self.link(), &request, queue)?.0)
+    }
+
+    /// Creates a bare connection id, which carries no work and only exchanges up to
+    /// [`MAX_ID_PRIVATE_DATA`](super::MAX_ID_PRIVATE_DATA) bytes of private data with another. Its
+    /// handle stands for a queue pair's in the calls below and in [`Self::destroy_qp`], and its
+    /// events go to `queue`.
+    pub fn create_id(&self, queue: u32) -> Result<u32> {
+        let [send_queue, receive_queue, event_queue] = [queue; 3];
+        let options = QpOptions { send_queue, receive_queue, event_queue, ..QpOptions::default() };
+        lifecycle::create_qp(self.link(), 0, &options, Transport::None, Driver::Handshake)
+    }
+
+    /// Listens for bare ids, which have service numbers of their own. Returns the listener and its
+    /// service number, which for 0 is a free one.
+    pub fn listen_for_ids(&self, service: u16, backlog: u32, queue: u32) -> Result<(u32, u16)> {
+        let request = Request::ListenForIds { service, backlog };
+        lifecycle::listen(self.link(), &request, queue).map(|(handle, port)| (handle, port as u16))
+    }
+
+    /// Stops listening. Requests not yet answered stay valid.
+    pub fn unlisten(&self, listener: u32) -> Result<()> {
+        lifecycle::unlisten(self.link(), listener)
+    }
+
+    /// Who made a connection request that has not been answered.
+    pub fn request_peer(&self, request: u32) -> Result<PeerInfo> {
+        let peer = self.objects()?.requests.read(request).map(|peer| peer.clone());
+        peer.ok_or_else(|| Error::invalid("no such request waits for an answer"))
+    }
+
+    /// Starts connecting, which ends in `Event::Established` or `Event::Failed`. A bare id first
+    /// gets `Event::Replied`, and answers with [`Self::ready`].
+    pub fn connect(
+        &self,
+        qp: u32,
+        target: Target,
+        service: u16,
+        options: &ConnectOptions,
+    ) -> Result<()> {
+        let &ConnectOptions { dialect, timeout, .. } = options;
+        let private = private_data(&options.private)?;
+        let request = Request::Connect { qp, dialect, target, service, private, timeout };
+        lifecycle::handshake(self.link(), qp, &request)
+    }
+
+    /// Completes a bare id's handshake after `Event::Replied`.
+    pub fn ready(&self, id: u32) -> Result<()> {
+        self.link().request(&Request::Ready { qp: id }).map(drop)
+    }
+
+    /// Starts accepting, which ends as connecting does. If the daemon refuses, it rejects the
+    /// request.
+    pub fn accept(&self, request: u32, qp: u32, private: &[u8]) -> Result<()> {
+        let request =
+            Request::Accept { request, qp, private: private_data(private)?, card_qp: None };
+        lifecycle::handshake(self.link(), qp, &request)
+    }
+
+    /// Rejects a request. Without `user` it is the provider's refusal, which carries no data.
+    pub fn reject(&self, request: u32, user: bool, private: &[u8]) -> Result<()> {
+        let private = private_data(private)?;
+        self.objects()?.requests.remove(request);
+        self.link().request(&Request::Reject { request, user, private }).map(drop)
+    }
+
+    /// Drains what was posted unless `abrupt`, flushes the rest, and ends in `Event::Disconnected`.
+    /// Does nothing where there is no connection.
+    pub fn disconnect(&self, qp: u32, abrupt: bool) -> Result<()> {
+        self.link().request(&Request::Disconnect { qp, abrupt }).map(drop)
+    }
+
+    /// Waits for the handshake, and takes no event. It succeeds if the connection was established,
+    /// even if that has ended since.
+    pub fn wait_connected(&self, qp: u32, timeout: Option<Duration>) -> Result<PeerInfo> {
+        self.wait_for(qp, timeout, |qp| match (&qp.state, &qp.last_peer) {
+            (QpState::Connecting, _) => None,
+            (QpState::Idle, _) => Some(Err(Error::invalid("connect or accept first"))),
+            (QpState::Connected(peer), _) | (_, Some(peer)) => Some(Ok(PeerInfo::clone(peer))),
+            (QpState::Ended(error), None) => Some(Err(error.clone())),
+        })
+    }
+
+    /// Waits until there is no connection or handshake, and takes no event. Fails with the cause if
+    /// the last one did not end in order.
+    pub fn wait_disconnected(&self, qp: u32, timeout: Option<Duration>) -> Result<()> {
+        self.wait_for(qp, timeout, |qp| match &qp.state {
+            QpState::Connecting | QpState::Connected(_) => None,
+            QpState::Ended(error) if error.kind() != ErrorKind::Disconnected => {
+                Some(Err(error.clone()))
+            }
+            QpState::Idle | QpState::Ended(_) => Some(Ok(())),
+        })
+    }
+
+    fn wait_for<T>(
+        &self,
+        qp: u32,
+        timeout: Option<Duration>,
+        ready: impl Fn(&Qp) -> Option<Result<T>>,
+    ) -> Result<T> {
+        let objects = self.objects()?;
+        let ready = || objects.qp(qp).map_or_else(|error| Some(Err(error)), |qp| ready(&qp));
+        self.link().wait_until(Topics::CONNECTIONS, timeout, ready)?.ok_or_else(timed_out)?
+    }
+}

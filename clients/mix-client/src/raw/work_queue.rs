@@ -1,0 +1,150 @@
+//! The requests and receives that are outstanding. A slot is in use from the post until the program
+//! has taken the completion.
+
+use std::collections::VecDeque;
+
+use mix_proto::model::Opcode;
+use slab::Slab;
+
+/// A request on a send queue. The daemon knows it by its position.
+#[derive(Clone, Copy)]
+pub(super) struct Sent {
+    pub id: u64,
+    pub tag: u32,
+    pub opcode: Opcode,
+    pub signaled: bool,
+}
+
+#[derive(Default)]
+pub(super) struct SendQueue {
+    depth: u32,
+    /// Requests not known to have ended; the first has position `retired`.
+    sent: VecDeque<Sent>,
+    retired: u64,
+    /// Requests since the last one that the daemon will report.
+    silent: u32,
+    /// Completions that the program has yet to take.
+    pub untaken: u32,
+}
+
+impl SendQueue {
+    pub fn new(depth: u32) -> Self {
+        Self { depth, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.sent.len() as u32 + self.untaken >= self.depth
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.sent.len()
+    }
+
+    #[inline]
+    pub fn next_position(&self) -> u64 {
+        self.retired + self.sent.len() as u64
+    }
+
+    /// Whether the daemon is to report the next request. A report now and then frees the slots of
+    /// unsignaled ones.
+    #[inline]
+    pub fn must_report(&self, signaled: bool) -> bool {
+        signaled || self.silent >= self.depth / 4
+    }
+
+    #[inline]
+    pub fn push(&mut self, sent: Sent) {
+        self.silent = if self.must_report(sent.signaled) { 0 } else { self.silent + 1 };
+        self.sent.push_back(sent);
+    }
+
+    /// Ends the request at `position`. Those before it were unsignaled, and have succeeded.
+    #[inline]
+    pub fn retire(&mut self, position: u64) -> Option<Sent> {
+        let index = position.wrapping_sub(self.retired) as usize;
+        let sent = *self.sent.get(index)?;
+        self.sent.drain(..=index);
+        self.retired = position + 1;
+        Some(sent)
+    }
+
+    /// Forgets the unsignaled requests that are left once the daemon has flushed the queue.
+    pub fn clear(&mut self) {
+        self.retired = self.next_position();
+        self.sent.clear();
+    }
+
+    /// The position and kind of each outstanding request.
+    pub fn outstanding(&self) -> Vec<(u64, Opcode)> {
+        (self.retired..).zip(self.sent.iter().map(|sent| sent.opcode)).collect()
+    }
+
+    pub fn awaits_completion(&self) -> bool {
+        self.sent.iter().any(|sent| sent.signaled)
+    }
+}
+
+/// A posted receive.
+#[derive(Clone, Copy)]
+pub(super) struct Posted {
+    pub id: u64,
+    pub tag: u32,
+}
+
+/// Receives by key, since those of a shared queue complete in any order.
+#[derive(Default)]
+pub(super) struct Receives {
+    depth: u32,
+    /// Each with its place in the order of posting.
+    posted: Slab<(u64, Posted)>,
+    ever: u64,
+    /// Receives whose completions the program has yet to take, arrived or not.
+    pub used: u32,
+}
+
+impl Receives {
+    pub fn new(depth: u32) -> Self {
+        Self { depth, ..Self::default() }
+    }
+
+    #[inline]
+    pub fn is_full(&self) -> bool {
+        self.used >= self.depth
+    }
+
+    #[inline]
+    pub fn next_key(&self) -> u32 {
+        self.posted.vacant_key() as u32
+    }
+
+    #[inline]
+    pub fn push(&mut self, posted: Posted) {
+        (self.used, self.ever) = (self.used + 1, self.ever + 1);
+        self.posted.insert((self.ever, posted));
+    }
+
+    #[inline]
+    pub fn remove(&mut self, key: u32) -> Option<Posted> {
+        self.posted.try_remove(key as usize).map(|(_, posted)| posted)
+    }
+
+    /// The keys of those that have not completed, oldest first.
+    pub fn outstanding(&self) -> Vec<u32> {
+        let mut keys: Vec<_> = self.posted.iter().map(|(key, (order, _))| (*order, key)).collect();
+        keys.sort_unstable();
+        keys.into_iter().map(|(_, key)| key as u32).collect()
+    }
+}
+
+/// The id by which the daemon knows a receive: its shared queue or 0, and its key there.
+#[inline]
+pub(super) fn receive_id(srq: u32, key: u32) -> u64 {
+    u64::from(srq) << 32 | u64::from(key)
+}
+
+#[inline]
+pub(super) fn split_receive_id(id: u64) -> (u32, u32) {
+    ((id >> 32) as u32, id as u32)
+}
