@@ -38,6 +38,9 @@ pub struct DeviceLimits {
     /// Reads and atomics that one queue pair can have on the wire.
     pub max_reads_out: u8,
     pub atomics: bool,
+    /// Whether a message's last byte is sure to land last in a direct domain. In a staged one it
+    /// always does.
+    pub in_order: bool,
     /// `None` where the system does not say.
     pub numa_node: Option<u16>,
 }

@@ -195,14 +195,26 @@ pub struct StreamStatus {
 /// A fabric. No call blocks on a peer.
 ///
 /// A queue pair carries its requests out in order, except that a read may see a later write. The
-/// last byte of a write, send or read is stored last. A send without a receive waits for one. A
-/// peer that vanishes stops the queue pair within the configured time, even an idle one.
+/// last byte of a write, send or read is stored last if the port's limits say `in_order`. A send
+/// without a receive waits for one. A peer that vanishes stops the queue pair within the configured
+/// time, even an idle one.
 pub trait Fabric {
     /// The memory that it registers.
     type Memory: Memory;
 
     /// Zeroed private memory, which costs nothing until it is touched or registered.
     fn allocate(&mut self, len: u64) -> Result<Self::Memory, Error>;
+
+    /// The address to register a byte under wherever the caller may choose, if the fabric cares.
+    /// An adapter needs a second registration for memory that peers know by any other.
+    fn own_address(&self, _memory: &Self::Memory, _offset: u64) -> Option<u64> {
+        None
+    }
+    /// Whether [`Self::register`] and [`Self::deregister`] cost so little that each segment of a
+    /// transfer can have a registration of its own.
+    fn registers_cheaply(&self) -> bool {
+        true
+    }
 
     /// Creates a protection domain.
     fn create_domain(&mut self, port: PortId) -> Result<DomainId, Error>;
@@ -216,7 +228,8 @@ pub trait Fabric {
     /// Registers memory of any size without holding up the caller.
     fn begin_register(&mut self, token: u64, what: Registration<Self::Memory>);
     /// The same for deregistering. After its event, nothing touches the memory. Posted receives
-    /// may still name it: each fails with `LOCAL_PROTECTION` if a send comes to use it.
+    /// may still name it: each fails with `LOCAL_PROTECTION` if a send comes to use it. In that
+    /// case the fabric may put blank pages in place of the region's, in this mapping of them.
     fn begin_deregister(&mut self, token: u64, region: RegionId);
 
     /// Creates a shared receive queue.

@@ -17,7 +17,7 @@ export MPXYD_TEST_FABRIC=verbs MPXYD_TEST_IP=192.0.2.1
 
 # Any user can run the programs from here, and faster than over the host's file system.
 chmod 777 "$work"
-cp "$mpxyd" "$bin_dir/examples/verbs-conformance" "$work/"
+cp "$mpxyd" "$work/"
 mpxyd=$work/mpxyd
 
 # Starting a process is slow under emulation, so `wait_until` pauses longer here, and without one.
@@ -54,6 +54,17 @@ refuses() {
     within "$@" >"$work/said.log" 2>&1 || status=$?
     [ "$status" -eq 1 ] || fail "status $status from $*"
     grep -qF -- "$text" "$work/said.log" || fail "no '$text' from $*"
+}
+
+# self_test SKIPPED [ARGUMENT]...: doctor's self-test must pass, but for that many skipped checks.
+self_test() {
+    local skipped=$1
+    shift
+    "$mpxyd" doctor -O /dev/null --set "socket_path=$work/none.sock" --set "lock_file=$work/none.pid" \
+        --set listen=127.0.0.1:0 --self-test "$@" >"$work/self-test.log" 2>&1 ||
+        { cat "$work/self-test.log"; fail "the self-test"; }
+    grep -E "^[1-9][0-9]* passed, $skipped skipped, 0 failed" "$work/self-test.log" ||
+        fail "the self-test did not skip $skipped checks"
 }
 
 # stop_cleanly NAME...: each daemon must still run, and end with success.

@@ -19,9 +19,9 @@ transfers() {
 }
 
 step "conformance, as root"
-"$work/verbs-conformance" 256 || fail "conformance"
+self_test 0
 step "conformance, as an ordinary user and without inline data"
-"$(ordinary 8192 "$work/verbs-conformance")" 0 || fail "conformance"
+mpxyd=$(ordinary 8192 "$mpxyd") self_test 0 --set mcm_ib_inline=0
 
 step "files, as root, with a key"
 "$mpxyd" keygen "$work/key"

@@ -177,7 +177,8 @@ block!(DeviceLimits {
     max_reads_out,
     atomics,
     numa_node,
-    firmware
+    firmware,
+    in_order
 });
 block!(PortInfo {
     id,

@@ -1,7 +1,7 @@
 //! The daemon: its start, its threads and its end.
 
 mod control;
-mod fabric;
+pub(crate) mod fabric;
 mod mail;
 mod pacing;
 mod process;

@@ -5,32 +5,30 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use proxy_io::fabric::host::{is_selected, rank_gids};
+use proxy_io::fabric::verbs::NoUsablePort;
 
 use super::sysfs::{Device, Port};
 use super::{Level, Report};
-use crate::config::{Config, FabricChoice};
-
-/// Opens a device as the fabric would. `None` in a build without verbs.
-pub type Open = Option<fn(&str) -> io::Result<()>>;
-
-/// That of this build.
-#[cfg(feature = "verbs")]
-pub const OPEN: Open = Some(proxy_io::fabric::verbs::try_device);
-/// That of this build.
-#[cfg(not(feature = "verbs"))]
-pub const OPEN: Open = None;
+use crate::config::Config;
+use crate::daemon::fabric::Choice;
 
 /// What there is to examine.
-pub struct Host {
+pub struct Host<'a> {
     pub devices: Vec<Device>,
-    pub open: Open,
+    /// Opens a device as the fabric would.
+    pub open: &'a dyn Fn(&str) -> io::Result<()>,
+    /// Looks for a usable port as the daemon would.
+    pub find_port: &'a dyn Fn() -> Result<(), NoUsablePort>,
     /// The fabric of the daemon, if one runs.
     pub running: Option<String>,
 }
 
 /// Reports on the fabric, and says whether it is verbs.
 pub fn examine(config: &Config, host: &Host, report: &mut Report) -> bool {
-    let verbs = fabric(config, host, report);
+    let has_adapter = host.devices.iter().any(|device| device.usable);
+    let choice = Choice::new(config, has_adapter, host.find_port);
+    let verbs = fabric(&choice, host, report);
+    let passed_over = matches!(choice, Choice::UnusableAdapter(_));
     let selected = |device: &&Device| is_selected(config.device.as_deref(), &device.name, None);
     let (mut served, mut working) = (0, 0);
     for device in host.devices.iter().filter(selected) {
@@ -38,7 +36,7 @@ pub fn examine(config: &Config, host: &Host, report: &mut Report) -> bool {
             report.say(Level::Note, &device.name, "neither InfiniBand nor RoCE, so it is not used");
             continue;
         }
-        let opens = !verbs || access(device, host, report);
+        let opens = !(verbs || passed_over) || access(device, host, report);
         let chosen =
             |port: &&Port| is_selected(config.device.as_deref(), &device.name, Some(port.number));
         for port in device.ports.iter().filter(chosen) {
@@ -50,7 +48,13 @@ pub fn examine(config: &Config, host: &Host, report: &mut Report) -> bool {
         let names: Vec<_> = host.devices.iter().map(|device| device.name.as_str()).collect();
 
         match &config.device {
-            _ if names.is_empty() => report.advise(
+            Some(wanted) if names.is_empty() => report.advise(
+                Level::Fail,
+                "device",
+                format!("there is no {wanted}, nor any other RDMA device; the daemon waits for it"),
+                "load the adapter's driver, or remove the `device` setting",
+            ),
+            None if names.is_empty() => report.advise(
                 Level::Fail,
                 "device",
                 "this host has no RDMA device; the daemon waits for one",
@@ -74,46 +78,39 @@ pub fn examine(config: &Config, host: &Host, report: &mut Report) -> bool {
     verbs
 }
 
-fn fabric(config: &Config, host: &Host, report: &mut Report) -> bool {
-    const REBUILD: &str = "use the Debian package, or build with `--features verbs`";
-    let adapter = host.devices.iter().any(|device| device.usable);
-    let (verbs, why) = match config.fabric {
-        FabricChoice::Verbs => (true, "verbs, as set"),
-        FabricChoice::Tcp => (false, "tcp, as set"),
-        FabricChoice::Auto if adapter => (true, "verbs, since this host has an RDMA adapter"),
-        FabricChoice::Auto => (false, "tcp, since this host has no RDMA adapter"),
-    };
-    match host.running.as_deref() {
-        Some(running) if (running == "verbs") != (verbs && host.open.is_some()) => {
-            let text = format!("the running daemon uses {running}; these settings give {why}");
+fn fabric(choice: &Choice, host: &Host, report: &mut Report) -> bool {
+    match (host.running.as_deref(), choice) {
+        // This user may well be unable to open what the daemon can.
+        (Some("verbs"), Choice::UnusableAdapter(_)) => {
+            report.say(Level::Ok, "fabric", "verbs, as the running daemon has found");
+            return true;
+        }
+        (Some(running), _) if (running == "verbs") != choice.is_verbs() => {
+            let text = format!("the running daemon uses {running}; these settings give {choice}");
             let fix = "restart it, or give doctor the daemon's own -O and --set";
             report.advise(Level::Warn, "fabric", text, fix);
             return running == "verbs";
         }
-        _ if !verbs || host.open.is_some() => report.say(Level::Ok, "fabric", why),
-        _ if config.fabric == FabricChoice::Verbs => {
-            report.advise(Level::Fail, "fabric", "this mpxyd was built without verbs", REBUILD);
+        (_, Choice::UnusableAdapter(_)) => {
+            let fix = "mend a port as said below, or set `fabric tcp`";
+            report.advise(Level::Warn, "fabric", choice, fix);
         }
-        _ => {
-            let text =
-                "tcp, although this host has an RDMA adapter: this mpxyd was built without verbs";
-            report.advise(Level::Warn, "fabric", text, REBUILD);
-        }
+        _ => report.say(Level::Ok, "fabric", choice),
     }
-    verbs && host.open.is_some()
+    choice.is_verbs()
 }
 
 /// Says whether the daemon can use the device.
 fn access(device: &Device, host: &Host, report: &mut Report) -> bool {
-    let Some(Err(error)) = host.open.map(|open| open(&device.name)) else { return true };
-    if host.running.is_some() {
+    let Err(error) = (host.open)(&device.name) else { return true };
+    if host.running.as_deref() == Some("verbs") {
         let text = format!("{error}; only the daemon needs to open it, and its clients do not");
         report.say(Level::Note, &device.name, text);
         return true;
     }
     let node = device.node.as_ref().map(|node| Path::new("/dev/infiniband").join(node));
     let fix = match (node, error.kind()) {
-        // These two name their own fix.
+        // These name their own fix, or have none.
         (_, ErrorKind::Unsupported | ErrorKind::OutOfMemory) => {
             report.say(Level::Warn, &device.name, error);
             return false;
@@ -142,6 +139,14 @@ fn port(config: &Config, device: &Device, port: &Port, report: &mut Report) -> b
             _ => "check the cable and the switch port".into(),
         };
         report.advise(Level::Warn, subject, format!("its state is {}", port.state), fix);
+        return false;
+    }
+    let is_in = |wanted: u16| port.pkeys.iter().any(|pkey| (pkey ^ wanted) & 0x7fff == 0);
+    if let Some(wanted) = config.pkey.filter(|wanted| !is_in(*wanted)) {
+        let text = format!("it is not in the partition of `pkey` {wanted:#06x}");
+        let known: Vec<_> = port.pkeys.iter().map(|pkey| format!("{pkey:#06x}")).collect();
+        let fix = format!("have the subnet manager add it, or set one of {}", known.join(", "));
+        report.advise(Level::Warn, subject, text, fix);
         return false;
     }
     let mut gids = port.gids.clone();

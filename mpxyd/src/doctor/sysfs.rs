@@ -29,6 +29,8 @@ pub struct Port {
     pub interface: Option<String>,
     /// In the order of the table.
     pub gids: Vec<GidEntry>,
+    /// The partitions that it is in.
+    pub pkeys: Vec<u16>,
 }
 
 fn read(path: PathBuf) -> Option<String> {
@@ -67,7 +69,10 @@ fn port((number, path): (String, PathBuf)) -> Option<Port> {
     };
     let gids: Vec<_> = (0..=u8::MAX).filter_map(gid).collect();
     let interface = |entry: &GidEntry| read(path.join(format!("gid_attrs/ndevs/{}", entry.index)));
+    let pkey = |(_, file)| u16::from_str_radix(read(file)?.strip_prefix("0x")?, 16).ok();
+    let pkeys = list(path.join("pkeys")).into_iter().filter_map(pkey);
     Some(Port {
+        pkeys: pkeys.filter(|pkey| pkey & 0x7fff != 0).collect(),
         number: number.parse().ok()?,
         state: read(path.join("state"))?.rsplit(' ').next()?.to_owned(),
         roce: read(path.join("link_layer"))? == "Ethernet",

@@ -3,10 +3,15 @@
 use std::fs;
 use std::io::ErrorKind;
 
-use super::adapters::{Host, Open, examine};
+use proxy_io::fabric::verbs::NoUsablePort;
+
+use super::adapters::{Host, examine};
 use super::*;
 
-const WORKS: Open = Some(|_| Ok(()));
+/// How opening a device goes.
+type Open = Result<(), ErrorKind>;
+
+const WORKS: Open = Ok(());
 
 const ROCE: &str = "node_type=1: CA,ports/1/state=4: ACTIVE,ports/1/link_layer=Ethernet,\
     ports/1/gids/0=fe80::1,ports/1/gid_attrs/types/0=RoCE v2,ports/1/gid_attrs/ndevs/0=eth3,\
@@ -29,7 +34,13 @@ fn doctor(files: &[&str], settings: &str, open: Open) -> String {
     }
     let config = crate::config::parse("test", settings.as_bytes(), &[]).unwrap().config;
     let mut report = Report::default();
-    examine(&config, &Host { devices: sysfs::devices(&devices), open, running: None }, &mut report);
+    let host = Host {
+        devices: sysfs::devices(&devices),
+        open: &|_| Ok(open?),
+        find_port: &|| open.map_err(|_| NoUsablePort::NoDevice),
+        running: None,
+    };
+    examine(&config, &host, &mut report);
     report.to_string()
 }
 
@@ -49,9 +60,23 @@ fn no_adapter_is_a_problem_only_if_verbs_is_asked_for() {
 }
 
 #[test]
-fn a_build_without_verbs_says_so() {
-    assert_says(&doctor(&[ROCE], "", None), false, &["warn  fabric", "--features verbs"]);
-    assert_says(&doctor(&[ROCE], "fabric verbs", None), true, &["built without verbs"]);
+fn a_named_device_means_verbs() {
+    let phrases = ["verbs, since `device` names mlx5_0", "there is no mlx5_0"];
+    assert_says(&doctor(&[], "device mlx5_0", WORKS), true, &phrases);
+    assert_says(&doctor(&[], "device mlx5_0\nfabric tcp", WORKS), false, &["tcp, as set"]);
+}
+
+#[test]
+fn auto_passes_over_an_adapter_that_cannot_be_used_and_says_why() {
+    let phrases = ["warn  fabric: tcp, since no port", "provider", "modprobe ib_uverbs"];
+    assert_says(&doctor(&[ROCE, ADDRESS], "", Err(ErrorKind::NotFound)), false, &phrases);
+}
+
+#[test]
+fn a_port_outside_the_partition_is_named() {
+    let port = [INFINIBAND, "ports/1/pkeys/0=0x7fff,ports/1/pkeys/1=0x8012,ports/1/pkeys/2=0x0000"];
+    assert_says(&doctor(&port, "pkey 0x12", WORKS), false, &["ok    hca0 port 1"]);
+    assert_says(&doctor(&port, "pkey 0x13", WORKS), true, &["0x0013", "one of 0x7fff, 0x8012\n"]);
 }
 
 #[test]
@@ -77,8 +102,8 @@ fn a_port_that_is_down_fails_only_if_it_is_the_last() {
 #[test]
 fn a_wrong_or_closed_device_is_explained() {
     assert_says(&doctor(&[ROCE], "device mlx9", WORKS), true, &["no mlx9", "one of hca0"]);
-    let unlisted: Open = Some(|_| Err(ErrorKind::NotFound.into()));
-    assert_says(&doctor(&[ROCE, ADDRESS], "", unlisted), true, &["modprobe ib_uverbs"]);
+    let unlisted = Err(ErrorKind::NotFound);
+    assert_says(&doctor(&[ROCE, ADDRESS], "fabric verbs", unlisted), true, &["modprobe ib_uverbs"]);
 }
 
 #[test]

@@ -7,7 +7,6 @@ mod loopback;
 mod options;
 mod soft;
 pub mod tcp;
-#[cfg(feature = "verbs")]
 pub mod verbs;
 
 pub use host::verbs_adapter_present;

@@ -115,6 +115,7 @@ impl Network for TcpNetwork {
             max_reads_in: 128,
             max_reads_out: 128,
             atomics: true,
+            in_order: true,
             ..DeviceLimits::default()
         };
         vec![PortInfo {

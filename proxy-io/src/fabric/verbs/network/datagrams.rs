@@ -8,9 +8,10 @@ use std::sync::Arc;
 use mcm_proto::{Dialect, Gid, Route};
 use mix_proto::model::Status;
 
+use crate::fabric::verbs::port::Port;
 use crate::fabric::verbs::sys::{
-    AddressHandle, Buffer, Channel, Completion, CompletionQueue, Destination, Domain, QueuePair,
-    Shape, Transport,
+    AddressHandle, Buffer, Channel, Completion, CompletionQueue, Destination, Domain, QpAttributes,
+    QpSize, QueuePair, Transport,
 };
 
 const MCM_KEY: u32 = 0x7865_5322;
@@ -67,27 +68,24 @@ impl Datagrams {
     pub fn new(
         domain: &Arc<Domain>,
         channel: &Arc<Channel>,
-        port: u8,
+        port: &Port,
         dialect: Dialect,
         depth: u32,
     ) -> io::Result<Self> {
         let key = if dialect == Dialect::Mcm { MCM_KEY } else { UCM_KEY };
         let completions = CompletionQueue::new(channel, SEND_DEPTH + depth, 0)?;
-        let shape = Shape {
+        let receives = domain.context.queue_size(depth);
+        let attributes = QpAttributes {
             transport: Transport::Datagram { key },
             key: 0,
-            port,
-            pkey_index: 0,
             completions: &completions,
             shared: None,
-            send_depth: SEND_DEPTH,
-            send_sges: 1,
-            receive_depth: depth,
-            receive_sges: 1,
-            inline_size: 0,
+            size: QpSize { sends: SEND_DEPTH, send_sges: 1, receives, receive_sges: 1, inline: 0 },
         };
+        let pair = QueuePair::new(domain, &attributes)?;
+        pair.bind(port.info.number, port.pkey_index)?;
         let datagrams = Self {
-            pair: QueuePair::new(domain, &shape)?,
+            pair,
             buffer: Buffer::new(domain, u64::from(SEND_DEPTH + depth) * SLOT)?,
             completions,
             key,

@@ -8,11 +8,12 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 
 use super::datagrams::{Datagrams, SLOT};
+use super::trial;
 use crate::NetworkEvent;
 use crate::fabric::Options;
 use crate::fabric::host::{is_selected, memlock_limit};
-use crate::fabric::verbs::port::Port;
-use crate::fabric::verbs::sys::{AsyncEvent, Channel, Context, Domain};
+use crate::fabric::verbs::port::{Port, PortFacts, PortProblem, mtu_bytes};
+use crate::fabric::verbs::sys::{AsyncEvent, Channel, Context, DeviceFault, Domain};
 
 /// A port and its datagram queue pairs.
 pub struct Endpoint {
@@ -31,6 +32,12 @@ impl Endpoint {
     pub fn failed(&self) -> u64 {
         self.mcm.failed + self.ucm.failed
     }
+
+    /// Drops the cached address handles.
+    pub fn forget_handles(&mut self) {
+        self.mcm.forget_handles();
+        self.ucm.forget_handles();
+    }
 }
 
 /// An open device with the ports that we serve.
@@ -43,38 +50,39 @@ pub struct Device {
     /// Whether its ports should be queried again.
     pub stale: bool,
     /// Why it can no longer be used.
-    pub lost: Option<&'static str>,
+    pub lost: Option<DeviceFault>,
 }
 
 impl Device {
-    /// Opens a device, with its descriptors under `token`. `id_of` names a port by its number.
+    /// Opens a device. `id_of` names a port by its number.
     pub fn open(
         name: &str,
         serial: u64,
         options: &Options,
-        (registry, token): (&Registry, Token),
         mut id_of: impl FnMut(u8) -> PortId,
     ) -> io::Result<Self> {
         let context = Context::open(name)?;
         let (domain, channel) = (Domain::new(&context)?, Channel::new(&context)?);
+        let inline_size = trial::inline_size(&domain, options.inline_size)?;
         // Under a tight limit, nearly all locked memory is left for the clients.
         let affordable = memlock_limit().map_or(u64::MAX, |limit| (limit / 64 / SLOT).max(16));
         let most = affordable.min(context.limits.max_qp_wr.into()) as u32;
         let depth = options.cm_depth.min(most).max(1);
         let mut endpoints = Vec::new();
         for number in 1..=context.limits.port_count {
-            if is_selected(options.device.as_deref(), name, Some(number)) {
-                let open = |dialect| Datagrams::new(&domain, &channel, number, dialect, depth);
-                let (mcm, ucm) = (open(Dialect::Mcm)?, open(Dialect::Ucm)?);
-                let (id, mcm_qpn, ucm_qpn) = (id_of(number), mcm.number(), ucm.number());
-                let names = PortInfo { id, number, mcm_qpn, ucm_qpn, ..PortInfo::default() };
-                let port = Port::new(names, serial, &context, context.port(number)?, options);
-                announce(&port.info, options);
-                endpoints.push(Endpoint { port: Arc::new(port), mcm, ucm });
+            if !is_selected(options.device.as_deref(), name, Some(number)) {
+                continue;
             }
-        }
-        for fd in [context.event_fd(), channel.fd()] {
-            registry.register(&mut SourceFd(&fd), token, Interest::READABLE)?;
+            let (device, limits) = (name.to_owned(), context.limits.clone());
+            let info =
+                PortInfo { id: id_of(number), device, number, limits, ..PortInfo::default() };
+            let facts = PortFacts::query(&context, number)?;
+            let mut port = Port::new(info, (serial, inline_size), &facts, options);
+            let open = |dialect| Datagrams::new(&domain, &channel, &port, dialect, depth);
+            let (mcm, ucm) = (open(Dialect::Mcm)?, open(Dialect::Ucm)?);
+            (port.info.mcm_qpn, port.info.ucm_qpn) = (mcm.number(), ucm.number());
+            ask_order(&domain, &mut port);
+            endpoints.push(Endpoint { port: Arc::new(port), mcm, ucm });
         }
         Ok(Self { endpoints, domain, channel, serial, depth, stale: false, lost: None })
     }
@@ -82,6 +90,17 @@ impl Device {
     /// Its name.
     pub fn name(&self) -> &str {
         &self.domain.context.name
+    }
+
+    /// Puts its descriptors in the event loop, and logs its ports.
+    pub fn serve(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        for fd in [self.domain.context.event_fd(), self.channel.fd()] {
+            registry.register(&mut SourceFd(&fd), token, Interest::READABLE)?;
+        }
+        for endpoint in &self.endpoints {
+            announce(&endpoint.port);
+        }
+        Ok(())
     }
 
     /// Takes its descriptors out of the event loop. A lookup may keep them open a little longer.
@@ -95,7 +114,7 @@ impl Device {
     pub fn read_events(&mut self) {
         while self.lost.is_none() {
             match self.domain.context.next_event() {
-                Some(AsyncEvent::Fatal(cause)) => self.lost = Some(cause),
+                Some(AsyncEvent::Fatal(fault)) => self.lost = Some(fault),
                 Some(_) => self.stale = true,
                 None => break,
             }
@@ -108,6 +127,13 @@ impl Device {
         }
     }
 
+    /// Takes a cheap look at its ports, since not every driver announces every change.
+    pub fn glance(&mut self) {
+        self.stale |= self.endpoints.iter().any(|Endpoint { port, .. }| {
+            !port.info.active || self.domain.context.port(port.info.number).ok() != Some(port.state)
+        });
+    }
+
     /// Appends the datagrams that have arrived, and says whether more may wait.
     pub fn poll(&mut self, options: &Options, events: &mut Vec<NetworkEvent>) -> bool {
         let mut more = false;
@@ -115,6 +141,10 @@ impl Device {
             let roce = port.info.link_layer == LinkLayer::Roce;
             for (dialect, datagrams) in [(Dialect::Mcm, mcm), (Dialect::Ucm, ucm)] {
                 more |= datagrams.poll(|arrival| {
+                    // Its queue pairs are then in some other partition than the one that was set.
+                    if let Some(PortProblem::NotInPartition(_)) = port.problem {
+                        return;
+                    }
                     let (qpn, gid) = arrival.from;
                     let route = |gid| {
                         let ours = port.info.gids.contains(&gid);
@@ -135,28 +165,35 @@ impl Device {
         more
     }
 
-    /// Queries its ports, replaces broken queue pairs, and says whether anything has changed.
+    /// Queries its ports, replaces the queue pairs that are broken or in the wrong partition, and
+    /// says whether anything has changed.
     pub fn refresh(&mut self, options: &Options) -> io::Result<bool> {
-        let (context, mut changed) = (&self.domain.context, false);
+        let mut changed = false;
         self.stale = false;
         for endpoint in &mut self.endpoints {
-            let number = endpoint.port.info.number;
+            let old = endpoint.port.clone();
+            let facts = PortFacts::query(&self.domain.context, old.info.number)?;
+            let mut port =
+                Port::new(old.info.clone(), (self.serial, old.inline_size), &facts, options);
             for dialect in [Dialect::Mcm, Dialect::Ucm] {
                 let datagrams = endpoint.datagrams(dialect);
-                datagrams.forget_handles();
-                if datagrams.broken {
+                if datagrams.broken || port.pkey_index != old.pkey_index {
                     *datagrams =
-                        Datagrams::new(&self.domain, &self.channel, number, dialect, self.depth)?;
+                        Datagrams::new(&self.domain, &self.channel, &port, dialect, self.depth)?;
                 }
             }
-            let (mcm_qpn, ucm_qpn) = (endpoint.mcm.number(), endpoint.ucm.number());
-            let names = PortInfo { mcm_qpn, ucm_qpn, ..endpoint.port.info.clone() };
-            let port = Port::new(names, self.serial, context, context.port(number)?, options);
-            if port != *endpoint.port {
-                let summary = |info: &PortInfo| (info.active, info.route(Dialect::Mcm));
-                if summary(&port.info) != summary(&endpoint.port.info) {
-                    announce(&port.info, options);
+            (port.info.mcm_qpn, port.info.ucm_qpn) = (endpoint.mcm.number(), endpoint.ucm.number());
+            if !old.info.active {
+                ask_order(&self.domain, &mut port);
+            }
+            if port != *old {
+                let summary = |port: &Port| {
+                    (port.problem, port.info.route(Dialect::Mcm), port.info.mtu, port.pkey)
+                };
+                if summary(&port) != summary(&old) {
+                    announce(&port);
                 }
+                endpoint.forget_handles();
                 (endpoint.port, changed) = (Arc::new(port), true);
             }
         }
@@ -164,20 +201,24 @@ impl Device {
     }
 }
 
-fn announce(port: &PortInfo, options: &Options) {
-    let PortInfo { device, number, lid, link_layer, .. } = port;
-    match options.gid_index {
-        _ if port.active => {
-            let gid = port.gid.ip();
-            tracing::info!(
-                "{device} port {number} is active: {link_layer:?}, GID {gid}, LID {lid:#x}"
-            );
-        }
-        Some(index) if port.gids.is_empty() => {
-            tracing::warn!(
-                "{device} port {number} has no GID at `gid_index` {index}; waiting for one"
-            );
-        }
-        _ => tracing::warn!("{device} port {number} is down; waiting for it"),
+/// Finds out whether a port that has become active stores data in order. In doubt, it does not.
+fn ask_order(domain: &Arc<Domain>, port: &mut Port) {
+    if port.info.active {
+        port.info.limits.in_order = trial::stores_in_order(domain, port).unwrap_or(false);
+    }
+}
+
+fn announce(port: &Port) {
+    let PortInfo { device, number, lid, link_layer, gid, mtu, .. } = &port.info;
+    match port.problem {
+        Some(problem) => tracing::warn!("{device} port {number} {problem}; waiting for it"),
+        None => tracing::info!(
+            "{device} port {number} is active: {link_layer:?}, GID {}, LID {lid:#x}, P_Key \
+             {:#06x}, MTU {}, {} bytes inline",
+            gid.ip(),
+            port.pkey,
+            mtu_bytes(*mtu),
+            port.inline_size,
+        ),
     }
 }

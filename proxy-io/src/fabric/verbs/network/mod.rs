@@ -2,24 +2,25 @@
 
 mod datagrams;
 mod device;
+mod trial;
+mod watcher;
 
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::DirEntryExt;
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
-use mcm_proto::{Dialect, LogLimit, PortId, PortInfo, Route, Target};
+use mcm_proto::{Dialect, LogLimit, PortId, PortInfo, Route, Target, limited};
 use mio::event::Event;
 use mio::{Registry, Token};
 use mix_proto::model::PathOptions;
 
 use self::datagrams::Sent;
 use self::device::{Device, Endpoint};
-use super::port::PortTable;
-use super::side::{Mailbox, Pool, Sending};
-use super::sys::{AddressHandle, Destination, device_names};
+use self::watcher::{DeviceList, InterfaceEvents};
+use super::port::{Port, PortTable};
+use super::sys::{AddressHandle, Destination, DeviceFault, device_names};
+use super::threads::{Mailbox, MailboxSender, ThreadPool};
 use super::worker::{Message, VerbsFabric};
 use crate::fabric::Options;
 use crate::fabric::host::is_selected;
@@ -29,10 +30,9 @@ use crate::{FABRIC_TOKENS, FabricDriver, Network, NetworkEvent};
 const GATEWAY: Token = Token(FABRIC_TOKENS);
 const LOOKUPS: Token = Token(FABRIC_TOKENS + 1);
 const DEVICES: Token = Token(FABRIC_TOKENS + 2);
+const INTERFACES: Token = Token(FABRIC_TOKENS + 3);
 
-/// Verbs has no event for a new device, and software devices have none for their removal, which
-/// waits until we let go of them. So this folder is listed every [`WATCH_EVERY`].
-const SYSFS_VERBS: &str = "/sys/class/infiniband_verbs";
+/// How often to look for the changes that nothing announces.
 const WATCH_EVERY: Duration = Duration::from_secs(1);
 /// On RoCE an address handle holds a MAC address, which can move.
 const FORGET_HANDLES_EVERY: Duration = Duration::from_secs(30);
@@ -60,32 +60,35 @@ pub struct VerbsNetwork {
     table: PortTable,
     /// Why each of these devices would not open when last tried.
     failures: HashMap<String, String>,
-    listing: Vec<(OsString, u64)>,
-    /// Looks that remain after a change of `listing`; udev makes the device node a little later.
-    rescans: u8,
+    device_list: DeviceList,
+    interface_events: InterfaceEvents,
     next_watch: Instant,
     next_forgetting: Instant,
-    workers: Vec<Sending<Message>>,
-    pinning: Pool,
-    resolving: Pool,
+    workers: Vec<MailboxSender<Message>>,
+    pinning: ThreadPool,
+    resolving: ThreadPool,
     lookups: Mailbox<Lookup>,
     devices_ready: bool,
-    news: Vec<NetworkEvent>,
+    events: Vec<NetworkEvent>,
     log_limit: LogLimit,
     dropped: u64,
     devices_lost: u64,
 }
 
-/// The kernel's verbs devices. One that is made anew has a new inode.
-fn list_sysfs() -> Vec<(OsString, u64)> {
-    let entries = fs::read_dir(SYSFS_VERBS).into_iter().flatten().flatten();
-    entries.map(|entry| (entry.file_name(), entry.ino())).collect()
+/// Opens a device as the fabric would, to see whether it can, and describes its ports.
+pub fn try_device(name: &str, options: &Options) -> io::Result<Vec<Port>> {
+    let device = Device::open(name, 0, options, |number| PortId(number.into()))?;
+    let ports: Vec<_> = device.endpoints.iter().map(|end| Port::clone(&end.port)).collect();
+    if let Some(port) = ports.iter().find(|port| port.info.active) {
+        trial::address_datagram(&device.domain, port)?;
+    }
+    Ok(ports)
 }
 
 impl VerbsNetwork {
     /// Opens the devices that are there. Fails only without libibverbs or the `listen` address.
     pub fn open(options: &Options, registry: &Registry) -> io::Result<Self> {
-        let (listing, present, now) = (list_sysfs(), device_names()?, Instant::now());
+        let (device_list, present, now) = (DeviceList::new(), device_names()?, Instant::now());
         let mut network = Self {
             options: options.clone(),
             registry: registry.try_clone()?,
@@ -96,16 +99,16 @@ impl VerbsNetwork {
             ports: Vec::new(),
             table: PortTable::default(),
             failures: HashMap::new(),
-            listing,
-            rescans: 3,
+            device_list,
+            interface_events: InterfaceEvents::new(registry, INTERFACES)?,
             next_watch: now + WATCH_EVERY,
             next_forgetting: now + FORGET_HANDLES_EVERY,
             workers: Vec::new(),
-            pinning: Pool::new("mpxyd-pin", 3)?,
-            resolving: Pool::new("mpxyd-path", 2)?,
+            pinning: ThreadPool::new("mpxyd-pin", 3)?,
+            resolving: ThreadPool::new("mpxyd-path", 2)?,
             lookups: Mailbox::new(registry, LOOKUPS)?,
             devices_ready: true,
-            news: Vec::new(),
+            events: Vec::new(),
             log_limit: LogLimit::default(),
             dropped: 0,
             devices_lost: 0,
@@ -137,8 +140,8 @@ impl VerbsNetwork {
                     self.names.len() - 1
                 }) as u16)
             };
-            let events = (&self.registry, DEVICES);
-            match Device::open(name, self.last_serial, &self.options, events, id_of) {
+            let opened = Device::open(name, self.last_serial, &self.options, id_of);
+            match opened.and_then(|device| device.serve(&self.registry, DEVICES).map(|()| device)) {
                 Ok(device) => {
                     self.failures.remove(name);
                     self.devices.push(device);
@@ -156,22 +159,16 @@ impl VerbsNetwork {
 
     /// Looks for devices that have come or gone, and says whether any has come.
     fn watch(&mut self) -> bool {
-        let listing = list_sysfs();
-        if listing != self.listing {
-            (self.listing, self.rescans) = (listing, 3);
-        }
         for device in &mut self.devices {
-            // Not every driver announces that a port has come up.
-            device.stale |= device.endpoints.iter().any(|endpoint| !endpoint.port.info.active);
+            device.glance();
         }
-        if self.rescans == 0 && self.failures.is_empty() {
+        if !self.device_list.is_unsettled() && self.failures.is_empty() {
             return false;
         }
-        self.rescans = self.rescans.saturating_sub(1);
         let Ok(present) = device_names() else { return false };
         for device in &mut self.devices {
             if !present.iter().any(|name| name == device.name()) {
-                device.lost = Some("it was removed");
+                device.lost = Some(DeviceFault::Removed);
             }
         }
         self.open_new(&present)
@@ -181,18 +178,19 @@ impl VerbsNetwork {
     fn close_lost(&mut self) -> bool {
         let lost: Vec<_> = self.devices.extract_if(.., |device| device.lost.is_some()).collect();
         for device in &lost {
-            let cause = device.lost.unwrap_or_default();
+            let Some(cause) = device.lost else { continue };
             tracing::error!("{} is gone, and its connections with it: {cause}", device.name());
             device.deregister(&self.registry);
             for endpoint in &device.endpoints {
                 self.table.write().remove(&endpoint.port.info.id);
-                self.news.push(NetworkEvent::PortLost(endpoint.port.info.id));
+                self.events.push(NetworkEvent::PortLost(endpoint.port.info.id));
                 self.dropped += endpoint.failed();
             }
             for worker in &self.workers {
-                worker.send(Message::DeviceLost(device.serial));
+                worker.send(Message::DeviceLost(device.serial, cause));
             }
-            (self.rescans, self.devices_lost) = (3, self.devices_lost + 1);
+            self.device_list.unsettle();
+            self.devices_lost += 1;
         }
         !lost.is_empty()
     }
@@ -201,10 +199,14 @@ impl VerbsNetwork {
     fn publish(&mut self) {
         let ports = self.devices.iter().flat_map(|device| &device.endpoints).map(|end| &end.port);
         *self.table.write() = ports.clone().map(|port| (port.info.id, port.clone())).collect();
-        self.ports = ports.map(|port| port.info.clone()).collect();
+        let host = self.gateway.route().gid;
+        self.ports = ports.map(|port| PortInfo { host, ..port.info.clone() }).collect();
         let listen = self.options.listen.ip().into();
         self.ports.sort_by_key(|port| (!port.gids.contains(&listen), port.id));
         self.gateway.set_ports(self.ports.clone());
+        for worker in &self.workers {
+            worker.send(Message::PortsChanged);
+        }
     }
 
     fn endpoint(&mut self, port: PortId) -> Option<&mut Endpoint> {
@@ -218,7 +220,7 @@ impl VerbsNetwork {
         if to.gid.is_zero() && to.lid == port.info.lid {
             return Ok(Route { qpn: to.qpn, ..port.info.route(dialect) });
         }
-        port.complete(to, &self.options.lids)
+        port.complete(to, &self.options.lids).map_err(|error| error.to_string())
     }
 
     fn finish_lookup(&mut self, lookup: Lookup, now: Instant) {
@@ -232,15 +234,13 @@ impl VerbsNetwork {
             .map(|error| format!("{} has no path to {path}: {error}", endpoint.port.info.device));
         let routes = endpoint.datagrams(dialect).looked_up(path, result.ok());
         let Some(cause) = cause else { return };
-        if let Some(suppressed) = self.log_limit.allow(now) {
-            tracing::warn!(suppressed, "{cause}");
-        }
+        limited!(self.log_limit, now, warn, "{cause}");
         let event = |route| NetworkEvent::Unreachable { route, cause: cause.clone() };
-        self.news.extend(routes.into_iter().map(event));
+        self.events.extend(routes.into_iter().map(event));
     }
 
     fn tell(&mut self, event: NetworkEvent) {
-        self.news.push(event);
+        self.events.push(event);
         self.gateway.nudge();
     }
 }
@@ -264,7 +264,7 @@ impl Network for VerbsNetwork {
 
     fn worker(&mut self, _index: u16, registry: &Registry) -> io::Result<Box<dyn FabricDriver>> {
         let fabric = VerbsFabric::new(&self.options, &self.table, &self.pinning, registry)?;
-        self.workers.push(fabric.sending());
+        self.workers.push(fabric.sender());
         Ok(Box::new(fabric))
     }
 
@@ -273,20 +273,30 @@ impl Network for VerbsNetwork {
             Ok(complete) => complete,
             Err(cause) => return self.tell(NetworkEvent::Unreachable { route: to, cause }),
         };
+        let Options { service_level, traffic_class, .. } = self.options;
+        let options = PathOptions { service_level, traffic_class, ..PathOptions::default() };
         for device in &mut self.devices {
             let mut endpoints = device.endpoints.iter_mut();
             let Some(endpoint) = endpoints.find(|end| end.port.info.id == port) else { continue };
+            if !endpoint.port.info.active {
+                // The message is lost, and a retry may find the port up again.
+                self.dropped += 1;
+                return;
+            }
             let from = endpoint.port.info.gid_towards(complete.gid);
-            let path = endpoint.port.destination(complete, from, &PathOptions::default());
-            // On a port that is down the message is lost, and a retry may find it up again.
-            let up = endpoint.port.info.active;
-            match if up { endpoint.datagrams(dialect).send(path, to, bytes) } else { Sent::Dropped }
-            {
+            let path = match endpoint.port.destination(complete, from, &options) {
+                Ok(path) => path,
+                Err(error) => {
+                    return self
+                        .tell(NetworkEvent::Unreachable { route: to, cause: error.to_string() });
+                }
+            };
+            match endpoint.datagrams(dialect).send(path, to, bytes) {
                 Sent::Accepted => {}
                 Sent::Dropped => self.dropped += 1,
                 Sent::NeedsLookup => {
                     let (domain, serial) = (device.domain.clone(), device.serial);
-                    self.resolving.run(&self.lookups.sending, move || {
+                    self.resolving.run(&self.lookups.sender, move || {
                         let result = AddressHandle::new(&domain, &path);
                         Lookup { serial, port, dialect, path, result }
                     });
@@ -313,13 +323,21 @@ impl Network for VerbsNetwork {
         match event.token() {
             GATEWAY => self.gateway.ready(),
             DEVICES => self.devices_ready = true,
+            INTERFACES => {
+                self.interface_events.drain();
+                for device in &mut self.devices {
+                    device.stale = true;
+                }
+            }
             _ => {}
         }
     }
 
     fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant> {
         if std::mem::take(&mut self.devices_ready) {
-            self.devices.iter_mut().for_each(Device::read_events);
+            for device in &mut self.devices {
+                device.read_events();
+            }
         }
         while let Some(lookup) = self.lookups.take() {
             self.finish_lookup(lookup, now);
@@ -332,24 +350,31 @@ impl Network for VerbsNetwork {
         let forget = now >= self.next_forgetting;
         if forget {
             self.next_forgetting = now + FORGET_HANDLES_EVERY;
+            for endpoint in self.devices.iter_mut().flat_map(|device| &mut device.endpoints) {
+                endpoint.forget_handles();
+            }
         }
         let mut more = false;
         for device in self.devices.iter_mut().filter(|device| device.lost.is_none()) {
             if device.stale || forget {
                 match device.refresh(&self.options) {
                     Ok(differs) => changed |= differs,
-                    Err(_) => device.lost = Some("it no longer answers"),
+                    Err(_) => device.lost = Some(DeviceFault::Silent),
                 }
             }
-            more |= device.poll(&self.options, &mut self.news) || device.stale;
+            more |= device.poll(&self.options, &mut self.events) || device.stale;
         }
+        events.append(&mut self.events);
+        let gateway_due = self.gateway.poll(now, events);
+        // With a wildcard `listen`, the gateway follows the host's address.
+        changed |= self.ports.iter().any(|port| port.host != self.gateway.route().gid);
         if self.close_lost() || changed {
             self.publish();
-            self.news.push(NetworkEvent::PortsChanged);
+            events.append(&mut self.events);
+            events.push(NetworkEvent::PortsChanged);
         }
-        events.append(&mut self.news);
         let due = if more { now } else { self.next_watch };
-        Some(self.gateway.poll(now, events).map_or(due, |other| other.min(due)))
+        Some(gateway_due.map_or(due, |other| other.min(due)))
     }
 
     fn counters(&self) -> Vec<(&'static str, &'static str, u64)> {

@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use mcm_proto::Gid;
-use rdma_mummy_sys as ffi;
+use verbs_sys as ffi;
 
-use super::{Domain, Handle, Plain, check_destroyed};
+use super::{Domain, Handle, check_destroyed, verbs};
 
 /// The global route header's part of a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct GlobalRoute {
     pub gid: Gid,
+    pub source: Gid,
     pub source_index: u8,
     pub hop_limit: u8,
     pub traffic_class: u8,
@@ -25,16 +26,15 @@ pub struct Destination {
     /// 0 on RoCE.
     pub lid: u16,
     pub service_level: u8,
-    /// Always there on RoCE.
+    /// Always there on RoCE, and on ports that require it.
     pub global: Option<GlobalRoute>,
 }
 
 impl Destination {
     pub(super) fn attributes(&self) -> ffi::ibv_ah_attr {
-        let mut attributes = ffi::ibv_ah_attr::zeroed();
-        (attributes.port_num, attributes.dlid) = (self.port, self.lid);
-        attributes.sl = self.service_level;
-        if let Some(GlobalRoute { gid, source_index, hop_limit, traffic_class }) = self.global {
+        let (port_num, dlid, sl) = (self.port, self.lid, self.service_level);
+        let mut attributes = ffi::ibv_ah_attr { port_num, dlid, sl, ..Default::default() };
+        if let Some(GlobalRoute { gid, source_index, hop_limit, traffic_class, .. }) = self.global {
             let (dgid, sgid_index) = (ffi::ibv_gid { raw: gid.0 }, source_index);
             attributes.is_global = 1;
             attributes.grh =
@@ -48,7 +48,8 @@ impl fmt::Display for Destination {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.global {
             Some(route) => {
-                write!(f, "GID {} from GID index {}", route.gid.ip(), route.source_index)
+                let (to, from, index) = (route.gid.ip(), route.source.ip(), route.source_index);
+                write!(f, "GID {to} from GID {from} (index {index})")
             }
             None => write!(f, "LID {:#x}", self.lid),
         }
@@ -65,14 +66,15 @@ impl AddressHandle {
     /// Creates one. On RoCE this waits for ARP, so for up to a second.
     pub fn new(domain: &Arc<Domain>, to: &Destination) -> io::Result<Self> {
         // SAFETY: the domain exists, and the attributes are only read.
-        let handle = unsafe { ffi::ibv_create_ah(domain.handle.get(), &mut to.attributes()) };
-        Ok(Self { handle: Handle::new(handle)?, _domain: domain.clone() })
+        let create =
+            || unsafe { (verbs().ibv_create_ah)(domain.handle.get(), &mut to.attributes()) };
+        Ok(Self { handle: Handle::new(create)?, _domain: domain.clone() })
     }
 }
 
 impl Drop for AddressHandle {
     fn drop(&mut self) {
         // SAFETY: it exists.
-        check_destroyed("address handle", unsafe { ffi::ibv_destroy_ah(self.handle.get()) });
+        check_destroyed("address handle", unsafe { (verbs().ibv_destroy_ah)(self.handle.get()) });
     }
 }

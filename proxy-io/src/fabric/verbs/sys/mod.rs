@@ -12,18 +12,66 @@ mod shared_queue;
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::NonNull;
+use std::sync::LazyLock;
 
+use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-pub use rdma_mummy_sys::ibv_sge as Sge;
+use verbs_sys::Library;
+pub use verbs_sys::ibv_sge as Sge;
 
 pub use self::address::{AddressHandle, Destination, GlobalRoute};
 pub use self::completion::{Channel, Completion, CompletionQueue};
-pub use self::context::{AsyncEvent, Context, PortState, device_names};
+pub use self::context::{AsyncEvent, Context, DeviceFault, PortState, QpFault, device_names};
 pub use self::domain::Domain;
-pub use self::queue_pair::{Chain, Link, QueuePair, SendData, SendRequest, Shape, Transport};
-pub use self::region::{Buffer, Region};
+pub use self::queue_pair::{
+    Chain, PathAttributes, QpAttributes, QpSize, QueuePair, SendData, SendRequest, Transport,
+};
+pub use self::region::{Buffer, Region, own_address};
 pub use self::shared_queue::SharedQueue;
 use crate::fabric::host::{MEMLOCK_FIX, memlock_limit, pinned_bytes};
+
+static LIBRARY: LazyLock<Result<Library, libloading::Error>> = LazyLock::new(Library::load);
+
+/// Without this variable, libibverbs refuses to destroy the objects of a device that was removed,
+/// and their memory and descriptors stay for good. It is set before `main`, as only then is it
+/// certain that no other thread reads the environment.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static ALLOW_DESTROY_AFTER_REMOVAL: extern "C" fn() = {
+    extern "C" fn set() {
+        // SAFETY: the process has one thread.
+        unsafe { std::env::set_var("RDMAV_ALLOW_DISASSOC_DESTROY", "1") }
+    }
+    set
+};
+
+/// Loads libibverbs, the first time.
+fn load() -> io::Result<&'static Library> {
+    LIBRARY.as_ref().map_err(|error| {
+        let message = format!(
+            "libibverbs cannot be loaded ({error}); install libibverbs1 and ibverbs-providers \
+             (rdma-core), or set `fabric tcp`"
+        );
+        io::Error::new(io::ErrorKind::Unsupported, message)
+    })
+}
+
+/// The library, for whoever holds one of its objects.
+fn verbs() -> &'static Library {
+    load().expect("an object of the library exists")
+}
+
+/// Calls an operation of a context's table, as the header's inline functions do.
+macro_rules! operation {
+    ($object:expr, $name:ident($($argument:expr),*)) => {{
+        let object = $object;
+        match (*(*object).context).ops.$name {
+            Some(operation) => operation(object, $($argument),*),
+            None => -libc::EOPNOTSUPP,
+        }
+    }};
+}
+use operation;
 
 /// A verbs object, which its wrapper owns.
 struct Handle<T>(NonNull<T>);
@@ -34,9 +82,14 @@ unsafe impl<T> Send for Handle<T> {}
 unsafe impl<T> Sync for Handle<T> {}
 
 impl<T> Handle<T> {
-    /// Takes the result of a verb that returns null and sets `errno`.
-    fn new(object: *mut T) -> io::Result<Self> {
-        NonNull::new(object).map(Self).ok_or_else(io::Error::last_os_error)
+    /// Calls a verb that returns null and sets `errno`. Where bnxt_re and hns refuse an argument
+    /// themselves they set none, which counts as `EINVAL`.
+    fn new(verb: impl FnOnce() -> *mut T) -> io::Result<Self> {
+        Errno::clear();
+        NonNull::new(verb()).map(Self).ok_or_else(|| match Errno::last_raw() {
+            0 => Errno::EINVAL.into(),
+            code => io::Error::from_raw_os_error(code),
+        })
     }
 
     fn get(&self) -> *mut T {
@@ -56,8 +109,7 @@ fn check(code: libc::c_int) -> io::Result<()> {
 /// Logs the failure of a verb that destroys something, as nothing else can be done about it.
 fn check_destroyed(what: &str, code: libc::c_int) {
     if let Err(error) = check(code) {
-        // Expected of a device that has been removed.
-        tracing::debug!(target: "verbs", "cannot destroy a {what}: {error}");
+        tracing::warn!(target: "verbs", "cannot destroy a {what}: {error}");
     }
 }
 
@@ -78,23 +130,13 @@ fn explain(action: &str, need: Option<u64>, error: &io::Error) -> io::Error {
     io::Error::new(io::ErrorKind::OutOfMemory, message)
 }
 
-/// The C structures of verbs, whose fields are integers and pointers.
-trait Plain: Sized {
-    fn zeroed() -> Self {
-        // SAFETY: all zeros is a value of each type that this is implemented for.
-        unsafe { std::mem::zeroed() }
-    }
-}
-
-impl Plain for rdma_mummy_sys::ibv_ah_attr {}
-impl Plain for rdma_mummy_sys::ibv_device_attr {}
-impl Plain for rdma_mummy_sys::ibv_port_attr {}
-impl Plain for rdma_mummy_sys::ibv_qp_attr {}
-impl Plain for rdma_mummy_sys::ibv_send_wr {}
-impl Plain for rdma_mummy_sys::ibv_wc {}
-
 fn set_nonblocking(fd: RawFd) -> io::Result<()> {
     // SAFETY: callers pass a descriptor of an object that they hold.
     fcntl(unsafe { BorrowedFd::borrow_raw(fd) }, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(())
+}
+
+/// The error for something whose device has been given up.
+pub fn gone() -> io::Error {
+    io::Error::new(io::ErrorKind::NotFound, "the RDMA device is gone")
 }

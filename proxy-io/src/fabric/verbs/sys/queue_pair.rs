@@ -5,15 +5,13 @@ use std::sync::Arc;
 use std::{io, ptr};
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{Atomic, MAX_DIRECT_SEGMENTS, Op, PathOptions};
-use rdma_mummy_sys::{
-    self as ffi, ibv_access_flags as Rights, ibv_qp_attr_mask as Mask, ibv_qp_state as State,
-    ibv_send_flags as Flags, ibv_wr_opcode as Opcode,
-};
+use mix_proto::model::{Atomic, Op, PathOptions};
+use proxy_core::fabric::MAX_SGES;
+use verbs_sys as ffi;
 
 use super::{
-    AddressHandle, CompletionQueue, Destination, Domain, Handle, Plain, Sge, SharedQueue, check,
-    check_destroyed, explain,
+    AddressHandle, CompletionQueue, Destination, Domain, Handle, Sge, SharedQueue, check,
+    check_destroyed, explain, operation, verbs,
 };
 
 /// uDAPL exchanges no sequence numbers; every side starts here.
@@ -28,24 +26,40 @@ pub enum Transport {
 
 /// A queue pair to create.
 #[derive(Clone, Copy)]
-pub struct Shape<'a> {
+pub struct QpAttributes<'a> {
     pub transport: Transport,
     /// Names it in asynchronous events.
     pub key: u64,
-    pub port: u8,
-    pub pkey_index: u16,
     /// For both queues.
     pub completions: &'a Arc<CompletionQueue>,
     pub shared: Option<&'a Arc<SharedQueue>>,
-    pub send_depth: u32,
+    pub size: QpSize,
+}
+
+/// The size of a queue pair's queues.
+#[derive(Clone, Copy, Debug)]
+pub struct QpSize {
+    pub sends: u32,
     pub send_sges: u32,
-    pub receive_depth: u32,
+    pub receives: u32,
     pub receive_sges: u32,
-    pub inline_size: u32,
+    pub inline: u32,
+}
+
+impl QpSize {
+    /// The bytes that the queues pin. Verbs cannot tell, so this is how mlx5 lays them out, whose
+    /// entries are the largest: 192 bytes before the data, and each queue a power of two.
+    pub fn bytes(&self) -> u64 {
+        let data = (16 * self.send_sges).max(self.inline + 4);
+        let send = u64::from(192 + data).next_multiple_of(64) * u64::from(self.sends);
+        let receive = u64::from(16 * self.receive_sges).next_power_of_two()
+            * u64::from(self.receives).next_power_of_two();
+        (send.next_power_of_two() + receive).next_multiple_of(mix_shm::PAGE)
+    }
 }
 
 /// The far end of a reliable queue pair.
-pub struct Link {
+pub struct PathAttributes {
     pub to: Destination,
     pub qpn: u32,
     pub mtu: u8,
@@ -59,7 +73,7 @@ pub struct Link {
 pub enum SendData {
     /// These of the bytes given to [`QueuePair::post`].
     Inline(Range<usize>),
-    Sges(ArrayVec<Sge, MAX_DIRECT_SEGMENTS>),
+    Sges(ArrayVec<Sge, MAX_SGES>),
 }
 
 /// A request for a reliable send queue.
@@ -69,6 +83,14 @@ pub struct SendRequest {
     pub data: SendData,
     pub signaled: bool,
     pub solicited: bool,
+}
+
+impl SendRequest {
+    /// Whether it uses up one of the peer's receives, and so may have to wait for one.
+    #[inline]
+    pub fn needs_receive(&self) -> bool {
+        matches!(self.op, Op::Send | Op::SendImm(_) | Op::WriteImm(..))
+    }
 }
 
 /// Room to build a list of requests in, kept so that posting allocates nothing.
@@ -81,8 +103,12 @@ unsafe impl Send for Chain {}
 /// A queue pair.
 pub struct QueuePair {
     handle: Handle<ffi::ibv_qp>,
-    _parents: (Arc<Domain>, Arc<CompletionQueue>, Option<Arc<SharedQueue>>),
+    domain: Arc<Domain>,
+    _queues: (Arc<CompletionQueue>, Option<Arc<SharedQueue>>),
     pub number: u32,
+    /// What was asked for, but for what the device granted less of.
+    pub size: QpSize,
+    transport: Transport,
 }
 
 pub(super) fn receive_request(wr_id: u64, sges: &[Sge]) -> ffi::ibv_recv_wr {
@@ -90,115 +116,147 @@ pub(super) fn receive_request(wr_id: u64, sges: &[Sge]) -> ffi::ibv_recv_wr {
     ffi::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }
 }
 
-fn attributes(qp_state: State::Type) -> ffi::ibv_qp_attr {
-    ffi::ibv_qp_attr { qp_state, sq_psn: FIRST_PSN, rq_psn: FIRST_PSN, ..Plain::zeroed() }
+fn attributes(qp_state: u32) -> ffi::ibv_qp_attr {
+    ffi::ibv_qp_attr { qp_state, sq_psn: FIRST_PSN, rq_psn: FIRST_PSN, ..Default::default() }
 }
 
 impl QueuePair {
-    /// Creates one that takes receives. A datagram queue pair is ready to send as well.
-    pub fn new(domain: &Arc<Domain>, shape: &Shape<'_>) -> io::Result<Self> {
+    /// Creates one. Sizes that the device refuses give `InvalidInput`.
+    pub fn new(domain: &Arc<Domain>, wanted: &QpAttributes<'_>) -> io::Result<Self> {
+        let asked = wanted.size;
         let mut init = ffi::ibv_qp_init_attr {
-            qp_context: ptr::without_provenance_mut(shape.key as usize),
-            send_cq: shape.completions.handle.get(),
-            recv_cq: shape.completions.handle.get(),
-            srq: shape.shared.map_or(ptr::null_mut(), |shared| shared.handle.get()),
+            qp_context: ptr::without_provenance_mut(wanted.key as usize),
+            send_cq: wanted.completions.handle.get(),
+            recv_cq: wanted.completions.handle.get(),
+            srq: wanted.shared.map_or(ptr::null_mut(), |shared| shared.handle.get()),
             cap: ffi::ibv_qp_cap {
-                max_send_wr: shape.send_depth,
-                max_recv_wr: shape.receive_depth,
-                max_send_sge: shape.send_sges,
-                max_recv_sge: shape.receive_sges,
-                max_inline_data: shape.inline_size,
+                max_send_wr: asked.sends,
+                max_recv_wr: asked.receives,
+                max_send_sge: asked.send_sges,
+                max_recv_sge: asked.receive_sges,
+                max_inline_data: asked.inline,
             },
-            qp_type: match shape.transport {
-                Transport::Reliable => ffi::ibv_qp_type::IBV_QPT_RC,
-                Transport::Datagram { .. } => ffi::ibv_qp_type::IBV_QPT_UD,
+            qp_type: match wanted.transport {
+                Transport::Reliable => ffi::IBV_QPT_RC,
+                Transport::Datagram { .. } => ffi::IBV_QPT_UD,
             },
             sq_sig_all: 0,
         };
         // SAFETY: the domain and the queues exist, and are held below.
-        let raw = unsafe { ffi::ibv_create_qp(domain.handle.get(), &mut init) };
-        let handle = Handle::new(raw).map_err(|error| {
-            let (sends, receives) = (u64::from(shape.send_depth), u64::from(shape.receive_depth));
-            let need = sends * (128 + u64::from(shape.inline_size)) + receives * 64;
-            let action = format!("create a queue pair for {sends} sends and {receives} receives");
-            explain(&action, Some(need), &error)
+        let create = || unsafe { (verbs().ibv_create_qp)(domain.handle.get(), &mut init) };
+        let handle = Handle::new(create).map_err(|error| {
+            let QpSize { sends, receives, .. } = asked;
+            let kind = match wanted.transport {
+                Transport::Reliable => "reliable (RC)",
+                Transport::Datagram { .. } => "datagram (UD)",
+            };
+            let action =
+                format!("create a {kind} queue pair for {sends} sends and {receives} receives");
+            explain(&action, Some(asked.bytes()), &error)
         })?;
-        let parents = (domain.clone(), shape.completions.clone(), shape.shared.cloned());
-        // SAFETY: it was just created.
-        let pair = Self { handle, _parents: parents, number: unsafe { (*raw).qp_num } };
-        pair.initialise(shape, domain.context.limits.atomics).map_err(|error| {
-            let Shape { port, pkey_index, .. } = shape;
+        Ok(Self {
+            // SAFETY: it was just created.
+            number: unsafe { (*handle.get()).qp_num },
+            handle,
+            domain: domain.clone(),
+            _queues: (wanted.completions.clone(), wanted.shared.cloned()),
+            // hns grants less inline data than was asked for, and reports no error.
+            size: QpSize {
+                sends: asked.sends.min(init.cap.max_send_wr),
+                send_sges: asked.send_sges.min(init.cap.max_send_sge),
+                receives: asked.receives.min(init.cap.max_recv_wr),
+                receive_sges: asked.receive_sges.min(init.cap.max_recv_sge),
+                inline: asked.inline.min(init.cap.max_inline_data),
+            },
+            transport: wanted.transport,
+        })
+    }
+
+    /// Puts it on a port, after which it takes receives. A datagram queue pair can then send too.
+    pub fn bind(&self, port: u8, pkey_index: u16) -> io::Result<()> {
+        self.initialise(port, pkey_index).map_err(|error| {
             let action = format!("set up a queue pair on port {port}, P_Key index {pkey_index}");
             explain(&action, None, &error)
-        })?;
-        Ok(pair)
+        })
     }
 
-    fn initialise(&self, shape: &Shape<'_>, atomics: bool) -> io::Result<()> {
-        let mut init = attributes(State::IBV_QPS_INIT);
-        (init.port_num, init.pkey_index) = (shape.port, shape.pkey_index);
-        let mask = Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT;
-        if let Transport::Datagram { key } = shape.transport {
-            self.modify(ffi::ibv_qp_attr { qkey: key, ..init }, mask | Mask::IBV_QP_QKEY)?;
-            self.modify(attributes(State::IBV_QPS_RTR), Mask(0))?;
-            return self.modify(attributes(State::IBV_QPS_RTS), Mask::IBV_QP_SQ_PSN);
+    fn initialise(&self, port: u8, pkey_index: u16) -> io::Result<()> {
+        let atomics = self.domain.context.limits.atomics;
+        let mut init = attributes(ffi::IBV_QPS_INIT);
+        (init.port_num, init.pkey_index) = (port, pkey_index);
+        let mask = ffi::IBV_QP_PKEY_INDEX | ffi::IBV_QP_PORT;
+        if let Transport::Datagram { key } = self.transport {
+            self.modify(ffi::ibv_qp_attr { qkey: key, ..init }, mask | ffi::IBV_QP_QKEY)?;
+            self.modify(attributes(ffi::IBV_QPS_RTR), 0)?;
+            return self.modify(attributes(ffi::IBV_QPS_RTS), ffi::IBV_QP_SQ_PSN);
         }
         // What a peer may really do is decided by each region's rights.
-        init.qp_access_flags = (Rights::IBV_ACCESS_REMOTE_WRITE | Rights::IBV_ACCESS_REMOTE_READ).0;
-        init.qp_access_flags |= if atomics { Rights::IBV_ACCESS_REMOTE_ATOMIC.0 } else { 0 };
-        self.modify(init, mask | Mask::IBV_QP_ACCESS_FLAGS)
+        init.qp_access_flags = ffi::IBV_ACCESS_REMOTE_WRITE | ffi::IBV_ACCESS_REMOTE_READ;
+        init.qp_access_flags |= if atomics { ffi::IBV_ACCESS_REMOTE_ATOMIC } else { 0 };
+        self.modify(init, mask | ffi::IBV_QP_ACCESS_FLAGS)
     }
 
-    fn modify(&self, mut attributes: ffi::ibv_qp_attr, mask: Mask) -> io::Result<()> {
-        let mask = (mask | Mask::IBV_QP_STATE).0 as libc::c_int;
+    fn modify(&self, mut attributes: ffi::ibv_qp_attr, mask: u32) -> io::Result<()> {
+        let mask = (mask | ffi::IBV_QP_STATE) as libc::c_int;
         // SAFETY: the queue pair exists, and the attributes hold no pointer.
-        check(unsafe { ffi::ibv_modify_qp(self.handle.get(), &mut attributes, mask) })
+        check(unsafe { (verbs().ibv_modify_qp)(self.handle.get(), &mut attributes, mask) })
     }
 
     /// Moves from INIT to RTR.
-    pub fn ready_to_receive(&self, link: &Link) -> io::Result<()> {
+    pub fn ready_to_receive(&self, path: &PathAttributes) -> io::Result<()> {
         let wanted = ffi::ibv_qp_attr {
-            ah_attr: link.to.attributes(),
-            path_mtu: link.mtu.into(),
-            dest_qp_num: link.qpn,
-            max_dest_rd_atomic: link.reads_in,
-            min_rnr_timer: link.timers.rnr_timer.min(31),
-            ..attributes(State::IBV_QPS_RTR)
+            ah_attr: path.to.attributes(),
+            path_mtu: path.mtu.into(),
+            dest_qp_num: path.qpn,
+            max_dest_rd_atomic: path.reads_in,
+            min_rnr_timer: path.timers.rnr_timer.min(31),
+            ..attributes(ffi::IBV_QPS_RTR)
         };
-        let path = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN;
-        let responder = Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER;
-        self.modify(wanted, path | responder | Mask::IBV_QP_RQ_PSN)
+        let path = ffi::IBV_QP_AV | ffi::IBV_QP_PATH_MTU | ffi::IBV_QP_DEST_QPN;
+        let responder = ffi::IBV_QP_MAX_DEST_RD_ATOMIC | ffi::IBV_QP_MIN_RNR_TIMER;
+        self.modify(wanted, path | responder | ffi::IBV_QP_RQ_PSN)
     }
 
     /// Moves from RTR to RTS.
-    pub fn ready_to_send(&self, link: &Link) -> io::Result<()> {
+    pub fn ready_to_send(&self, path: &PathAttributes) -> io::Result<()> {
         let wanted = ffi::ibv_qp_attr {
-            timeout: link.timers.ack_timer,
-            retry_cnt: link.timers.ack_retry.min(7),
-            rnr_retry: link.timers.rnr_retry.min(7),
-            max_rd_atomic: link.reads_out,
-            ..attributes(State::IBV_QPS_RTS)
+            timeout: path.timers.ack_timer,
+            retry_cnt: path.timers.ack_retry.min(7),
+            rnr_retry: path.timers.rnr_retry.min(7),
+            max_rd_atomic: path.reads_out,
+            ..attributes(ffi::IBV_QPS_RTS)
         };
-        let retries = Mask::IBV_QP_TIMEOUT | Mask::IBV_QP_RETRY_CNT | Mask::IBV_QP_RNR_RETRY;
-        self.modify(wanted, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
+        let retries = ffi::IBV_QP_TIMEOUT | ffi::IBV_QP_RETRY_CNT | ffi::IBV_QP_RNR_RETRY;
+        self.modify(wanted, retries | ffi::IBV_QP_SQ_PSN | ffi::IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Whether the device vouches that this queue pair, which must be ready to send, stores the
+    /// bytes of each message in order.
+    pub fn stores_in_order(&self) -> bool {
+        let Some(query) = verbs().ibv_query_qp_data_in_order else { return false };
+        let opcodes = [ffi::IBV_WR_RDMA_WRITE, ffi::IBV_WR_SEND, ffi::IBV_WR_RDMA_READ];
+        // SAFETY: the queue pair exists.
+        opcodes.into_iter().all(|opcode| unsafe { query(self.handle.get(), opcode, 0) } == 1)
     }
 
     /// Moves to the error state, which flushes both queues.
     pub fn fail(&self) -> io::Result<()> {
-        self.modify(attributes(State::IBV_QPS_ERR), Mask(0))
+        self.modify(attributes(ffi::IBV_QPS_ERR), 0)
     }
 
     /// Makes a datagram queue pair send again after a failed send.
     pub fn resume(&self) -> io::Result<()> {
-        self.modify(attributes(State::IBV_QPS_RTS), Mask(0))
+        self.modify(attributes(ffi::IBV_QPS_RTS), 0)
     }
 
     /// Posts a receive.
     #[inline]
     pub fn post_receive(&self, id: u64, sges: &[Sge]) -> io::Result<()> {
         let mut request = receive_request(id, sges);
-        // SAFETY: the queue pair exists, the request is only read, and the adapter checks the keys.
-        check(unsafe { ffi::ibv_post_recv(self.handle.get(), &mut request, &mut ptr::null_mut()) })
+        // SAFETY: the queue pair exists, the request is only read, and its addresses are ours.
+        check(unsafe {
+            operation!(self.handle.get(), post_recv(&mut request, &mut ptr::null_mut()))
+        })
     }
 
     /// Posts requests with one doorbell. After an error, only some may have been posted.
@@ -221,11 +279,12 @@ impl QueuePair {
                     let bytes = &inline[range.clone()];
                     sge.addr = bytes.as_ptr().expose_provenance() as u64;
                     sge.length = bytes.len() as u32;
-                    wr.send_flags |= Flags::IBV_SEND_INLINE.0;
+                    wr.send_flags |= ffi::IBV_SEND_INLINE;
                 }
             }
             chain.0.push((wr, sge));
         }
+        // Linked only now, as pushing may move the entries.
         let mut first = ptr::null_mut();
         for (wr, sge) in chain.0.iter_mut().rev() {
             if sge.length != 0 {
@@ -239,7 +298,7 @@ impl QueuePair {
         }
         // SAFETY: the list points only into `chain`, the requests and `inline`, which are borrowed
         // until it has been copied. The adapter checks all other memory by its key.
-        check(unsafe { ffi::ibv_post_send(self.handle.get(), first, &mut ptr::null_mut()) })
+        check(unsafe { operation!(self.handle.get(), post_send(first, &mut ptr::null_mut())) })
     }
 
     /// Sends a signalled datagram to the queue pair `remote_qpn` behind `to`.
@@ -255,44 +314,54 @@ impl QueuePair {
             wr_id,
             sg_list: &mut sge,
             num_sge: 1,
-            opcode: Opcode::IBV_WR_SEND,
-            send_flags: Flags::IBV_SEND_SIGNALED.0,
-            wr: ffi::wr_t { ud: ffi::ud_t { ah: to.handle.get(), remote_qpn, remote_qkey } },
-            ..Plain::zeroed()
+            opcode: ffi::IBV_WR_SEND,
+            send_flags: ffi::IBV_SEND_SIGNALED,
+            wr: ffi::ibv_send_target {
+                ud: ffi::ibv_send_ud { ah: to.handle.get(), remote_qpn, remote_qkey },
+            },
+            ..Default::default()
         };
         // SAFETY: the queue pair and the handle exist, and the adapter checks the key.
-        check(unsafe { ffi::ibv_post_send(self.handle.get(), &mut wr, &mut ptr::null_mut()) })
+        check(unsafe { operation!(self.handle.get(), post_send(&mut wr, &mut ptr::null_mut())) })
     }
 }
 
 /// A request without its data.
 #[inline]
 fn describe(request: &SendRequest) -> ffi::ibv_send_wr {
-    let mut wr = ffi::ibv_send_wr { wr_id: request.id, ..Plain::zeroed() };
-    wr.send_flags = if request.signaled { Flags::IBV_SEND_SIGNALED.0 } else { 0 };
-    if request.solicited && matches!(request.op, Op::Send | Op::WriteImm(..)) {
-        wr.send_flags |= Flags::IBV_SEND_SOLICITED.0;
+    let mut wr = ffi::ibv_send_wr { wr_id: request.id, ..Default::default() };
+    wr.send_flags = if request.signaled { ffi::IBV_SEND_SIGNALED } else { 0 };
+    if request.solicited && request.needs_receive() {
+        wr.send_flags |= ffi::IBV_SEND_SOLICITED;
     }
     if let Op::Write(remote) | Op::WriteImm(remote, _) | Op::Read(remote) = request.op {
-        wr.wr.rdma = ffi::rdma_t { remote_addr: remote.addr, rkey: remote.key };
+        wr.wr.rdma = ffi::ibv_send_rdma { remote_addr: remote.addr, rkey: remote.key };
     }
     wr.opcode = match request.op {
-        Op::Send | Op::SendImm(_) => Opcode::IBV_WR_SEND,
-        Op::Write(_) => Opcode::IBV_WR_RDMA_WRITE,
-        Op::Read(_) => Opcode::IBV_WR_RDMA_READ,
+        Op::Send => ffi::IBV_WR_SEND,
+        Op::SendImm(data) => {
+            wr.imm_data = u32::from_ne_bytes(data);
+            ffi::IBV_WR_SEND_WITH_IMM
+        }
+        Op::Write(_) => ffi::IBV_WR_RDMA_WRITE,
+        Op::Read(_) => ffi::IBV_WR_RDMA_READ,
         Op::WriteImm(_, data) => {
-            wr.imm_data_invalidated_rkey_union.imm_data = u32::from_ne_bytes(data);
-            Opcode::IBV_WR_RDMA_WRITE_WITH_IMM
+            wr.imm_data = u32::from_ne_bytes(data);
+            ffi::IBV_WR_RDMA_WRITE_WITH_IMM
         }
         Op::Atomic(remote, atomic) => {
             let (opcode, compare_add, swap) = match atomic {
-                Atomic::FetchAdd(add) => (Opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, add, 0),
+                Atomic::FetchAdd(add) => (ffi::IBV_WR_ATOMIC_FETCH_AND_ADD, add, 0),
                 Atomic::CompareSwap { expected, new } => {
-                    (Opcode::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
+                    (ffi::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
                 }
             };
-            wr.wr.atomic =
-                ffi::atomic_t { remote_addr: remote.addr, compare_add, swap, rkey: remote.key };
+            wr.wr.atomic = ffi::ibv_send_atomic {
+                remote_addr: remote.addr,
+                compare_add,
+                swap,
+                rkey: remote.key,
+            };
             opcode
         }
     };
@@ -302,6 +371,6 @@ fn describe(request: &SendRequest) -> ffi::ibv_send_wr {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         // SAFETY: it exists, and its events were acknowledged as they were taken.
-        check_destroyed("queue pair", unsafe { ffi::ibv_destroy_qp(self.handle.get()) });
+        check_destroyed("queue pair", unsafe { (verbs().ibv_destroy_qp)(self.handle.get()) });
     }
 }

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::{io, ptr};
 
-use mix_proto::model::MAX_DIRECT_SEGMENTS;
-use rdma_mummy_sys as ffi;
+use verbs_sys as ffi;
 
 use super::queue_pair::receive_request;
-use super::{Domain, Handle, Sge, check, check_destroyed, explain};
+use super::{Domain, Handle, Sge, check, check_destroyed, explain, operation, verbs};
 
 /// A shared receive queue.
 pub struct SharedQueue {
@@ -18,12 +17,17 @@ pub struct SharedQueue {
 impl SharedQueue {
     /// Creates one.
     pub fn new(domain: &Arc<Domain>, depth: u32) -> io::Result<Arc<Self>> {
-        let attr =
-            ffi::ibv_srq_attr { max_wr: depth, max_sge: MAX_DIRECT_SEGMENTS as u32, srq_limit: 0 };
+        let context = &domain.context;
+        if context.limits.max_srq_wr == 0 {
+            let message =
+                format!("{} has no shared receive queues; use a staged domain", context.name);
+            return Err(io::Error::new(io::ErrorKind::Unsupported, message));
+        }
+        let attr = ffi::ibv_srq_attr { max_wr: depth, max_sge: context.max_sges, srq_limit: 0 };
         let mut attributes = ffi::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
         // SAFETY: the domain exists.
-        let queue = unsafe { ffi::ibv_create_srq(domain.handle.get(), &mut attributes) };
-        let handle = Handle::new(queue).map_err(|error| {
+        let create = || unsafe { (verbs().ibv_create_srq)(domain.handle.get(), &mut attributes) };
+        let handle = Handle::new(create).map_err(|error| {
             explain("create a shared receive queue", Some(u64::from(depth) * 128), &error)
         })?;
         Ok(Arc::new(Self { handle, _domain: domain.clone() }))
@@ -34,7 +38,7 @@ impl SharedQueue {
         let mut request = receive_request(id, sges);
         // SAFETY: the queue exists, the request is only read, and the adapter checks the keys.
         check(unsafe {
-            ffi::ibv_post_srq_recv(self.handle.get(), &mut request, &mut ptr::null_mut())
+            operation!(self.handle.get(), post_srq_recv(&mut request, &mut ptr::null_mut()))
         })
     }
 }
@@ -42,6 +46,8 @@ impl SharedQueue {
 impl Drop for SharedQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs have gone, as each held it.
-        check_destroyed("shared receive queue", unsafe { ffi::ibv_destroy_srq(self.handle.get()) });
+        check_destroyed("shared receive queue", unsafe {
+            (verbs().ibv_destroy_srq)(self.handle.get())
+        });
     }
 }

@@ -11,6 +11,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use slab::Slab;
 
+use super::ids::Key;
 use crate::fabric::verbs::port::Port;
 use crate::fabric::verbs::sys::{Channel, CompletionQueue, Context};
 
@@ -18,7 +19,7 @@ const FIRST_CAPACITY: u32 = 4095;
 const LARGEST_CAPACITY: u32 = (1 << 18) - 1;
 
 /// A completion queue and its bookkeeping.
-pub struct Lane {
+pub struct PooledCq {
     pub queue: Arc<CompletionQueue>,
     pub armed: bool,
     capacity: u32,
@@ -30,7 +31,7 @@ pub struct Lane {
     users: u32,
 }
 
-impl Lane {
+impl PooledCq {
     /// Notes that the queue was found empty.
     #[inline]
     pub fn drained(&mut self) {
@@ -40,55 +41,45 @@ impl Lane {
 
 /// What a queue pair needs of a completion queue.
 #[derive(Clone, Copy)]
-pub struct Need {
+pub struct Reservation {
     /// For its own requests and receives.
     pub own: u32,
     /// Its shared receive queue, and the depth of that.
     pub shared: Option<(usize, u32)>,
 }
 
-impl Need {
-    fn within(&self, lane: Option<&Lane>) -> u32 {
-        let new =
-            |shared: &(usize, u32)| lane.is_none_or(|lane| !lane.shared.contains_key(&shared.0));
+impl Reservation {
+    fn within(&self, cq: Option<&PooledCq>) -> u32 {
+        let new = |shared: &(usize, u32)| cq.is_none_or(|cq| !cq.shared.contains_key(&shared.0));
         self.own.saturating_add(self.shared.filter(new).map_or(0, |shared| shared.1))
     }
 }
 
 /// An open device.
 pub struct Adapter {
-    pub lanes: Slab<Lane>,
+    pub cqs: Slab<PooledCq>,
     pub channel: Arc<Channel>,
     /// Names this opening among the worker's.
     pub serial: u64,
     /// The [`Port::serial`] of its ports.
     pub port_serial: u64,
-    /// The most inline data that it has not refused.
-    pub inline_size: u32,
     /// Our keys of the queue pairs that use shared receive queues, by their numbers.
-    pub sharing: HashMap<u32, u64>,
+    pub sharing: HashMap<u32, Key>,
 }
 
 impl Adapter {
     /// Opens a device. Wake-ups come under `token`, and asynchronous events under the next.
-    pub fn open(
-        port: &Port,
-        serial: u64,
-        inline_size: u32,
-        registry: &Registry,
-        token: Token,
-    ) -> io::Result<Self> {
+    pub fn open(port: &Port, serial: u64, registry: &Registry, token: Token) -> io::Result<Self> {
         let channel = Channel::new(&Context::open(&port.info.device)?)?;
         for (fd, token) in [(channel.fd(), token), (channel.context.event_fd(), Token(token.0 + 1))]
         {
             registry.register(&mut SourceFd(&fd), token, Interest::READABLE)?;
         }
         Ok(Self {
-            lanes: Slab::new(),
+            cqs: Slab::new(),
             channel,
             serial,
             port_serial: port.serial,
-            inline_size,
             sharing: HashMap::new(),
         })
     }
@@ -101,22 +92,22 @@ impl Adapter {
     }
 
     /// Finds or creates a completion queue with room, and returns its index.
-    pub fn reserve(&mut self, need: Need) -> io::Result<usize> {
-        let roomy = self.lanes.iter().find(|(_, lane)| need.within(Some(lane)) <= lane.free);
+    pub fn reserve(&mut self, need: Reservation) -> io::Result<usize> {
+        let roomy = self.cqs.iter().find(|(_, cq)| need.within(Some(cq)) <= cq.free);
         let index = match roomy {
             Some((index, _)) => index,
-            None => self.add_lane(need.within(None))?,
+            None => self.add_cq(need.within(None))?,
         };
-        let lane = &mut self.lanes[index];
-        lane.free -= need.within(Some(lane));
-        lane.users += 1;
+        let cq = &mut self.cqs[index];
+        cq.free -= need.within(Some(cq));
+        cq.users += 1;
         if let Some((shared, _)) = need.shared {
-            *lane.shared.entry(shared).or_default() += 1;
+            *cq.shared.entry(shared).or_default() += 1;
         }
         Ok(index)
     }
 
-    fn add_lane(&mut self, need: u32) -> io::Result<usize> {
+    fn add_cq(&mut self, need: u32) -> io::Result<usize> {
         let context = &self.channel.context;
         if need > context.max_completions {
             let message = format!(
@@ -126,41 +117,47 @@ impl Adapter {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
         }
         // Each is as large as all before it, so there are few. Drivers round up to 2^n - 1.
-        let so_far =
-            self.lanes.iter().fold(0u32, |sum, (_, lane)| sum.saturating_add(lane.capacity + 1));
+        let so_far = self.cqs.iter().fold(0u32, |sum, (_, cq)| sum.saturating_add(cq.capacity + 1));
         let wanted = so_far.saturating_sub(1).clamp(FIRST_CAPACITY, LARGEST_CAPACITY);
         let create = |capacity| {
-            CompletionQueue::new(&self.channel, capacity, self.lanes.vacant_key())
+            CompletionQueue::new(&self.channel, capacity, self.cqs.vacant_key())
                 .map(|queue| (queue, capacity))
         };
         let (queue, capacity) =
             create(wanted.clamp(need, context.max_completions)).or_else(|_| create(need))?;
         let shared = HashMap::new();
-        let lane =
-            Lane { queue, armed: false, capacity, free: capacity, draining: 0, shared, users: 0 };
-        Ok(self.lanes.insert(lane))
+        let cq = PooledCq {
+            queue,
+            armed: false,
+            capacity,
+            free: capacity,
+            draining: 0,
+            shared,
+            users: 0,
+        };
+        Ok(self.cqs.insert(cq))
     }
 
     /// Undoes `reserve` for a queue pair that has been destroyed.
-    pub fn release(&mut self, index: usize, need: Need) {
-        let lane = &mut self.lanes[index];
+    pub fn release(&mut self, index: usize, need: Reservation) {
+        let cq = &mut self.cqs[index];
         if let Some((shared, _)) = need.shared {
-            lane.shared.entry(shared).and_modify(|users| *users -= 1);
-            lane.shared.retain(|_, users| *users > 0);
+            cq.shared.entry(shared).and_modify(|users| *users -= 1);
+            cq.shared.retain(|_, users| *users > 0);
         }
-        lane.draining += need.within(Some(lane));
-        lane.users -= 1;
-        if lane.users == 0 && index > 0 {
-            self.lanes.remove(index);
+        cq.draining += need.within(Some(cq));
+        cq.users -= 1;
+        if cq.users == 0 && index > 0 {
+            self.cqs.remove(index);
         }
     }
 
     /// Takes the channel's wake-ups. Only an armed queue can have one, which saves a last read.
     pub fn take_wake_ups(&mut self) {
-        while self.lanes.iter().any(|(_, lane)| lane.armed) {
+        while self.cqs.iter().any(|(_, cq)| cq.armed) {
             let Some(index) = self.channel.next_wake_up() else { break };
-            if let Some(lane) = self.lanes.get_mut(index) {
-                lane.armed = false;
+            if let Some(cq) = self.cqs.get_mut(index) {
+                cq.armed = false;
             }
         }
     }

@@ -3,10 +3,27 @@
 //! A failed completion has no opcode, and one may outlive its queue. So the id holds the kind of
 //! queue (2 bits), its slot (22), the slot's generation (16) and the request's number (24).
 
+use std::io;
+
 /// The bits of a request's number.
 pub const INDEX_MASK: u32 = (1 << 24) - 1;
 /// The most queue pairs, and shared queues, of one worker.
-pub const MAX_SLOTS: usize = 1 << 22;
+const MAX_SLOTS: usize = 1 << 22;
+
+/// Hands out keys.
+#[derive(Default)]
+pub struct Generations(u16);
+
+impl Generations {
+    /// A key for a new queue in `slot`.
+    pub fn next_key(&mut self, slot: usize) -> io::Result<Key> {
+        if slot >= MAX_SLOTS {
+            return Err(io::Error::other(format!("a worker has at most {MAX_SLOTS} queues")));
+        }
+        self.0 = self.0.wrapping_add(1);
+        Ok(Key::new(slot, self.0))
+    }
+}
 
 /// The kind of queue that a request was posted to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,8 +38,7 @@ pub enum Source {
 pub struct Key(pub u64);
 
 impl Key {
-    /// Makes one.
-    pub fn new(slot: usize, generation: u16) -> Self {
+    fn new(slot: usize, generation: u16) -> Self {
         Self((slot as u64) << 16 | u64::from(generation))
     }
 

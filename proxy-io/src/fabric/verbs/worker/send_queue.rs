@@ -4,22 +4,23 @@ use std::collections::VecDeque;
 use std::io;
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{Op, Remote};
+use mix_proto::model::{Op, Remote, Status};
 use proxy_core::fabric::Event;
 
 use super::bounce::{Bounce, Slot};
 use super::ids::{INDEX_MASK, Key, Source};
-use crate::fabric::verbs::sys::{Chain, QueuePair, SendData, SendRequest};
+use crate::fabric::verbs::sys::{Chain, Completion, QpSize, QueuePair, SendData, SendRequest};
 
-/// Entries beyond the caller's depth: one for a probe, and one to close the queue with.
-pub const EXTRA_DEPTH: u32 = 2;
 /// A request is signalled once this much has moved since the last one, so that the caller can
 /// refill its pipeline before the batch has ended.
 const SIGNAL_BYTES: u64 = 32 << 10;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
-    Plain,
+    /// A write or a read, which never waits for the peer's program.
+    OneSided,
+    /// It uses up a receive.
+    Message,
     Atomic,
     /// An empty write of our own, which the caller hears nothing of.
     Probe,
@@ -34,39 +35,61 @@ struct Queued {
     role: Role,
 }
 
+struct Posted {
+    role: Role,
+    slot: Option<Slot>,
+    signaled: bool,
+}
+
 /// The requests of one queue pair.
-pub struct Sends {
+pub struct SendQueue {
     key: Key,
+    /// The most that the caller, or else the adapter, has outstanding.
     depth: usize,
+    /// The entries of the adapter's queue. It has none to spare for probes, since one more than a
+    /// power of two doubles its memory, so what does not fit waits in `queued`.
+    capacity: usize,
+    /// Whether a failure shows that the requests before it have succeeded.
+    exact_blame: bool,
     signal_rate: u32,
     inline_size: usize,
     /// Not yet posted.
     queued: Vec<Queued>,
     inline: Vec<u8>,
     /// Posted, and not known to be complete.
-    posted: VecDeque<(Role, Option<Slot>)>,
+    posted: VecDeque<Posted>,
     /// The number of the first in `posted`.
     oldest: u32,
     /// How many at the end of `posted` are not signalled.
     silent: u32,
     /// Whether a request is bound to fail, so that none after it may be sent.
     sealed: bool,
+    /// Whether a request has failed, after which completions say nothing new.
+    failed: bool,
+    /// Changes with each completion of the caller's.
+    progress: u64,
 }
 
-impl Sends {
-    /// An empty queue.
-    pub fn new(key: Key, depth: u32, signal_rate: u32, inline_size: u32) -> Self {
+impl SendQueue {
+    /// An empty queue. Without `exact_blame` every request is signalled, so that each has a
+    /// completion of its own.
+    pub fn new(key: Key, depth: u32, size: QpSize, signal_rate: u32, exact_blame: bool) -> Self {
+        let depth = depth.min(size.sends);
         Self {
             key,
             depth: depth as usize,
-            signal_rate: signal_rate.min(depth / 2).max(1),
-            inline_size: inline_size as usize,
+            capacity: size.sends as usize,
+            exact_blame,
+            signal_rate: if exact_blame { signal_rate.min(depth / 2).max(1) } else { 1 },
+            inline_size: size.inline as usize,
             queued: Vec::new(),
             inline: Vec::new(),
             posted: VecDeque::new(),
             oldest: 0,
             silent: 0,
             sealed: false,
+            failed: false,
+            progress: 0,
         }
     }
 
@@ -80,9 +103,13 @@ impl Sends {
         self.posted.len() > self.silent as usize
     }
 
-    /// Whether the fate of the newest posted request would go unreported.
-    pub fn ends_in_silence(&self) -> bool {
-        self.silent > 0
+    /// A number that changes while the caller's requests move. The adapter shows nothing of a long
+    /// write or read, but fails one that stands still, so one that is outstanding counts as moving.
+    pub fn progress(&mut self) -> u64 {
+        let next =
+            self.posted.iter().find(|posted| posted.signaled || posted.role == Role::Message);
+        self.progress += u64::from(next.is_some_and(|posted| posted.role == Role::OneSided));
+        self.progress
     }
 
     /// Keeps a copy of inline data until it is posted.
@@ -105,7 +132,8 @@ impl Sends {
                 return self.push_empty_write(Role::Misaligned);
             }
             Op::Atomic(..) => Role::Atomic,
-            _ => Role::Plain,
+            Op::Write(_) | Op::Read(_) => Role::OneSided,
+            Op::Send | Op::SendImm(_) | Op::WriteImm(..) => Role::Message,
         };
         let request = SendRequest { id: 0, op, data, signaled: false, solicited };
         self.queued.push(Queued { request, lazy, role });
@@ -122,13 +150,32 @@ impl Sends {
         self.queued.push(Queued { request, lazy: false, role });
     }
 
+    /// Forgets what has not been posted. If the newest posted request is unsignalled, posts a probe,
+    /// whose failure shows how many had succeeded. There is room: see `pressed` below.
+    pub fn close(&mut self, pair: &QueuePair) -> io::Result<()> {
+        self.drop_queued();
+        if self.silent == 0 || self.failed {
+            return Ok(());
+        }
+        let (op, data) = (Op::Write(Remote::default()), self.stash(&[]));
+        let id = self.next_id();
+        self.posted.push_back(Posted { role: Role::Probe, slot: None, signaled: true });
+        self.silent = 0;
+        let request = SendRequest { id, op, data, signaled: true, solicited: false };
+        pair.post(&mut Chain::default(), [&request].into_iter(), &[])
+    }
+
     /// Forgets what has not been posted.
     pub fn drop_queued(&mut self) {
         self.queued.clear();
         self.inline.clear();
     }
 
-    /// Posts what is queued as one chain. Some stays queued if the bounce slots run out.
+    fn next_id(&self) -> u64 {
+        self.key.request_id(Source::Send, self.oldest.wrapping_add(self.posted.len() as u32))
+    }
+
+    /// Posts what is queued as one chain. Some stays queued if entries or bounce slots run out.
     pub fn flush(
         &mut self,
         pair: &QueuePair,
@@ -148,7 +195,10 @@ impl Sends {
 
     /// Numbers queued requests and gives them the slots they need. Returns how many are ready.
     fn prepare(&mut self, bounce: &mut Bounce) -> usize {
-        for (count, Queued { request, role, .. }) in self.queued.iter_mut().enumerate() {
+        let fit = self.queued.len().min(self.capacity - self.posted.len());
+        for count in 0..fit {
+            let id = self.next_id();
+            let Queued { request, role, .. } = &mut self.queued[count];
             let bounced = match &request.data {
                 _ if *role == Role::Atomic => Some(&[0; 8][..]),
                 SendData::Inline(range) if range.len() > self.inline_size => {
@@ -161,75 +211,90 @@ impl Sends {
                 let Some((taken, sge)) = bounce.take(bytes) else { return count };
                 (slot, request.data) = (Some(taken), SendData::Sges([sge].into_iter().collect()));
             }
-            let number = self.oldest.wrapping_add(self.posted.len() as u32);
-            request.id = self.key.request_id(Source::Send, number);
-            self.posted.push_back((*role, slot));
+            request.id = id;
+            self.posted.push_back(Posted { role: *role, slot, signaled: false });
         }
-        self.queued.len()
+        fit
     }
 
     /// Picks the requests that ask for a completion, among the first `count` queued.
     fn choose_signals(&mut self, count: usize) {
+        // Entries come back only with a completion, so a queue that is half full ends with one.
         let pressed = count < self.queued.len() || self.posted.len() * 2 >= self.depth;
         let first = self.posted.len() - count;
         let (mut bytes, mut awaited) = (0, false);
         for index in 0..count {
             // A request that needs a receive can wait for ever, and would hide those before it.
             let last = index + 1 == count;
-            let next_may_block =
-                last || matches!(self.queued[index + 1].request.op, Op::Send | Op::WriteImm(..));
+            let next_may_block = last || self.queued[index + 1].request.needs_receive();
             let Queued { request, lazy, .. } = &mut self.queued[index];
             if let SendData::Sges(sges) = &request.data {
                 bytes += sges.iter().map(|sge| u64::from(sge.length)).sum::<u64>();
             }
             // Other queue pairs may be waiting for a bounce slot.
-            awaited |= !*lazy || self.posted[first + index].1.is_some();
+            awaited |= !*lazy || self.posted[first + index].slot.is_some();
             self.silent += 1;
             request.signaled = self.silent >= self.signal_rate
                 || awaited && (next_may_block || bytes >= SIGNAL_BYTES)
                 || last && pressed;
             if request.signaled {
+                self.posted[first + index].signaled = true;
                 (self.silent, bytes, awaited) = (0, 0, false);
             }
         }
     }
 
-    /// Reports the requests before the one with this `number` as done, and that one if `through`.
-    /// A queue completes in order, and every failed request gets a completion. Returns true if it
-    /// came to a misaligned atomic.
+    /// Reports the requests that a completion shows to have succeeded: a queue completes in order.
+    /// Gives the status of the first failure, once.
     #[inline]
     pub fn complete(
         &mut self,
         number: u32,
-        through: bool,
+        completion: &Completion,
         qp: u64,
         bounce: &mut Bounce,
         events: &mut Vec<Event>,
-    ) -> bool {
-        let count = (number.wrapping_sub(self.oldest) & INDEX_MASK) as usize + usize::from(through);
-        if count > self.posted.len() {
-            return false;
+    ) -> Result<(), Status> {
+        if self.failed {
+            return Ok(());
         }
+        let status = completion.status();
+        // Numbers wrap, so one that has completed already comes out far beyond what is posted.
+        let before = (number.wrapping_sub(self.oldest) & INDEX_MASK) as usize;
+        let count = match status.is_ok() {
+            _ if before >= self.posted.len() => 0,
+            true => before + 1,
+            false if self.exact_blame => before,
+            false => 0,
+        };
         self.oldest = self.oldest.wrapping_add(count as u32);
-        for (role, slot) in self.posted.drain(..count) {
+        for _ in 0..count {
+            let Some(Posted { role, slot, .. }) = self.posted.pop_front() else { break };
             match (role, slot, events.last_mut()) {
-                (Role::Probe, ..) => {}
-                (Role::Misaligned, ..) => return true,
+                (Role::Probe, ..) => continue,
+                (Role::Misaligned, ..) => {
+                    self.failed = true;
+                    return Err(Status::REMOTE_INVALID_REQUEST);
+                }
                 (Role::Atomic, Some(slot), _) => {
                     events.push(Event::AtomicDone { qp, value: bounce.word(slot) });
                 }
                 (.., Some(Event::Done { qp: same, count })) if *same == qp => *count += 1,
                 _ => events.push(Event::Done { qp, count: 1 }),
             }
+            self.progress += 1;
             if let Some(slot) = slot {
                 bounce.give_back(slot);
             }
         }
-        false
+        self.failed = !status.is_ok();
+        if self.failed { Err(status) } else { Ok(()) }
     }
 
     /// Frees the slots of a queue pair that has been destroyed.
     pub fn abandon(&mut self, bounce: &mut Bounce) {
-        self.posted.drain(..).filter_map(|posted| posted.1).for_each(|slot| bounce.give_back(slot));
+        for slot in self.posted.drain(..).filter_map(|posted| posted.slot) {
+            bounce.give_back(slot);
+        }
     }
 }

@@ -14,9 +14,9 @@ type Job = Box<dyn FnOnce() + Send>;
 
 /// A few threads, which end with the last clone of this. Their users bound the jobs that wait.
 #[derive(Clone)]
-pub struct Pool(Sender<Job>);
+pub struct ThreadPool(Sender<Job>);
 
-impl Pool {
+impl ThreadPool {
     /// Starts them. They take the caller's CPU affinity, so the caller should not be a worker.
     pub fn new(name: &str, threads: usize) -> io::Result<Self> {
         let (sender, receiver) = unbounded::<Job>();
@@ -24,7 +24,9 @@ impl Pool {
             let jobs = receiver.clone();
             std::thread::Builder::new().name(name.into()).spawn(move || {
                 let _ = SigSet::all().thread_block();
-                jobs.into_iter().for_each(|job| job());
+                for job in jobs {
+                    job();
+                }
             })?;
         }
         Ok(Self(sender))
@@ -33,7 +35,7 @@ impl Pool {
     /// Runs `job` on one of them, and posts its result.
     pub fn run<T: Send + 'static>(
         &self,
-        to: &Sending<T>,
+        to: &MailboxSender<T>,
         job: impl FnOnce() -> T + Send + 'static,
     ) {
         let to = to.clone();
@@ -43,15 +45,15 @@ impl Pool {
 }
 
 /// The sending end of a [`Mailbox`].
-pub struct Sending<T>(Sender<T>, Arc<EventFd>);
+pub struct MailboxSender<T>(Sender<T>, Arc<EventFd>);
 
-impl<T> Clone for Sending<T> {
+impl<T> Clone for MailboxSender<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone(), self.1.clone())
     }
 }
 
-impl<T> Sending<T> {
+impl<T> MailboxSender<T> {
     /// Posts a message, and wakes the owner if it is still there.
     pub fn send(&self, message: T) {
         if self.0.send(message).is_ok() {
@@ -63,7 +65,7 @@ impl<T> Sending<T> {
 /// Messages for an event loop.
 pub struct Mailbox<T> {
     receiver: Receiver<T>,
-    pub sending: Sending<T>,
+    pub sender: MailboxSender<T>,
 }
 
 impl<T> Mailbox<T> {
@@ -72,7 +74,7 @@ impl<T> Mailbox<T> {
         let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         registry.register(&mut SourceFd(&bell.as_raw_fd()), token, Interest::READABLE)?;
         let (sender, receiver) = unbounded();
-        Ok(Self { receiver, sending: Sending(sender, Arc::new(bell)) })
+        Ok(Self { receiver, sender: MailboxSender(sender, Arc::new(bell)) })
     }
 
     /// Takes a message. The bell is never reset: each ring is an edge all the same.
