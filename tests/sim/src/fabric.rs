@@ -11,6 +11,7 @@ use proxy_core::fabric::{
     Registered, Registration, Sge, SrqId, Work,
 };
 
+use crate::medium::Driver;
 use crate::memory::Bytes;
 use crate::net::{Logged, Net, Posted, Qp, Seat};
 
@@ -28,6 +29,12 @@ impl SimFabric {
 
     fn with_qp<T>(&self, qp: QpId, act: impl FnOnce(&mut Qp) -> T) -> T {
         act(self.net.borrow_mut().qps.get_mut(&qp.0).expect("the queue pair is destroyed"))
+    }
+}
+
+impl Driver for SimFabric {
+    fn has_event(&mut self) -> bool {
+        !self.net.borrow().seats[self.seat].events.is_empty()
     }
 }
 

@@ -1,5 +1,6 @@
 //! Several daemons and their clients in one thread, on the real core and the real connection
-//! service, with a pretend fabric, pretend links and a virtual clock. A seed decides the order of
+//! service, with pretend links, a virtual clock, and a pretend adapter or the real software
+//! fabric. A seed decides the order of
 //! everything that could happen next, so it replays a run exactly.
 //!
 //! A worker runs only when a real one would be awake, so a lost wake-up shows as a hang.
@@ -8,6 +9,7 @@ pub mod endpoint;
 pub mod fabric;
 pub mod host;
 pub mod link;
+pub mod medium;
 pub mod memory;
 pub mod net;
 pub mod random;

@@ -11,25 +11,22 @@ use mcm_proto::{
     Action, Command, DeviceLimits, Dialect, Gid, LinkLayer, Notice, Owner, PortId, PortInfo,
     Principal, QpAddr, Route, Service, ServiceSettings, Target,
 };
+use mix_proto::model::Status;
 use proxy_core::status::{Counters, Snapshot};
 use proxy_core::{Budget, Caps, Identity, Level, Output, Quotas, Resource, Settings, Worker};
+use soft_proto::pipes::LaneId;
 
 use crate::fabric::SimFabric;
 use crate::link::{Channel, SimLink};
+use crate::medium::{Driver, Medium, Pipes};
 use crate::net::{self, Net};
 
 const WORKERS: usize = 2;
 
-/// What the daemons' queue pairs run on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Medium {
-    /// The pretend adapter.
-    Adapter,
-}
-
 pub struct Thread {
-    pub worker: Worker<SimFabric, SimLink>,
-    seat: usize,
+    pub worker: Worker<dyn Driver, SimLink>,
+    /// When its fabric next needs a pass.
+    fabric_due: Option<Instant>,
     asleep: bool,
     commands: VecDeque<Command>,
     notices: VecDeque<(Owner, Notice)>,
@@ -102,12 +99,15 @@ enum Step {
     Datagram(usize),
     Copy(usize),
     Net(net::Step),
+    Deliver(LaneId),
 }
 
 pub struct World {
     pub now: Instant,
     pub rng: fastrand::Rng,
     pub net: Rc<RefCell<Net>>,
+    /// Set on the software fabric.
+    pipes: Option<Pipes>,
     pub daemons: Vec<Daemon>,
     pub clients: Vec<Attached>,
     pub weather: Weather,
@@ -165,9 +165,10 @@ impl World {
         Self::on(Medium::Adapter, seed, settings)
     }
 
-    pub fn on(_medium: Medium, seed: u64, settings: &[Settings]) -> Self {
+    pub fn on(medium: Medium, seed: u64, settings: &[Settings]) -> Self {
         let (now, net, mut rng) = (Instant::now(), Rc::default(), fastrand::Rng::with_seed(seed));
         let workers = WORKERS as u16;
+        let pipes = (medium == Medium::Soft).then(|| Pipes::new(&mut rng));
         let daemon = |(machine, settings): (usize, &Settings)| {
             let (port, quotas) = (port_of(machine), Arc::new(Quotas::new(settings)));
             let settings = Arc::new(Settings { workers, ..settings.clone() });
@@ -177,13 +178,19 @@ impl World {
             );
             service.set_ports(vec![port.clone()]);
             let thread = |index| {
-                let fabric = Box::new(SimFabric::new(&net, machine));
-                let seat = fabric.seat;
+                let fabric: Box<dyn Driver> = match &pipes {
+                    Some(pipes) => Box::new(pipes.network.fabric(
+                        machine as u16 * workers + index,
+                        settings.peer_timeout,
+                        now,
+                    )),
+                    None => Box::new(SimFabric::new(&net, machine)),
+                };
                 let mut worker =
                     Worker::new(now, index, settings.clone(), quotas.clone(), fabric, rng.u64(..));
                 worker.set_ports(vec![port.clone()]);
                 let (commands, notices) = Default::default();
-                Thread { worker, seat, asleep: true, commands, notices, passes: 0 }
+                Thread { worker, fabric_due: None, asleep: true, commands, notices, passes: 0 }
             };
             let threads = (0..workers).map(thread).collect();
             Daemon {
@@ -203,6 +210,7 @@ impl World {
             now,
             rng,
             net,
+            pipes,
             daemons,
             clients,
             weather,
@@ -253,7 +261,7 @@ impl World {
     }
 
     pub fn is_soft(&self) -> bool {
-        false
+        self.pipes.is_some()
     }
 
     /// Bytes a second that each connection carries in each direction; `None` for no limit.
@@ -268,12 +276,30 @@ impl World {
     /// The machine falls silent.
     pub fn kill_daemon(&mut self, daemon: usize) {
         self.daemons[daemon].alive = false;
+        if self.is_soft() {
+            // Its kernel closes its streams.
+            self.daemons[daemon].threads.clear();
+        }
         let net = &mut *self.net.borrow_mut();
         for qp in net.qps.values_mut().filter(|qp| net.seats[qp.fabric].machine == daemon) {
             qp.stopped = true;
         }
         for client in self.clients.iter().filter(|client| client.daemon == daemon) {
             client.channel.borrow_mut().dead = true;
+        }
+    }
+
+    /// Breaks one of the fabric's queue pairs or streams at a daemon, if it has any.
+    pub fn break_one(&mut self, daemon: usize) {
+        if let Some(pipes) = &self.pipes {
+            let first = (daemon * WORKERS) as u16;
+            return pipes.reset_one(&mut self.rng, first..first + WORKERS as u16);
+        }
+        let net = &mut *self.net.borrow_mut();
+        let here = net.qps.iter().filter(|(_, qp)| net.seats[qp.fabric].machine == daemon);
+        if let Some(qpn) = self.rng.choice(here.map(|(qpn, _)| *qpn).collect::<Vec<_>>()) {
+            let statuses = [Status::GENERAL, Status::RETRIES_EXCEEDED, Status::FLUSHED];
+            net.stop(qpn, statuses[self.rng.usize(..statuses.len())]);
         }
     }
 
@@ -329,18 +355,18 @@ impl World {
                 steps.push((Step::Copy(index), weights[0]));
             }
         }
-        let net = &mut *self.net.borrow_mut();
-        for (index, daemon) in self.daemons.iter().enumerate() {
+        for (index, daemon) in self.daemons.iter_mut().enumerate() {
             if !daemon.alive || daemon.stopped {
                 continue;
             }
             if due(daemon.service.poll_deadline()) {
                 steps.push((Step::Timer(index), weights[1]));
             }
-            for (number, thread) in daemon.threads.iter().enumerate() {
+            for (number, thread) in daemon.threads.iter_mut().enumerate() {
                 if due(thread.worker.poll_deadline())
                     || !thread.asleep
-                    || !net.seats[thread.seat].events.is_empty()
+                    || due(thread.fabric_due)
+                    || thread.worker.fabric_mut().has_event()
                 {
                     steps.push((Step::Run(index, number), weights[2 + index % 2]));
                 }
@@ -360,7 +386,12 @@ impl World {
             }
         }
         let weight = |step| weights[6 + usize::from(matches!(step, net::Step::Execute(_)))];
-        due(net.steps(now, |step| steps.push((Step::Net(step), weight(step)))));
+        for (lane, free_at) in self.pipes.iter().flat_map(Pipes::in_flight) {
+            if free_at.is_none() || due(free_at) {
+                steps.push((Step::Deliver(lane), weights[7]));
+            }
+        }
+        due(self.net.borrow_mut().steps(now, |step| steps.push((Step::Net(step), weight(step)))));
         next
     }
 
@@ -410,7 +441,10 @@ impl World {
             Step::Run(daemon, number) => {
                 let thread = &mut self.daemons[daemon].threads[number];
                 thread.passes += 1;
-                thread.asleep = !thread.worker.run(now) && thread.worker.rest();
+                thread.fabric_due = thread.worker.fabric_mut().tick(now);
+                thread.asleep = !thread.worker.run(now)
+                    && thread.worker.rest()
+                    && thread.worker.fabric_mut().rest();
                 while let Some(output) = thread.worker.poll_output() {
                     if let Output::Cm(command) = output {
                         thread.commands.push_back(command);
@@ -456,6 +490,15 @@ impl World {
                 channel.copy(index, false);
             }
             Step::Net(step) => self.net.borrow_mut().take(step),
+            Step::Deliver(lane) => {
+                let rate = self.link_rate();
+                self.pipes.as_mut().expect("a lane is a pipe's").deliver(
+                    &mut self.rng,
+                    now,
+                    lane,
+                    rate,
+                );
+            }
         }
     }
 
@@ -525,6 +568,8 @@ impl World {
         self.weather = Weather { plain: self.weather.plain, ..Weather::default() };
         (0..self.clients.len()).for_each(|client| self.kill_client(client));
         self.run_for(Duration::from_secs(100_000));
+        let streams = self.pipes.as_ref().map_or(0, |pipes| pipes.network.open_streams());
+        assert_eq!(streams, 0, "streams have leaked");
         for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
             assert_eq!(self.net.borrow().objects(index), 0, "fabric objects have leaked");
             assert_eq!(daemon.quotas.registered_bytes(), 0, "memory has leaked");

@@ -70,7 +70,9 @@ fn holds(workload: Workload, counts: fn(Tally) -> Vec<u64>) {
 
 #[test]
 fn mixed() {
-    holds(random::mixed::run, |all| vec![all.succeeded, all.failed, all.paused, all.stalls]);
+    holds(random::mixed::run, |all| {
+        vec![all.succeeded, all.failed, all.paused, all.stalls, all.soft_runs]
+    });
 }
 
 #[test]

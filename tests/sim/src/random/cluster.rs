@@ -5,7 +5,8 @@ use mcm_proto::Kind;
 use proxy_core::Settings;
 
 use crate::endpoint::{Client, Setup};
-use crate::world::{Medium, Weather, World};
+use crate::medium::Medium;
+use crate::world::{Weather, World};
 
 pub const MAX_MESSAGE: u32 = 20_000;
 pub const DIRECT: Kind = Kind::Host;
@@ -30,7 +31,7 @@ pub fn settings(rng: &mut Rng) -> Settings {
 }
 
 pub fn medium(rng: &mut Rng) -> Medium {
-    pick(rng, &[Medium::Adapter; 3])
+    pick(rng, &[Medium::Adapter, Medium::Soft])
 }
 
 /// `count` daemons with random settings, which `adjust` may then change.

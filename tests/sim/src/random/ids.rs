@@ -11,7 +11,8 @@ use super::cluster::{self, STAGED, pick};
 use super::tally::Tally;
 use crate::endpoint::{Client, Setup, pattern};
 use crate::link::Heard;
-use crate::world::{Medium, World, target_of};
+use crate::medium::Medium;
+use crate::world::{World, target_of};
 
 /// A client and one of its ids.
 type Id = (Client, u32);

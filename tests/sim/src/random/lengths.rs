@@ -8,7 +8,7 @@ use fastrand::Rng;
 use super::cluster::{self, DIRECT, MAX_MESSAGE, STAGED, pick};
 use super::connection::{Connection, Plan, Verb};
 use super::tally::Tally;
-use crate::world::Medium;
+use crate::medium::Medium;
 
 pub fn run(rng: &mut Rng) -> Tally {
     // Only an adapter locks memory.

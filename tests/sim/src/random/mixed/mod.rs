@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mcm_proto::{Dialect, Kind};
-use mix_proto::model::{Event, Reply, Request, Status};
+use mix_proto::model::{Event, Reply, Request};
 
 use super::cluster::{self, pick};
 use super::tally::Tally;
@@ -55,6 +55,8 @@ pub fn run(rng: &mut Rng) -> Tally {
     faults.iter_mut().for_each(|at| *at += rng.u64(..*at));
     let (calm_after, eagerness) =
         (run.world.now + Duration::from_secs(20), pick(rng, &[2, 10, 60]));
+    // Timers that repeat would keep a run going in which nothing else moves.
+    let deadline = run.world.now + Duration::from_secs(20_000);
     let mut steps = 0;
     while !run.is_over() {
         steps += 1;
@@ -72,7 +74,7 @@ pub fn run(rng: &mut Rng) -> Tally {
             || run.world.step(now)
             || run.act()
             || run.world.step(now + Duration::from_secs(100_000));
-        assert!(moved, "no progress:\n{}", run.describe());
+        assert!(moved && run.world.now < deadline, "no progress:\n{}", run.describe());
         run.listen();
         run.pairs.iter_mut().for_each(|pair| check::memory(pair, &run.world));
     }
@@ -82,7 +84,10 @@ pub fn run(rng: &mut Rng) -> Tally {
 impl Run {
     fn new(rng: &mut Rng) -> Self {
         let (medium, daemons) = (cluster::medium(rng), rng.usize(1..=3));
-        let mut world = cluster::daemons(rng, medium, daemons, |_| {});
+        let mut world = cluster::daemons(rng, medium, daemons, |settings| {
+            // Longer than the weather can hold a handshake up.
+            settings.peer_timeout = Duration::from_secs(1000);
+        });
         let clients: Vec<_> = (0..rng.usize(2..=4))
             .map(|_| {
                 cluster::client(
@@ -263,20 +268,7 @@ impl Run {
                 self.disturb(|side| side.client.daemon == client.daemon);
             }
             2 => {
-                let mut net = self.world.net.borrow_mut();
-                let here: Vec<_> = net
-                    .qps
-                    .iter()
-                    .filter(|(_, qp)| net.seats[qp.fabric].machine == client.daemon)
-                    .map(|(qpn, _)| *qpn)
-                    .collect();
-                if let Some(qpn) = rng.choice(here) {
-                    net.stop(
-                        qpn,
-                        pick(rng, &[Status::GENERAL, Status::RETRIES_EXCEEDED, Status::FLUSHED]),
-                    );
-                }
-                drop(net);
+                self.world.break_one(client.daemon);
                 self.disturb(|side| side.client.daemon == client.daemon);
             }
             3 => {
