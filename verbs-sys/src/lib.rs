@@ -1,4 +1,4 @@
-//! The binary interface of libibverbs, under the names of `<infiniband/verbs.h>`.
+//! The binary interface of libibverbs and librdmacm, under the names of their headers.
 //!
 //! The verbs fabric calls it, and the drop-in library offers it. Nothing here needs the header or
 //! the library to build. `tests/suites/verbs-layout.sh` compares every size, offset and constant
@@ -14,6 +14,8 @@
 mod declare;
 
 mod attributes;
+mod cm;
+mod cm_constants;
 mod constants;
 mod device;
 #[cfg(feature = "load")]
@@ -22,6 +24,8 @@ mod objects;
 mod work;
 
 pub use self::attributes::*;
+pub use self::cm::*;
+pub use self::cm_constants::*;
 pub use self::constants::*;
 pub use self::device::*;
 #[cfg(feature = "load")]
@@ -36,7 +40,7 @@ mod tests {
 
     /// Has the C compiler check that each expression has its value, and returns its complaints.
     fn disagreements(facts: &[(String, i64)]) -> Option<String> {
-        let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
+        let mut source = String::from("#include <stddef.h>\n#include <rdma/rdma_cma.h>\n");
         for (expression, value) in facts {
             source +=
                 &format!("_Static_assert(({expression}) == {value}, \"{expression}: {value}\");\n");
@@ -59,6 +63,8 @@ mod tests {
     fn every_declaration_matches_the_header() {
         let mut facts = [
             crate::attributes::facts(),
+            crate::cm::facts(),
+            crate::cm_constants::facts(),
             crate::constants::facts(),
             crate::device::facts(),
             crate::objects::facts(),
