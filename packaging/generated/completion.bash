@@ -49,6 +49,9 @@ _mpxyd() {
             mpxyd,recv)
                 cmd="mpxyd__subcmd__recv"
                 ;;
+            mpxyd,run)
+                cmd="mpxyd__subcmd__run"
+                ;;
             mpxyd,send)
                 cmd="mpxyd__subcmd__send"
                 ;;
@@ -91,6 +94,9 @@ _mpxyd() {
             mpxyd__subcmd__help,recv)
                 cmd="mpxyd__subcmd__help__subcmd__recv"
                 ;;
+            mpxyd__subcmd__help,run)
+                cmd="mpxyd__subcmd__help__subcmd__run"
+                ;;
             mpxyd__subcmd__help,send)
                 cmd="mpxyd__subcmd__help__subcmd__send"
                 ;;
@@ -107,7 +113,7 @@ _mpxyd() {
 
     case "${cmd}" in
         mpxyd)
-            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --help --version send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
+            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --help --version run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -349,7 +355,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__help)
-            opts="send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
+            opts="run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -516,6 +522,20 @@ _mpxyd() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        mpxyd__subcmd__help__subcmd__run)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         mpxyd__subcmd__help__subcmd__send)
             opts=""
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
@@ -600,6 +620,28 @@ _mpxyd() {
                     return 0
                     ;;
                 --timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        mpxyd__subcmd__run)
+            opts="-h --socket --lib-dir --report --print-env --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --lib-dir)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

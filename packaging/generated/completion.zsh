@@ -38,7 +38,18 @@ _mpxyd() {
         (( CURRENT += 1 ))
         curcontext="${curcontext%:*:*}:mpxyd-command-$line[1]:"
         case $line[1] in
-            (send)
+            (run)
+_arguments "${_arguments_options[@]}" : \
+'--socket=[The daemon'\''s socket \[default\: \$MPXYD_SOCKET, the user'\''s own, then /run/mpxyd/mpxyd.sock\]]:PATH:_files' \
+'--lib-dir=[Where to put the libraries \[default\: in the user'\''s cache folder\]]:FOLDER:_files' \
+'--report[Have each process say, as it ends, how much it moved through mpxyd]' \
+'()--print-env[Run nothing, and print the variables as commands for a shell. Needs no daemon]' \
+'-h[Print help]' \
+'--help[Print help]' \
+'*::program -- The program and its arguments:_default' \
+&& ret=0
+;;
+(send)
 _arguments "${_arguments_options[@]}" : \
 '--to=[The receiving daemon\: its listen address, or its raw address as mcm\:HEX]:HOST[:PORT]:_default' \
 '--service=[The number that the receiver listens on]:N:_default' \
@@ -207,7 +218,11 @@ _arguments "${_arguments_options[@]}" : \
         (( CURRENT += 1 ))
         curcontext="${curcontext%:*:*}:mpxyd-help-command-$line[1]:"
         case $line[1] in
-            (send)
+            (run)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
+(send)
 _arguments "${_arguments_options[@]}" : \
 && ret=0
 ;;
@@ -275,6 +290,7 @@ esac
 (( $+functions[_mpxyd_commands] )) ||
 _mpxyd_commands() {
     local commands; commands=(
+'run:Run an unmodified libibverbs or librdmacm program through the daemon' \
 'send:Send a file to \`mpxyd recv\` behind another daemon' \
 'recv:Receive one file from \`mpxyd send\`' \
 'bench:Measure bandwidth, message rate or latency, and check the data' \
@@ -335,6 +351,7 @@ _mpxyd__subcmd__generate_commands() {
 (( $+functions[_mpxyd__subcmd__help_commands] )) ||
 _mpxyd__subcmd__help_commands() {
     local commands; commands=(
+'run:Run an unmodified libibverbs or librdmacm program through the daemon' \
 'send:Send a file to \`mpxyd recv\` behind another daemon' \
 'recv:Receive one file from \`mpxyd send\`' \
 'bench:Measure bandwidth, message rate or latency, and check the data' \
@@ -407,6 +424,11 @@ _mpxyd__subcmd__help__subcmd__recv_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd help recv commands' commands "$@"
 }
+(( $+functions[_mpxyd__subcmd__help__subcmd__run_commands] )) ||
+_mpxyd__subcmd__help__subcmd__run_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd help run commands' commands "$@"
+}
 (( $+functions[_mpxyd__subcmd__help__subcmd__send_commands] )) ||
 _mpxyd__subcmd__help__subcmd__send_commands() {
     local commands; commands=()
@@ -431,6 +453,11 @@ _mpxyd__subcmd__keygen_commands() {
 _mpxyd__subcmd__recv_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd recv commands' commands "$@"
+}
+(( $+functions[_mpxyd__subcmd__run_commands] )) ||
+_mpxyd__subcmd__run_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd run commands' commands "$@"
 }
 (( $+functions[_mpxyd__subcmd__send_commands] )) ||
 _mpxyd__subcmd__send_commands() {

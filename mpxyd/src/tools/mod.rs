@@ -1,4 +1,4 @@
-//! The programs that use a daemon through the client library: `send`, `recv`, `bench` and `demo`.
+//! The programs that use a daemon through the client library: `run`, `send`, `recv`, `bench` and `demo`.
 
 mod bench;
 mod channel;
@@ -7,6 +7,7 @@ mod destination;
 mod endpoint;
 mod recv;
 mod rig;
+mod run;
 mod send;
 mod transfer;
 
@@ -15,6 +16,8 @@ use std::ffi::OsString;
 /// The tools' commands.
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
+    /// Run an unmodified libibverbs or librdmacm program through the daemon
+    Run(run::Args),
     /// Send a file to `mpxyd recv` behind another daemon
     Send(send::Args),
     /// Receive one file from `mpxyd send`
@@ -47,6 +50,7 @@ impl Command {
     /// Whatever kept it from doing its whole job, in words for its user.
     pub fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Run(args) => args.run(),
             Self::Send(args) => send::run(&args),
             Self::Recv(args) => recv::run(&args),
             Self::Bench(args) => bench::run(&args),

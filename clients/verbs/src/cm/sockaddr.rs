@@ -1,0 +1,45 @@
+//! Socket addresses, to and from C.
+
+use std::net::{IpAddr, SocketAddr};
+
+use libc::{sockaddr, sockaddr_storage};
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+
+use crate::export::{Errno, INVALID, Result};
+
+fn convert(address: &SockaddrStorage) -> Option<SocketAddr> {
+    let v4 = address.as_sockaddr_in().map(|address| SocketAddr::V4((*address).into()));
+    v4.or_else(|| address.as_sockaddr_in6().map(|address| SocketAddr::V6((*address).into())))
+}
+
+/// # Safety
+/// It is null, or as long as its family says.
+pub unsafe fn read(address: *const sockaddr) -> Result<SocketAddr> {
+    if address.is_null() {
+        return Err(INVALID);
+    }
+    // SAFETY: as the caller promises.
+    let address = unsafe { SockaddrStorage::from_raw(address, None) };
+    address.as_ref().and_then(convert).ok_or(Errno::EAFNOSUPPORT.into())
+}
+
+/// With its length.
+pub fn storage(address: SocketAddr) -> (sockaddr_storage, libc::socklen_t) {
+    let address = SockaddrStorage::from(address);
+    // SAFETY: all zeros is a `sockaddr_storage`, and that has room for any address.
+    unsafe {
+        let mut storage: sockaddr_storage = std::mem::zeroed();
+        (&raw mut storage).cast::<u8>().copy_from(address.as_ptr().cast(), address.len() as usize);
+        (storage, address.len())
+    }
+}
+
+/// Whether the address is one of this network namespace.
+pub fn is_own(ip: IpAddr) -> bool {
+    ip.is_loopback()
+        || nix::ifaddrs::getifaddrs().is_ok_and(|interfaces| {
+            interfaces
+                .filter_map(|interface| convert(&interface.address?))
+                .any(|own| own.ip() == ip)
+        })
+}
