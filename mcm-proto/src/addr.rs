@@ -1,7 +1,7 @@
 //! Addresses of connection services and queue pairs.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 /// A connection protocol.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -61,6 +61,8 @@ impl Kind {
     }
 }
 
+const LINK_LOCAL: [u8; 4] = [0xfe, 0x80, 0, 0];
+
 /// A port's global identifier. On the `tcp` fabric it holds an IP address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Gid(pub [u8; 16]);
@@ -69,6 +71,19 @@ impl Gid {
     /// Whether no GID is stated.
     pub fn is_zero(self) -> bool {
         self.0 == [0; 16]
+    }
+
+    /// The GID of a daemon on `tcp`. A link-local address means nothing without its interface, so
+    /// the interface's index goes in bytes 4 to 7, which such an address leaves zero. The result is
+    /// of use on this host only, and [`QpAddr::socket_addr`] takes it apart again.
+    pub fn scoped(address: SocketAddr) -> Self {
+        let mut gid = Self::from(address.ip());
+        if let SocketAddr::V6(address) = address
+            && gid.0.starts_with(&LINK_LOCAL)
+        {
+            gid.0[4..8].copy_from_slice(&address.scope_id().to_be_bytes());
+        }
+        gid
     }
 
     /// The GID as an IP address; IPv4 if it is a mapped one.
@@ -95,6 +110,19 @@ pub struct QpAddr {
     pub gid: Gid,
     /// The queue pair's number.
     pub qpn: u32,
+}
+
+impl QpAddr {
+    /// The `listen` address that a route on `tcp` stands for, if it is one.
+    pub fn socket_addr(self) -> Option<SocketAddr> {
+        let port = u16::try_from(self.qpn).ok().filter(|port| *port != 0 && !self.gid.is_zero())?;
+        let mut octets = self.gid.0;
+        if !octets.starts_with(&LINK_LOCAL) {
+            return Some(SocketAddr::new(self.gid.ip(), port));
+        }
+        let scope = u32::from_be_bytes([4, 5, 6, 7].map(|at| std::mem::take(&mut octets[at])));
+        Some(SocketAddrV6::new(octets.into(), port, 0, scope).into())
+    }
 }
 
 /// Where a connection service takes datagrams. On `tcp`, `qpn` is its UDP and TCP port.

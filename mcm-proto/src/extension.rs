@@ -25,7 +25,7 @@ pub struct LongTenant;
 
 impl Tenant {
     /// The most bytes in a name.
-    pub const MAX_LEN: usize = 64;
+    pub const MAX_LEN: usize = 32;
 
     /// The tenant with this name.
     pub fn new(name: &str) -> Result<Self, LongTenant> {

@@ -29,7 +29,7 @@ pub enum Phase {
 impl fmt::Display for Phase {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::Resolving => "resolving the address",
+            Self::Resolving => "asking for its daemon",
             Self::OpeningSocket => "opening the socket",
             Self::QueryingPort => "querying the local port",
             Self::Connecting => "connecting",

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Instant;
 
-use mcm_proto::{Dialect, PortId, PortInfo, Route, Target};
+use mcm_proto::{Dialect, Extension, PortId, PortInfo, Route, Target, Tenant};
 use mio::event::Event;
 use mio::{Registry, Token};
 use proxy_core::{Fabric, Link};
@@ -38,14 +38,25 @@ pub trait LinkDriver: Link<Memory = Mem> + Send {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum NetworkEvent {
-    /// An authentic CM datagram, without GRH or trailer. `from` is where it really came from,
-    /// given off InfiniBand, where replies go there and not where the payload says.
+    /// A CM datagram, without GRH. On `tcp` its sender has proved the default tenant's key; on an
+    /// adapter, nothing. `from` is where it really came from, given off InfiniBand, where replies
+    /// go there and not where the payload says.
     Datagram { port: PortId, dialect: Dialect, from: Option<Route>, bytes: Vec<u8> },
+    /// The same from a daemon that has proved the key of the extension's tenant.
+    Extended {
+        port: PortId,
+        dialect: Dialect,
+        from: Option<Route>,
+        bytes: Vec<u8>,
+        extension: Box<Extension>,
+    },
     /// Ends [`Network::resolve`]. The error names the cause: nothing listens there, a key or a
     /// fabric mismatch, an unknown LID.
     Resolved { token: u64, result: Result<Route, String> },
     /// Datagrams to `route` are being refused, for a cause as above.
     Unreachable { route: Route, cause: String },
+    /// The daemon at `route` will open no channel for this tenant.
+    Refused { route: Route, tenant: Tenant, cause: String },
     /// [`Network::ports`] has changed.
     PortsChanged,
     /// The port's device is gone, and all that was created on it is dead.

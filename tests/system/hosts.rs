@@ -8,8 +8,8 @@ use crate::harness::{
     wait_until,
 };
 
-/// Matches an MCM datagram whose op, after the UDP header and the version, is RTU.
-const RTU: &str = "meta l4proto udp @th,80,16 5";
+/// Matches every sealed MCM message but the first, which is the REQ. The next to come is the RTU.
+const RTU: &str = "udp length >= 336 numgen inc mod 1000000 > 0";
 
 fn daemons(hosts: [&Netns; 2], settings: impl Fn(Builder) -> Builder) -> [Daemon; 2] {
     hosts.map(|host| settings(Daemon::builder().on(host)).start())

@@ -5,7 +5,9 @@ use crate::mcm::{Message, WireRing};
 use crate::{Addr, Features, Malformed, Offer, Op, Packet, QpAddr, Route};
 
 /// The top byte of our `s_id`. The original puts 0 or a process id there, and echoes ours.
-const ID_MARK: u32 = 0xd7;
+const ID_MARK: u32 = 0xd8;
+/// The same in release 0.1.0, whose rings ours no longer agree with.
+const OLD_ID_MARK: u32 = 0xd7;
 
 fn is_marked(id: u32) -> bool {
     id >> 24 == ID_MARK
@@ -24,7 +26,10 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Inbound, Malformed> {
         sender_id: message.s_id.get(),
         our_id: Some(message.d_id.get()).filter(|id| is_marked(*id)),
         from_sibling: is_marked(message.s_id.get()),
-        offer: message.offer().ok_or("its endpoint kind is unknown"),
+        offer: match message.s_id.get() >> 24 {
+            OLD_ID_MARK => Err("version mismatch: its daemon is of release 0.1.0; upgrade it"),
+            _ => message.offer().ok_or("its endpoint kind is unknown"),
+        },
         private: message.private(),
         extension: None,
         fields: Fields::Mcm(message),

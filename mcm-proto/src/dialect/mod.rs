@@ -15,6 +15,8 @@ use crate::{
 
 /// `qp_type` of a reliable connection.
 const RC: u8 = 2;
+/// See [`Dialect::mark`].
+const MARK: [u8; 3] = *b"mx2";
 
 /// A message's fields in its own dialect.
 #[derive(Clone, Debug)]
@@ -195,6 +197,34 @@ impl Draft {
 }
 
 impl Dialect {
+    /// Marks a REQ, in bytes that uDAPL ignores, as one whose sender would rather send it with its
+    /// extension. Any other message stays as it is.
+    pub fn mark(self, bytes: &mut [u8]) {
+        if Inbound::parse(self, bytes).is_ok_and(|message| message.op == Op::Req)
+            && let Some(place) = bytes.get_mut(self.mark_range())
+        {
+            place.copy_from_slice(&MARK);
+        }
+    }
+
+    /// The sender of a REQ that has that mark, as the message names it.
+    pub fn marked_sender(self, bytes: &[u8]) -> Option<Route> {
+        bytes.get(self.mark_range()).filter(|place| **place == MARK)?;
+        let message = Inbound::parse(self, bytes).ok()?;
+        // A real GUID might end as the mark does, but its daemon would not have our kind of id.
+        let ours = message.from_sibling || self != Self::Mcm;
+        (message.op == Op::Req && ours).then_some(message.claimed)
+    }
+
+    /// The end of MCM's `sys_guid`, and UCM's reserved bytes.
+    fn mark_range(self) -> std::ops::Range<usize> {
+        let start = match self {
+            Self::Mcm => crate::mcm::Message::LEN - MARK.len(),
+            Self::Scm | Self::Ucm => std::mem::offset_of!(crate::dcm::Header, resv),
+        };
+        start..start + MARK.len()
+    }
+
     /// The wait after a message's `sends`-th copy is its first wait times two to this power.
     pub(crate) fn doublings(self, sends: u32) -> u32 {
         // UCM's copies leave at 0, T, 2T, 4T; MCM's at 0, T, 3T, 7T.

@@ -112,7 +112,9 @@ impl Service {
         let serial = if purpose == Purpose::Service { 0 } else { self.rng.u64(..) };
         record.extension =
             Extension { tenant, purpose, serial, from_requester: true, ..Extension::default() };
-        let original = purpose == Purpose::Service && tenant.is_default();
+        // Only our own daemons answer a query, and on an adapter it takes the key.
+        let queried = matches!(target, Target::Ip(_)) && !self.is_tcp(port);
+        let original = purpose == Purpose::Service && tenant.is_default() && !queried;
         record.reach = if original { Reach::Either } else { Reach::Proven };
         record.state(offer, false);
         let link = match self.port(port) {

@@ -1,6 +1,5 @@
 //! MCM and UCM: matching datagrams to records, and finding the peer.
 
-use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Service;
@@ -11,7 +10,7 @@ use super::record::{Carrier, Host, Key, Record, State};
 use crate::dialect::{Draft, Envelope, Inbound};
 use crate::{
     Action, Addr, Dialect, DisconnectReason, Extension, Kind, LinkLayer, Op, Owner, Phase, PortId,
-    Purpose, Reach, Route,
+    Purpose, Reach, Route, Tenant,
 };
 
 /// Ephemeral ports are this one and all above it.
@@ -131,17 +130,39 @@ impl Service {
     /// Says that datagrams to `route` are being refused. Handshakes with it fail for that cause,
     /// and disconnects from it are complete. Established connections are left to the fabric.
     pub fn handle_unreachable(&mut self, now: Instant, route: Route, cause: &str) {
+        self.give_up(now, route, cause, |_| true);
+    }
+
+    /// Says that the daemon at `route` and ours have no channel for `tenant`. It is as unreachable,
+    /// for all of that tenant's that needs one.
+    pub fn handle_refused(&mut self, now: Instant, route: Route, tenant: Tenant, cause: &str) {
+        let on_tcp = self.ports.iter().all(|port| port.link_layer == LinkLayer::Tcp);
+        self.give_up(now, route, cause, |record| {
+            record.extension.tenant == tenant && (on_tcp || record.reach == Reach::Proven)
+        });
+    }
+
+    fn give_up(
+        &mut self,
+        now: Instant,
+        route: Route,
+        cause: &str,
+        meant: impl Fn(&Record) -> bool,
+    ) {
         for host in [Host::Gid(route.gid, route.qpn), Host::Lid(route.lid, route.qpn)] {
-            while let Some(&(_, id)) = self.table.waiting.range((host, 0)..=(host, !0)).next() {
+            let waiting = self.table.waiting.range((host, 0)..=(host, !0)).map(|(_, id)| *id);
+            let ended: Vec<_> =
+                waiting.filter(|id| self.table.get(*id).is_some_and(&meant)).collect();
+            for id in ended {
                 // Not `update`, which would send what is queued.
-                let Some(mut record) = self.table.take(id) else { break };
+                let Some(mut record) = self.table.take(id) else { continue };
                 match record.state {
                     State::AwaitingDrep => self.finish(now, &mut record),
                     _ => self.fail_quietly(now, &mut record, Fault::Unreachable(cause.to_owned())),
                 }
                 self.keep(record);
             }
-            self.turns.remove(&host);
+            self.fill_window(now, host);
         }
     }
 
@@ -261,6 +282,10 @@ impl Service {
         self.port(port).is_some_and(|info| info.link_layer == LinkLayer::InfiniBand)
     }
 
+    pub(super) fn is_tcp(&self, port: PortId) -> bool {
+        self.port(port).is_some_and(|info| info.link_layer == LinkLayer::Tcp)
+    }
+
     fn host(&self, port: PortId, route: Route) -> Host {
         match self.is_infiniband(port) {
             true => Host::Lid(route.lid, route.qpn),
@@ -269,12 +294,13 @@ impl Service {
     }
 
     /// How logs name the connection service at `route`.
-    pub(super) fn host_name(&self, port: PortId, Route { lid, gid, qpn }: Route) -> String {
-        match (self.port(port).map(|info| info.link_layer), u16::try_from(qpn)) {
+    pub(super) fn host_name(&self, port: PortId, route: Route) -> String {
+        let Route { lid, gid, qpn } = route;
+        match (self.port(port).map(|info| info.link_layer), route.socket_addr()) {
             (link, _) if link == Some(LinkLayer::InfiniBand) || gid.is_zero() => {
                 format!("lid {lid} qp {qpn:#x}")
             }
-            (Some(LinkLayer::Tcp), Ok(port)) => SocketAddr::new(gid.ip(), port).to_string(),
+            (Some(LinkLayer::Tcp), Some(address)) => address.to_string(),
             _ => format!("gid {} qp {qpn:#x}", gid.ip()),
         }
     }

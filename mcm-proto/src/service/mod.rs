@@ -147,6 +147,9 @@ impl Service {
                 if !op.has_data() {
                     extension.private.clear();
                 }
+                if !matches!(op, Op::Req | Op::Rep) {
+                    (extension.uid, extension.user) = Default::default();
+                }
                 let (port, dialect, reach) = (key.port, key.dialect, record.reach);
                 Some(Action::Send { port, dialect, to: *to, bytes, extension, reach })
             }

@@ -12,7 +12,7 @@ use super::record::{Call, Carrier, Record, State};
 use crate::dialect::Draft;
 use crate::dialect::scm::{self, ATTEMPTS, Frame, Read};
 use crate::{
-    Action, Cause, Dialect, DisconnectReason, LinkLayer, Malformed, Op, Phase, Refusal, Route,
+    Action, Cause, Dialect, DisconnectReason, Gid, LinkLayer, Malformed, Op, Phase, Refusal, Route,
     StreamAction, StreamEvent, StreamId, Target,
 };
 
@@ -211,7 +211,7 @@ impl Service {
             }
             Read::Partial(_) => {}
             Read::Whole(frame) => {
-                let from = Route { gid: call.peer.ip().into(), ..frame.message.claimed };
+                let from = Route { gid: Gid::scoped(call.peer), ..frame.message.claimed };
                 match active {
                     true => self.read_reply(now, record, &frame, from),
                     false => self.read_request(now, record, &frame, from),

@@ -140,7 +140,7 @@ fn a_failed_query_fails_the_connect_with_its_cause() {
     let error = node.failure(CLIENT, Outcome::Unreachable, Phase::Resolving).to_string();
     assert_eq!(
         error,
-        "connection with 192.0.2.2:7468 mcm service 45248 failed while resolving the address: \
+        "connection with 192.0.2.2:7468 mcm service 45248 failed while asking for its daemon: \
          keys differ"
     );
     node.finished();

@@ -1,63 +1,69 @@
-//! The UDP socket at the `listen` address.
+//! The UDP socket at the `listen` address, and the encrypted channels between daemons.
 //!
-//! On both fabrics it answers address queries, checks `key_file` proofs, and names what keeps two
-//! daemons apart: a closed port, another key, another fabric. On `tcp` it carries the CM messages
-//! too.
+//! On both fabrics the socket answers address queries, and names what keeps two daemons apart: a
+//! closed port, another key, fabric or release. On `tcp` it carries the CM messages too. On verbs
+//! those go over the adapter, through [`AdapterChannels`].
 
-mod guard;
-mod inbound;
+mod adapter;
+mod budget;
+mod channel;
 mod keyring;
 mod keys;
 mod lids;
+mod locator;
 mod peer;
+mod published;
 mod queries;
 mod socket;
 #[cfg(test)]
 mod tests;
+mod version1;
 mod wire;
 
 use std::collections::{HashMap, HashSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::io;
+use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
-use std::{fmt, io};
 
-use mcm_proto::{Dialect, LogLimit, PortId, PortInfo, Route, Target};
+use mcm_proto::{
+    Addr, Dialect, Extension, LogLimit, PortId, PortInfo, Route, Target, Tenant, limited,
+};
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::errno::Errno;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use self::guard::{Budget, Clock, Seen};
+pub use self::adapter::{AdapterChannels, Hop};
+use self::budget::Budget;
+pub use self::channel::{Carrier, Channels, Dial, Mismatch, Received};
 pub use self::keyring::{KeySet, Keyring};
 pub use self::keys::{KeyError, Keys, Origin, PROOF_LEN, Proof};
 pub use self::lids::Lids;
+use self::locator::Locator;
 use self::peer::Peer;
+use self::published::Published;
+pub use self::queries::Sizes;
 use self::queries::{Queries, Question};
 use self::socket::{Ends, Udp};
-use self::wire::{Header, KEYED, Kind, Stamp};
+use self::wire::{ACK_WANTED, Answer, Kind, Message, Query};
 use crate::NetworkEvent;
 use crate::fabric::Options;
 
+const MAX_DATAGRAM: usize = 65_000;
 const MAX_PEERS: usize = 1 << 16;
 const MAX_QUEUED: usize = 1 << 16;
-const FORGET_PEER_AFTER: Duration = Duration::from_secs(120);
+/// Datagrams read in one call, so that a flood leaves the control thread time for the rest.
+const BATCH: usize = 512;
+/// Longer than a session is sent on, so that one keeps its source address.
+const FORGET_PEER_AFTER: Duration = Duration::from_secs(180);
 const SWEEP_EVERY: Duration = Duration::from_secs(30);
-/// How soon a message is tried again if the socket is full, or its receiver not yet introduced.
+/// How soon a message is tried again if the socket is full.
 const RETRY: Duration = Duration::from_millis(5);
+/// After this many unanswered Hellos, the peer may be of the release that ignores them.
+const PROBE_AFTER: u32 = 2;
 
-/// The fabric that a gateway serves. The numbers are part of the protocol.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Carrier {
-    Tcp = 1,
-    Verbs = 2,
-}
-
-impl fmt::Display for Carrier {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if *self == Self::Tcp { "tcp" } else { "verbs" })
-    }
-}
+/// Names a channel: the other daemon, and the tenant at both ends.
+type Remote = (SocketAddr, Tenant);
 
 #[derive(Default)]
 struct Counters {
@@ -69,62 +75,36 @@ struct Counters {
     replayed: u64,
 }
 
-/// This daemon as a sender.
-struct Outlet {
-    udp: Udp,
-    carrier: Carrier,
-    keys: Option<Keys>,
-    lid: u16,
-    clock: Clock,
-    sequence: u64,
-    datagram: Vec<u8>,
-    counters: Counters,
-}
-
-impl Outlet {
-    /// Fills in our part of `header`, and sends.
-    fn send(
-        &mut self,
-        ends: Ends,
-        kind: Kind,
-        mut header: Header,
-        payload: &[u8],
-        now: Instant,
-    ) -> Result<(), Errno> {
-        (header.kind, header.carrier) = (kind as u8, self.carrier as u8);
-        header.flags |= if self.keys.is_some() { KEYED } else { 0 };
-        // A refusal goes to a stranger, who is to learn nothing from it.
-        let trusted = kind != Kind::Refusal;
-        if trusted {
-            self.sequence += 1;
-            (header.lid, header.sequence) = (self.lid.into(), self.sequence.into());
-            header.from = self.clock.read(now);
-        }
-        self.datagram.clear();
-        self.datagram.extend_from_slice(payload);
-        wire::seal(&mut self.datagram, header, self.keys.as_ref().filter(|_| trusted));
-        self.udp.send(ends, &self.datagram).inspect(|()| self.counters.sent += 1)
-    }
+/// Why a message did not leave.
+enum Unsent {
+    /// Its channel is not open.
+    Closed,
+    Failed(Errno),
 }
 
 /// The socket and its protocol. Its methods mirror those of [`Network`](crate::Network).
 pub struct Gateway {
-    outlet: Outlet,
+    udp: Udp,
     listener: Option<TcpListener>,
     registry: Registry,
     token: Token,
-    address: IpAddr,
-    lids: Lids,
+    carrier: Carrier,
+    keyring: Keyring,
+    channels: Channels<SocketAddr>,
+    published: Published,
+    locator: Locator,
     ports: Vec<PortInfo>,
-    peers: HashMap<SocketAddr, Peer>,
+    peers: HashMap<Remote, Peer>,
     /// The peers with a queue.
-    backlog: HashSet<SocketAddr>,
+    backlog: HashSet<Remote>,
     queued: usize,
     queries: Queries,
-    seen: Seen,
+    /// For answers to daemons of the first version.
     budget: Budget,
+    counters: Counters,
     log_limit: LogLimit,
-    news: Vec<NetworkEvent>,
+    events: Vec<NetworkEvent>,
+    buffer: Vec<u8>,
     readable: bool,
     nudged: bool,
     swept: Instant,
@@ -140,36 +120,29 @@ impl Gateway {
     ) -> io::Result<Self> {
         let (udp, listener) = socket::bind(options.listen, carrier == Carrier::Tcp)?;
         registry.register(&mut SourceFd(&udp.fd()), token, Interest::READABLE)?;
-        let epoch = getrandom::u64().map_err(|error| io::Error::other(error.to_string()))?;
-        let (now, address) = (Instant::now(), socket::own_address(options.listen.ip()));
         Ok(Self {
-            outlet: Outlet {
-                udp,
-                carrier,
-                keys: Some(options.keys.keys("")).filter(|keys| keys.origin() == Origin::File),
-                lid: options.lids.lid_of(address),
-                clock: Clock::new(Stamp { epoch: epoch.max(1).into(), clock: 0.into() }, now),
-                sequence: 0,
-                datagram: Vec::new(),
-                counters: Counters::default(),
-            },
             listener,
             registry: registry.try_clone()?,
             token,
-            address,
-            lids: options.lids.clone(),
+            carrier,
+            keyring: options.keys.clone(),
+            channels: Channels::new(options.keys.clone(), carrier, options.encrypt),
+            published: Published::new(options.listen.ip(), registry, token),
+            locator: Locator { listen: udp.listen(), lids: options.lids.clone() },
+            udp,
             ports: Vec::new(),
             peers: HashMap::new(),
             backlog: HashSet::new(),
             queued: 0,
             queries: Queries::default(),
-            seen: Seen::default(),
             budget: Budget::default(),
+            counters: Counters::default(),
             log_limit: LogLimit::default(),
-            news: Vec::new(),
+            events: Vec::new(),
+            buffer: vec![0; MAX_DATAGRAM],
             readable: true,
             nudged: false,
-            swept: now,
+            swept: Instant::now(),
         })
     }
 
@@ -180,18 +153,38 @@ impl Gateway {
 
     /// The `listen` address, as bound.
     pub fn listen(&self) -> SocketAddr {
-        self.outlet.udp.listen()
+        self.udp.listen()
     }
 
-    /// This daemon's address on `tcp`. For a wildcard `listen`, its GID is one of the host's.
+    /// The fabric that it serves.
+    pub fn carrier(&self) -> Carrier {
+        self.carrier
+    }
+
+    /// The keys that peers must prove.
+    pub fn keyring(&self) -> &Keyring {
+        &self.keyring
+    }
+
+    /// This daemon's address on `tcp`. For a wildcard `listen` its GID is one of the host's, and a
+    /// change of it is announced by [`NetworkEvent::PortsChanged`].
     pub fn route(&self) -> Route {
-        Route { lid: self.outlet.lid, gid: self.address.into(), qpn: self.listen().port().into() }
+        let address = self.published.address();
+        Route {
+            lid: self.locator.lids.lid_of(address),
+            gid: address.into(),
+            qpn: self.listen().port().into(),
+        }
     }
 
     /// The `listen` address that a route on `tcp` stands for.
     pub fn socket_addr(&self, route: Route) -> Result<SocketAddr, String> {
-        self.locate(Target::Raw(mcm_proto::Addr::published(route, None)))
-            .map(|address| self.outlet.udp.scoped(address))
+        self.locate(Target::Raw(Addr::published(route, None)))
+    }
+
+    /// Where the daemon named by `target` listens.
+    pub fn locate(&self, target: Target) -> Result<SocketAddr, String> {
+        self.locator.locate(target, self.published.address())
     }
 
     /// On verbs, sets the ports that queries are answered with, the default one first.
@@ -199,68 +192,73 @@ impl Gateway {
         self.ports = ports;
     }
 
-    fn locate(&self, target: Target) -> Result<SocketAddr, String> {
-        let (ip, port) = match target {
-            Target::Ip(to) if to.port() == 0 => (to.ip(), self.listen().port()),
-            Target::Ip(to) => (to.ip(), to.port()),
-            Target::Raw(to) => {
-                let port = u16::try_from(to.qp.qpn).ok().filter(|port| *port != 0);
-                let port =
-                    port.ok_or_else(|| format!("{to} is not an address on the tcp fabric"))?;
-                (self.lids.complete(to.qp, self.address)?.gid.ip(), port)
-            }
-        };
-        let ip = match ip.to_canonical() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
-            ip => ip,
-        };
-        let own = self.listen().ip();
-        if ip.is_multicast() {
-            return Err(format!("{ip} is a multicast address"));
-        }
-        if own != Ipv6Addr::UNSPECIFIED && own.to_canonical().is_ipv4() != ip.is_ipv4() {
-            return Err(format!(
-                "{ip} cannot be reached from our `listen` address {own}, which is of the other IP \
-                 version; [::] serves both"
-            ));
-        }
-        Ok(SocketAddr::new(ip, port))
+    /// On `tcp`, sends or queues a CM message of the default tenant, with no extension.
+    pub fn send(&mut self, dialect: Dialect, to: Route, bytes: &[u8]) {
+        self.enqueue(to, Tenant::default(), Message::new(Kind::of(dialect), bytes));
     }
 
-    /// Sends a CM message on `tcp`, or queues it.
-    pub fn send(&mut self, dialect: Dialect, to: Route, bytes: &[u8]) {
+    /// The same with an extension, for that extension's tenant.
+    pub fn send_extended(
+        &mut self,
+        dialect: Dialect,
+        to: Route,
+        bytes: &[u8],
+        extension: &Extension,
+    ) {
+        let mut message = Message::new(Kind::of(dialect), bytes);
+        extension.encode(&mut message.rest);
+        self.enqueue(to, extension.tenant, message);
+    }
+
+    fn enqueue(&mut self, to: Route, tenant: Tenant, message: Message) {
         let now = Instant::now();
-        match self.locate(Target::Raw(mcm_proto::Addr::published(to, None))) {
-            Err(cause) => self.news.push(NetworkEvent::Unreachable { route: to, cause }),
+        match self.socket_addr(to) {
+            Err(cause) => self.events.push(NetworkEvent::Unreachable { route: to, cause }),
             Ok(address) => {
-                let room = self.queued < MAX_QUEUED;
-                let Some(peer) = self.peer(address, to.lid, now).filter(|_| room) else {
-                    self.outlet.counters.dropped += 1;
+                let (remote, room) = ((address, tenant), self.queued < MAX_QUEUED);
+                let Some(peer) = self.peer(remote, now).filter(|_| room) else {
+                    self.counters.dropped += 1;
                     return;
                 };
-                peer.push(Kind::of(dialect), bytes, now);
+                peer.push(message, now);
                 self.queued += 1;
-                if self.drain(address, now).is_some() {
-                    self.backlog.insert(address);
+                if self.drain(remote, now).is_some() {
+                    self.backlog.insert(remote);
                 }
             }
         }
-        if !self.backlog.is_empty() || !self.news.is_empty() {
+        if !self.backlog.is_empty() || !self.events.is_empty() {
             self.nudge();
         }
     }
 
     /// Asks the daemon at `target` where it takes a dialect's datagrams from `port`.
     pub fn resolve(&mut self, token: u64, port: PortId, dialect: Dialect, target: Target) {
+        self.query(token, port, dialect, target, Tenant::default(), Sizes::default());
+    }
+
+    /// The same with a tenant's key, and in datagrams that are padded to `sizes`.
+    pub fn query(
+        &mut self,
+        token: u64,
+        port: PortId,
+        dialect: Dialect,
+        target: Target,
+        tenant: Tenant,
+        sizes: Sizes,
+    ) {
         match self.locate(target) {
-            Ok(to) => self.queries.ask(Question { to, port, dialect }, Some(token), Instant::now()),
-            Err(cause) => self.news.push(NetworkEvent::Resolved { token, result: Err(cause) }),
+            Ok(to) => self.queries.ask(
+                Question { to, tenant, port, dialect, sizes },
+                token,
+                Instant::now(),
+            ),
+            Err(cause) => self.events.push(NetworkEvent::Resolved { token, result: Err(cause) }),
         }
         self.nudge();
     }
 
-    /// Forgets a `resolve`.
+    /// Forgets a `resolve` or a `query`.
     pub fn cancel(&mut self, token: u64) {
         self.queries.cancel(token);
     }
@@ -280,9 +278,8 @@ impl Gateway {
         if std::mem::replace(&mut self.nudged, nudged) != nudged {
             let interest =
                 if nudged { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-            let fd = self.outlet.udp.fd();
             // Changing a registration that exists cannot fail.
-            let _ = self.registry.reregister(&mut SourceFd(&fd), self.token, interest);
+            let _ = self.registry.reregister(&mut SourceFd(&self.udp.fd()), self.token, interest);
         }
     }
 
@@ -291,136 +288,345 @@ impl Gateway {
         self.set_nudged(false);
         if now.saturating_duration_since(self.swept) >= SWEEP_EVERY {
             self.swept = now;
-            self.seen.sweep(now);
             self.peers
                 .retain(|_, peer| !peer.queue.is_empty() || now < peer.used + FORGET_PEER_AFTER);
         }
         if self.readable {
+            if self.published.refresh() {
+                tracing::info!(target: "life", "this daemon's address is now {}", self.published.address());
+                self.events.push(NetworkEvent::PortsChanged);
+            }
             self.read(now);
         }
         let mut deadline = self.readable.then_some(now);
-        for address in std::mem::take(&mut self.backlog) {
-            if let Some(due) = self.drain(address, now) {
-                self.backlog.insert(address);
+        for remote in std::mem::take(&mut self.backlog) {
+            if let Some(due) = self.drain(remote, now) {
+                self.backlog.insert(remote);
                 deadline = Some(deadline.map_or(due, |other| other.min(due)));
             }
         }
         for (question, id) in self.queries.take_due(now) {
             let query = queries::describe(question, id, &self.ports);
-            let known = self.peers.get(&question.to);
-            let ends = Ends { remote: question.to, local: known.and_then(|peer| peer.local) };
-            let to = known.and_then(|peer| peer.clock).map(|clock| clock.read(now));
-            let header = Header { to: to.unwrap_or_default(), ..Header::default() };
-            if let Err(errno) = self.outlet.send(ends, Kind::Query, header, query.as_bytes(), now) {
-                self.note_failure(question.to, errno);
+            let message = padded(Message::new(Kind::Query, query.as_bytes()), question.sizes.query);
+            let remote = (question.to, question.tenant);
+            match self.transmit(remote, &message.to_bytes(self.route().lid), now) {
+                Ok(()) => {}
+                Err(Unsent::Closed) => {
+                    let due = self.dial(remote, now);
+                    self.queries.postpone(question, due);
+                }
+                Err(Unsent::Failed(errno)) => self.note_failure(question.to, errno),
             }
         }
-        events.append(&mut self.news);
-        deadline.into_iter().chain(self.queries.deadline()).min()
+        events.append(&mut self.events);
+        [deadline, self.queries.deadline(), self.channels.expire(now)].into_iter().flatten().min()
     }
 
     /// The record of a peer, unless the table is full.
-    fn peer(&mut self, address: SocketAddr, lid: u16, now: Instant) -> Option<&mut Peer> {
-        if self.peers.len() >= MAX_PEERS && !self.peers.contains_key(&address) {
+    fn peer(&mut self, remote: Remote, now: Instant) -> Option<&mut Peer> {
+        if self.peers.len() >= MAX_PEERS && !self.peers.contains_key(&remote) {
             // Under a flood of source addresses, drop the records that can be learnt again.
             self.peers.retain(|_, peer| !peer.queue.is_empty());
             if self.peers.len() >= MAX_PEERS {
                 return None;
             }
         }
-        let peer = self.peers.entry(address).or_insert_with(|| Peer::new(lid, now));
+        let peer = self.peers.entry(remote).or_insert_with(|| Peer::new(now));
         peer.used = now;
         Some(peer)
     }
 
+    fn ends(&self, remote: Remote) -> Ends {
+        Ends { remote: remote.0, local: self.peers.get(&remote).and_then(|peer| peer.local) }
+    }
+
+    fn send_datagram(&mut self, ends: Ends, bytes: &[u8]) -> Result<(), Errno> {
+        self.udp.send(ends, bytes).inspect(|()| self.counters.sent += 1)
+    }
+
+    /// Sends a message through its channel.
+    fn transmit(&mut self, remote: Remote, message: &[u8], now: Instant) -> Result<(), Unsent> {
+        let frames = self.channels.seal(now, remote.0, remote.1, message, MAX_DATAGRAM);
+        for frame in frames.ok_or(Unsent::Closed)? {
+            self.send_datagram(self.ends(remote), &frame).map_err(Unsent::Failed)?;
+        }
+        Ok(())
+    }
+
+    /// Works on opening a channel. Returns when to go on.
+    fn dial(&mut self, remote: Remote, now: Instant) -> Instant {
+        let Dial { hello, unanswered, number, due } = self.channels.dial(now, remote.0, remote.1);
+        let probe = (hello.is_some() && unanswered >= PROBE_AFTER).then(|| version1::probe(number));
+        for datagram in hello.into_iter().chain(probe) {
+            if let Err(errno) = self.send_datagram(self.ends(remote), &datagram) {
+                self.note_failure(remote.0, errno);
+            }
+        }
+        due
+    }
+
     /// Sends what a peer's window allows. Returns when to go on, if anything is left.
-    fn drain(&mut self, to: SocketAddr, now: Instant) -> Option<Instant> {
+    fn drain(&mut self, remote: Remote, now: Instant) -> Option<Instant> {
+        let lid = self.route().lid;
         loop {
-            let peer = self.peers.get_mut(&to)?;
-            let (kind, bytes) = peer.queue.front()?;
+            let peer = self.peers.get_mut(&remote).filter(|peer| !peer.queue.is_empty())?;
             if now >= peer.expiry() {
-                self.drop_queue(to);
+                self.drop_queue(remote);
                 return None;
             }
-            if peer.clock.is_none() && self.outlet.keys.is_some() {
-                let question = Question { to, port: PortId(0), dialect: Dialect::Mcm };
-                self.queries.ask(question, None, now);
-                return Some(now + 10 * RETRY);
-            }
-            // The caller's `now` may be older than that of the last `send`.
-            if peer.due() > now.max(Instant::now()) {
+            // With the caller's time, which may be old, every probe would seem due.
+            let now = now.max(Instant::now());
+            if peer.due() > now {
                 return Some(peer.due());
             }
-            let ends = Ends { remote: to, local: peer.local };
-            let result = self.outlet.send(ends, *kind, peer.next_header(now), bytes, now);
-            if matches!(result, Err(Errno::EAGAIN | Errno::ENOBUFS)) {
-                return Some(now + RETRY);
-            }
-            peer.note_sent(now);
+            let message = peer.front()?.to_bytes(lid);
+            let failure = match self.transmit(remote, &message, now) {
+                Ok(()) => None,
+                Err(Unsent::Closed) => return Some(self.dial(remote, now)),
+                Err(Unsent::Failed(Errno::EAGAIN | Errno::ENOBUFS)) => return Some(now + RETRY),
+                Err(Unsent::Failed(errno)) => Some(errno),
+            };
+            self.peers.get_mut(&remote)?.note_sent(now);
             self.queued -= 1;
-            if let Err(errno) = result {
-                self.outlet.counters.dropped += 1;
-                self.note_failure(to, errno);
+            if let Some(errno) = failure {
+                self.counters.dropped += 1;
+                self.note_failure(remote.0, errno);
             }
         }
     }
 
-    fn drop_queue(&mut self, to: SocketAddr) {
-        let dropped = self.peers.get_mut(&to).map_or(0, Peer::reset);
+    fn drop_queue(&mut self, remote: Remote) {
+        let dropped = self.peers.get_mut(&remote).map_or(0, Peer::reset);
         self.queued -= dropped;
-        self.outlet.counters.dropped += dropped as u64;
+        self.counters.dropped += dropped as u64;
     }
 
     /// Reports a failed datagram, unless it was merely lost.
     fn note_failure(&mut self, to: SocketAddr, errno: Errno) {
         let own = self.listen().ip();
         let cause = match errno {
-            Errno::ECONNREFUSED => format!("no mpxyd listens at {to} (connection refused)"),
+            Errno::ECONNREFUSED => format!(
+                "no mpxyd listens at {to} (UDP connection refused); if one runs there, its port \
+                 must be open or mapped for UDP as well as for TCP"
+            ),
             Errno::EINVAL | Errno::ENETUNREACH if own.is_loopback() => format!(
                 "{to} cannot be reached, since our daemon listens on {own} only; set `listen` and \
                  `key_file`"
             ),
             Errno::EINVAL
             | Errno::EACCES
+            | Errno::ENODEV
             | Errno::ENETUNREACH
             | Errno::EHOSTUNREACH
             | Errno::EHOSTDOWN
-            | Errno::EADDRNOTAVAIL => format!("{to} is unreachable: {}", errno.desc()),
+            | Errno::EADDRNOTAVAIL => format!("{to} is unreachable by UDP: {}", errno.desc()),
             _ => return,
         };
-        self.give_up(to, cause);
-    }
-
-    /// Fails all that waits for a daemon.
-    fn give_up(&mut self, to: SocketAddr, cause: String) {
-        for token in self.queries.abandon(to) {
-            self.news.push(NetworkEvent::Resolved { token, result: Err(cause.clone()) });
-        }
-        self.drop_queue(to);
-        if let Some(peer) = self.peers.get_mut(&to) {
-            peer.local = None;
-            let event = NetworkEvent::Unreachable { route: route_of(to, peer.lid), cause };
-            if self.outlet.carrier == Carrier::Tcp && self.news.last() != Some(&event) {
-                self.news.push(event);
+        self.channels.abandon_all(to);
+        if self.give_up(to, None, &cause) {
+            let event = NetworkEvent::Unreachable { route: self.locator.route(to, 0), cause };
+            if self.events.last() != Some(&event) {
+                self.events.push(event);
             }
         }
     }
 
+    /// Fails all that waits for a daemon that has turned a tenant's Hello down.
+    fn note_refusal(&mut self, to: SocketAddr, tenant: Tenant, why: Mismatch) {
+        let cause = why.describe(format_args!("{to}{tenant}"));
+        if self.give_up(to, Some(tenant), &cause) {
+            self.events.push(NetworkEvent::Refused {
+                route: self.locator.route(to, 0),
+                tenant,
+                cause,
+            });
+        }
+    }
+
+    /// Ends the queries and drops the messages for a daemon, or for one tenant of it. Says whether
+    /// the connection service may be waiting for it too.
+    fn give_up(&mut self, to: SocketAddr, tenant: Option<Tenant>, cause: &str) -> bool {
+        let meant = |remote: Remote| remote.0 == to && tenant.is_none_or(|only| only == remote.1);
+        for token in self.queries.abandon(|question| meant((question.to, question.tenant))) {
+            self.events.push(NetworkEvent::Resolved { token, result: Err(cause.to_owned()) });
+        }
+        let peers: Vec<_> = self.peers.keys().copied().filter(|remote| meant(*remote)).collect();
+        for remote in &peers {
+            self.drop_queue(*remote);
+            // The address that we answered from may be what has gone.
+            self.peers.entry(*remote).and_modify(|peer| peer.local = None);
+        }
+        self.carrier == Carrier::Tcp && !peers.is_empty()
+    }
+
+    /// Reads a batch of errors and datagrams, and notes whether more may wait.
+    fn read(&mut self, now: Instant) {
+        let mut budget = BATCH;
+        while budget > 0 {
+            let Some((to, errno)) = self.udp.take_error() else { break };
+            self.note_failure(to, errno);
+            budget -= 1;
+        }
+        let mut buffer = std::mem::take(&mut self.buffer);
+        for _ in 0..BATCH {
+            match self.udp.receive(&mut buffer) {
+                Ok((len, ends)) => self.receive(&buffer[..len], ends, now),
+                Err(Errno::EAGAIN) => {
+                    self.readable = budget == 0;
+                    break;
+                }
+                Err(_) => budget = 0,
+            }
+        }
+        self.buffer = buffer;
+    }
+
+    fn receive(&mut self, bytes: &[u8], ends: Ends, now: Instant) {
+        self.counters.received += 1;
+        let from = ends.remote;
+        let received = match self.channels.receive(now, from, bytes) {
+            Received::Malformed => self.receive_version1(bytes, from, now),
+            received => received,
+        };
+        let answer = match received {
+            Received::Malformed => return self.counters.malformed += 1,
+            Received::Nothing | Received::Invited => return,
+            Received::Message(tenant, message) => return self.accept(&message, ends, tenant, now),
+            Received::Changed(tenant) => return self.queries.hasten(from, tenant, now),
+            Received::Refused(tenant, why) => return self.note_refusal(from, tenant, why),
+            Received::Answer(answer) => Some(answer),
+            Received::Stale(answer) => {
+                self.counters.replayed += 1;
+                answer
+            }
+            Received::Refusing(why, answer) => {
+                self.counters.refused += 1;
+                limited!(self.log_limit, now, warn, "refused a peer: {}", why.describe(from));
+                answer
+            }
+        };
+        if let Some(answer) = answer {
+            // If it is lost, the peer asks again.
+            let _ = self.send_datagram(ends, &answer);
+        }
+    }
+
+    fn receive_version1(&mut self, bytes: &[u8], from: SocketAddr, now: Instant) -> Received {
+        let why = Mismatch::Version { theirs: 1 };
+        match version1::parse(bytes) {
+            None => Received::Malformed,
+            Some(version1::Datagram::Other) => Received::Nothing,
+            Some(version1::Datagram::Call(refusal)) => {
+                Received::Refusing(why, self.budget.allow(now).then_some(refusal))
+            }
+            Some(version1::Datagram::Refusal(number)) => {
+                let tenant = self.channels.abandon(from, number);
+                tenant.map_or(Received::Stale(None), |tenant| Received::Refused(tenant, why))
+            }
+        }
+    }
+
+    /// Acts on a message that is authentic and new.
+    fn accept(&mut self, bytes: &[u8], ends: Ends, tenant: Tenant, now: Instant) {
+        let remote = (ends.remote, tenant);
+        let Some((message, lid)) = Message::parse(bytes) else {
+            return self.counters.malformed += 1;
+        };
+        if let Some(peer) = self.peer(remote, now) {
+            peer.local = ends.local;
+            if message.kind == Kind::Ack {
+                peer.acknowledge(message.count, now);
+            }
+        }
+        let answer = match message.kind {
+            Kind::Mcm | Kind::Ucm if self.carrier == Carrier::Tcp => {
+                let ack = Message { count: message.count, ..Message::new(Kind::Ack, &[]) };
+                let ack = (message.flags & ACK_WANTED != 0).then_some(ack);
+                self.pass_on(message, self.locator.route(ends.remote, lid), tenant);
+                ack
+            }
+            Kind::Query => self.answer(&message, ends),
+            Kind::Answer => return self.take_answer(&message, remote),
+            _ => None,
+        };
+        if let Some(answer) = answer
+            && let Err(Unsent::Closed) =
+                self.transmit(remote, &answer.to_bytes(self.route().lid), now)
+        {
+            // The session has just grown too old for us. The peer asks again, on a new one.
+            self.dial(remote, now);
+        }
+    }
+
+    fn pass_on(&mut self, message: Message, from: Route, tenant: Tenant) {
+        let dialect = if message.kind == Kind::Mcm { Dialect::Mcm } else { Dialect::Ucm };
+        let (port, from, bytes) = (PortId(0), Some(from), message.body);
+        // A peer speaks only for the tenant whose key it has proved.
+        match Extension::decode(&message.rest) {
+            Ok(extension) if extension.tenant == tenant => {
+                let extension = Box::new(extension);
+                self.events.push(NetworkEvent::Extended { port, dialect, from, bytes, extension });
+            }
+            _ if message.rest.is_empty() && tenant.is_default() => {
+                self.events.push(NetworkEvent::Datagram { port, dialect, from, bytes });
+            }
+            _ => self.counters.malformed += 1,
+        }
+    }
+
+    fn answer(&mut self, message: &Message, ends: Ends) -> Option<Message> {
+        let Ok((query, _)) = Query::read_from_prefix(&message.body) else {
+            self.counters.malformed += 1;
+            return None;
+        };
+        let route = if self.carrier == Carrier::Tcp {
+            Some(self.route())
+        } else {
+            // With a single `listen` address, the one asked says nothing about the port meant.
+            let named = ends.local.filter(|_| self.listen().ip().is_unspecified());
+            let dialect = if query.kind == Kind::Ucm as u8 { Dialect::Ucm } else { Dialect::Mcm };
+            queries::choose(&query, named, &self.ports).map(|port| port.route(dialect))
+        };
+        let answer = Message::new(Kind::Answer, Answer::new(query.id, route).as_bytes());
+        Some(padded(answer, query.answer_size.get()))
+    }
+
+    fn take_answer(&mut self, message: &Message, (from, tenant): Remote) {
+        let Ok((answer, _)) = Answer::read_from_prefix(&message.body) else { return };
+        let Some(tokens) = self.queries.finish(from, tenant, answer.id.get()) else { return };
+        let result = match answer.route() {
+            // The daemon may have many addresses; this one is known to work.
+            Some(route) if self.carrier == Carrier::Tcp => Ok(self.locator.route(from, route.lid)),
+            Some(route) => Ok(route),
+            None => Err(format!(
+                "the daemon at {from} has no active port on our link layer; run `mpxyd doctor` there"
+            )),
+        };
+        let resolved = |token| NetworkEvent::Resolved { token, result: result.clone() };
+        self.events.extend(tokens.into_iter().map(resolved));
+    }
+
     /// Its counters: name, meaning and value.
     pub fn counters(&self) -> Vec<(&'static str, &'static str, u64)> {
-        let Counters { received, sent, dropped, malformed, refused, replayed } =
-            self.outlet.counters;
+        let Counters { received, sent, dropped, malformed, refused, replayed } = self.counters;
         vec![
             ("datagrams_in", "UDP datagrams received at the listen address", received),
             ("datagrams_out", "UDP datagrams sent from the listen address", sent),
             ("datagrams_dropped", "CM messages that could not be sent over UDP", dropped),
             ("datagrams_malformed", "UDP datagrams that were not from an mpxyd", malformed),
-            ("datagrams_refused", "UDP datagrams with another key or fabric", refused),
-            ("datagrams_replayed", "UDP datagrams that were stale or seen before", replayed),
+            ("datagrams_refused", "UDP datagrams with another key, fabric or version", refused),
+            (
+                "datagrams_replayed",
+                "UDP datagrams that were stale, altered or seen before",
+                replayed,
+            ),
         ]
     }
 }
 
-fn route_of(address: SocketAddr, lid: u16) -> Route {
-    Route { lid, gid: address.ip().into(), qpn: address.port().into() }
+/// `message`, padded so that its datagram has at least `size` bytes.
+fn padded(mut message: Message, size: u16) -> Message {
+    let bare = channel::OVERHEAD + Message::HEADER + message.body.len();
+    message.rest = vec![0; usize::from(size).min(MAX_DATAGRAM).saturating_sub(bare)];
+    message
 }

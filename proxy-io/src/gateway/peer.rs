@@ -1,6 +1,6 @@
-//! What the gateway keeps about another daemon, and the pacing of CM messages to it.
+//! What the gateway keeps about another daemon's tenant, and the pacing of CM messages to it.
 //!
-//! An ordinary user's UDP receive buffer holds some 300 datagrams. So only [`WINDOW`] are sent
+//! An ordinary user's UDP receive buffer holds some 200 datagrams. So only [`WINDOW`] are sent
 //! beyond the last one that the peer has acknowledged. Nothing is ever sent twice: loss is still
 //! the connection manager's business.
 
@@ -8,8 +8,7 @@ use std::collections::VecDeque;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use super::guard::Clock;
-use super::wire::{ACK_WANTED, Header, Kind};
+use super::wire::{ACK_WANTED, Message};
 
 const WINDOW: u16 = 96;
 const ACK_EVERY: u16 = 16;
@@ -18,18 +17,14 @@ const PROBE_EVERY: Duration = Duration::from_millis(25);
 /// A queue that makes no progress for this long is dropped.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// Another daemon.
+/// One tenant of another daemon.
 pub struct Peer {
-    /// Its clock, once it has shown it.
-    pub clock: Option<Clock>,
     /// The address of ours that it last sent to.
     pub local: Option<IpAddr>,
-    /// Its synthetic LID.
-    pub lid: u16,
     /// When it was last sent to or heard from.
     pub used: Instant,
     /// The messages that wait.
-    pub queue: VecDeque<(Kind, Vec<u8>)>,
+    pub queue: VecDeque<Message>,
     sent: u16,
     acknowledged: u16,
     last_sent: Instant,
@@ -38,11 +33,9 @@ pub struct Peer {
 
 impl Peer {
     /// One that nothing is known about.
-    pub fn new(lid: u16, now: Instant) -> Self {
+    pub fn new(now: Instant) -> Self {
         Self {
-            clock: None,
             local: None,
-            lid,
             used: now,
             queue: VecDeque::new(),
             sent: 0,
@@ -53,11 +46,11 @@ impl Peer {
     }
 
     /// Adds a message to the queue.
-    pub fn push(&mut self, kind: Kind, bytes: &[u8], now: Instant) {
+    pub fn push(&mut self, message: Message, now: Instant) {
         if self.queue.is_empty() {
             self.progress = now;
         }
-        self.queue.push_back((kind, bytes.to_vec()));
+        self.queue.push_back(message);
     }
 
     fn is_shut(&self) -> bool {
@@ -69,16 +62,13 @@ impl Peer {
         self.last_sent + if self.is_shut() { PROBE_EVERY } else { Duration::ZERO }
     }
 
-    /// The peer's part of the next message's header.
-    pub fn next_header(&self, now: Instant) -> Header {
+    /// The next message, with its place in the window filled in.
+    pub fn front(&mut self) -> Option<&Message> {
         let count = self.sent.wrapping_add(1);
         let ask = self.is_shut() || count.is_multiple_of(ACK_EVERY);
-        Header {
-            flags: if ask { ACK_WANTED } else { 0 },
-            count: count.into(),
-            to: self.clock.map(|clock| clock.read(now)).unwrap_or_default(),
-            ..Header::default()
-        }
+        let message = self.queue.front_mut()?;
+        (message.count, message.flags) = (count, if ask { ACK_WANTED } else { 0 });
+        Some(message)
     }
 
     /// Notes that the next message has gone.

@@ -1,10 +1,10 @@
 //! Address queries: those that wait for an answer, and the choice of a port to answer with.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Dialect, Gid, PortId, PortInfo};
+use mcm_proto::{Dialect, Gid, PortId, PortInfo, Tenant};
 use zerocopy::FromZeros;
 
 use super::wire::{Kind, Query, link_layer_code, near};
@@ -12,20 +12,31 @@ use super::wire::{Kind, Query, link_layer_code, near};
 const FIRST_WAIT: Duration = Duration::from_millis(50);
 const LONGEST_WAIT: Duration = Duration::from_millis(400);
 
+/// The least sizes of a query's UDP payload and of its answer's, for trying a path's MTU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Sizes {
+    pub query: u16,
+    pub answer: u16,
+}
+
 /// What is asked of whom. Everyone who wants to know the same shares one query.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Question {
     /// The daemon asked.
     pub to: SocketAddr,
+    /// With whose key.
+    pub tenant: Tenant,
     /// The local port that wants to reach it.
     pub port: PortId,
     /// In which dialect.
     pub dialect: Dialect,
+    pub sizes: Sizes,
 }
 
 struct Pending {
     id: u64,
-    tokens: Vec<u64>,
+    tokens: BTreeSet<u64>,
     due: Instant,
     wait: Duration,
 }
@@ -39,38 +50,49 @@ pub struct Queries {
 }
 
 impl Queries {
-    /// Starts or joins a query. One without a token is sent only once.
-    pub fn ask(&mut self, question: Question, token: Option<u64>, now: Instant) {
+    /// Starts or joins a query.
+    pub fn ask(&mut self, question: Question, token: u64, now: Instant) {
         self.last_id += 1;
-        let new = Pending { id: self.last_id, tokens: Vec::new(), due: now, wait: FIRST_WAIT };
-        self.pending.entry(question).or_insert(new).tokens.extend(token);
-        self.waiting.extend(token.map(|token| (token, question)));
+        let new = Pending { id: self.last_id, tokens: BTreeSet::new(), due: now, wait: FIRST_WAIT };
+        self.pending.entry(question).or_insert(new).tokens.insert(token);
+        self.waiting.insert(token, question);
     }
 
     /// Forgets a token.
     pub fn cancel(&mut self, token: u64) {
-        let question = self.waiting.remove(&token);
-        if let Some(pending) = question.and_then(|question| self.pending.get_mut(&question)) {
-            pending.tokens.retain(|other| *other != token);
+        let Some(question) = self.waiting.remove(&token) else { return };
+        let Some(pending) = self.pending.get_mut(&question) else { return };
+        pending.tokens.remove(&token);
+        if pending.tokens.is_empty() {
+            self.pending.remove(&question);
         }
     }
 
     /// Takes the queries to send now, with their ids.
     pub fn take_due(&mut self, now: Instant) -> Vec<(Question, u64)> {
-        let mut due = Vec::new();
-        self.pending.retain(|question, pending| {
-            if pending.due > now {
-                return true;
-            }
-            if pending.tokens.is_empty() && pending.wait > FIRST_WAIT {
-                return false;
-            }
-            due.push((*question, pending.id));
+        let due = self.pending.iter_mut().filter(|(_, pending)| pending.due <= now);
+        due.map(|(question, pending)| {
             pending.due = now + pending.wait.mul_f32(0.75 + fastrand::f32() / 2.0);
             pending.wait = LONGEST_WAIT.min(pending.wait * 2);
-            true
-        });
-        due
+            (*question, pending.id)
+        })
+        .collect()
+    }
+
+    /// A query could not be sent, for want of a channel. It is tried again at `due`.
+    pub fn postpone(&mut self, question: Question, due: Instant) {
+        if let Some(pending) = self.pending.get_mut(&question) {
+            (pending.due, pending.wait) = (due, FIRST_WAIT);
+        }
+    }
+
+    /// Makes the queries for one channel due.
+    pub fn hasten(&mut self, to: SocketAddr, tenant: Tenant, now: Instant) {
+        for (question, pending) in &mut self.pending {
+            if (question.to, question.tenant) == (to, tenant) {
+                pending.due = now;
+            }
+        }
     }
 
     /// When the next one is due.
@@ -78,18 +100,17 @@ impl Queries {
         self.pending.values().map(|pending| pending.due).min()
     }
 
-    /// Ends the query with this id, and returns who waited for it.
-    pub fn finish(&mut self, id: u64) -> Option<(Question, Vec<u64>)> {
-        let (question, pending) = self.pending.extract_if(|_, pending| pending.id == id).next()?;
-        for token in &pending.tokens {
-            self.waiting.remove(token);
-        }
-        Some((question, pending.tokens))
+    /// Ends the query with this id, if it went through this channel. Returns who waited for it.
+    pub fn finish(&mut self, to: SocketAddr, tenant: Tenant, id: u64) -> Option<Vec<u64>> {
+        let mut asked = self.pending.iter().filter(|(_, pending)| pending.id == id);
+        let (&found, _) =
+            asked.find(|(question, _)| (question.to, question.tenant) == (to, tenant))?;
+        Some(self.abandon(|question| *question == found))
     }
 
-    /// Ends every query to a daemon, likewise.
-    pub fn abandon(&mut self, to: SocketAddr) -> Vec<u64> {
-        let ended = self.pending.extract_if(|question, _| question.to == to);
+    /// Ends every query that is `meant`, likewise.
+    pub fn abandon(&mut self, meant: impl Fn(&Question) -> bool) -> Vec<u64> {
+        let ended = self.pending.extract_if(|question, _| meant(question));
         let tokens: Vec<_> = ended.flat_map(|(_, pending)| pending.tokens).collect();
         for token in &tokens {
             self.waiting.remove(token);
@@ -108,8 +129,12 @@ fn default_port(ports: &[PortInfo]) -> Option<PortId> {
 
 /// The query to send for `question`, from a daemon with these ports.
 pub fn describe(question: Question, id: u64, ports: &[PortInfo]) -> Query {
-    let bare =
-        Query { id: id.into(), kind: Kind::of(question.dialect) as u8, ..Query::new_zeroed() };
+    let bare = Query {
+        id: id.into(),
+        kind: Kind::of(question.dialect) as u8,
+        answer_size: question.sizes.answer.into(),
+        ..Query::new_zeroed()
+    };
     ports.iter().find(|port| port.id == question.port).map_or(bare, |port| Query {
         link_layer: link_layer_code(port.link_layer),
         is_default: u8::from(default_port(ports) == Some(port.id)),
@@ -170,7 +195,8 @@ mod tests {
         ports: &[PortInfo],
     ) -> Option<u16> {
         let to = "127.0.0.1:1".parse().unwrap();
-        let query = describe(Question { to, port: PortId(port), dialect: Dialect::Mcm }, 1, asker);
+        let (tenant, dialect, sizes) = Default::default();
+        let query = describe(Question { to, tenant, port: PortId(port), dialect, sizes }, 1, asker);
         choose(&query, named.map(|ip| ip.parse().unwrap()), ports).map(|port| port.id.0)
     }
 

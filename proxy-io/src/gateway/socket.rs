@@ -5,7 +5,6 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, TcpListener
 use std::os::fd::{AsRawFd, RawFd};
 
 use nix::errno::Errno;
-use nix::net::if_::InterfaceFlags;
 use nix::sys::socket::{
     ControlMessage, ControlMessageOwned, MsgFlags, SockaddrStorage, recvmsg, sendmsg, setsockopt,
     sockopt,
@@ -73,28 +72,15 @@ fn listen_tcp(listen: SocketAddr) -> io::Result<TcpListener> {
     Ok(socket.into())
 }
 
-/// The address that stands for a daemon: `listen`, or for a wildcard the host's first outward one.
-pub fn own_address(listen: IpAddr) -> IpAddr {
-    if !listen.is_unspecified() {
-        return listen.to_canonical();
-    }
-    let outward = nix::ifaddrs::getifaddrs().into_iter().flatten().filter_map(|interface| {
-        let usable = interface.flags.contains(InterfaceFlags::IFF_UP);
-        let ip = canonical(&interface.address.filter(|_| usable)?)?.ip();
-        let fits = match ip {
-            IpAddr::V4(ip) => !ip.is_link_local(),
-            IpAddr::V6(ip) => listen.is_ipv6() && !ip.is_unicast_link_local(),
-        };
-        (fits && !ip.is_loopback()).then_some(ip)
-    });
-    // Only IPv4 has room for a whole subnet in a LID.
-    outward.min_by_key(IpAddr::is_ipv6).unwrap_or(Ipv4Addr::LOCALHOST.into())
-}
-
-fn canonical(address: &SockaddrStorage) -> Option<SocketAddr> {
+/// `address`, with IPv4 never in its mapped form, and with the interface only if it is link-local.
+pub fn canonical(address: &SockaddrStorage) -> Option<SocketAddr> {
     let v4 = address.as_sockaddr_in().map(|v4| SocketAddr::new(v4.ip().into(), v4.port()));
-    let v6 = address.as_sockaddr_in6();
-    v4.or(v6.map(|v6| SocketAddr::new(v6.ip().to_canonical(), v6.port())))
+    v4.or(address.as_sockaddr_in6().map(|v6| match v6.ip() {
+        ip if ip.is_unicast_link_local() => {
+            SocketAddrV6::new(ip, v6.port(), 0, v6.scope_id()).into()
+        }
+        ip => SocketAddr::new(ip.to_canonical(), v6.port()),
+    }))
 }
 
 fn mapped(ip: IpAddr) -> Ipv6Addr {
@@ -131,19 +117,9 @@ impl Udp {
         self.socket.as_raw_fd()
     }
 
-    /// `remote`, on the interface of `listen` if it is link-local.
-    pub fn scoped(&self, remote: SocketAddr) -> SocketAddr {
-        match (remote, self.listen) {
-            (SocketAddr::V6(to), SocketAddr::V6(own)) if to.ip().is_unicast_link_local() => {
-                SocketAddrV6::new(*to.ip(), to.port(), 0, own.scope_id()).into()
-            }
-            _ => remote,
-        }
-    }
-
     /// Sends a datagram.
     pub fn send(&self, ends: Ends, bytes: &[u8]) -> Result<(), Errno> {
-        let to = match self.scoped(ends.remote) {
+        let to = match ends.remote {
             SocketAddr::V4(to) if self.listen.is_ipv6() => {
                 (to.ip().to_ipv6_mapped(), to.port()).into()
             }
@@ -169,7 +145,7 @@ impl Udp {
         send().or_else(|_| send()).map(drop)
     }
 
-    /// Takes a datagram. An error other than `EAGAIN` only says that [`Self::take_error`] has news.
+    /// Takes a datagram. An error other than `EAGAIN` only says that [`Self::take_error`] has one.
     pub fn receive(&mut self, into: &mut [u8]) -> Result<(usize, Ends), Errno> {
         let (fd, mut data) = (self.fd(), [IoSliceMut::new(into)]);
         let message = recvmsg(fd, &mut data, Some(&mut self.control), MsgFlags::empty())?;

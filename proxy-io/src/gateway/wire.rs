@@ -1,24 +1,13 @@
-//! What travels to and from the `listen` address: a payload, then a trailer. Numbers are big-endian.
+//! The messages inside a channel to the `listen` address. Numbers are big-endian.
 
 use mcm_proto::{Addr, Dialect, Gid, LinkLayer, Route};
-use zerocopy::byteorder::big_endian::{U16, U32, U64};
+use zerocopy::byteorder::big_endian::{U16, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{Carrier, Keys, Proof};
+/// In [`Message::flags`]: the sender waits for an [`Kind::Ack`].
+pub const ACK_WANTED: u8 = 1;
 
-/// Longer datagrams are not ours.
-pub const MAX_DATAGRAM: usize = 1024;
-
-const MAGIC: [u8; 4] = *b"mpxy";
-const VERSION: u8 = 1;
-const PURPOSE: &str = "mpxyd datagram 1";
-
-/// In [`Header::flags`]: the sender has a key.
-pub const KEYED: u8 = 1;
-/// In [`Header::flags`]: the sender waits for an [`Kind::Ack`].
-pub const ACK_WANTED: u8 = 2;
-
-/// What the payload is.
+/// What the body is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// An MCM message.
@@ -29,10 +18,8 @@ pub enum Kind {
     Query = 3,
     /// An [`Answer`].
     Answer = 4,
-    /// Nothing: all up to [`Header::count`] has been read. Also tells the sender's epoch and clock.
+    /// Nothing: all up to [`Message::count`] has been read.
     Ack = 5,
-    /// Nothing, and no proof: the keys or the fabrics differ, as the header shows.
-    Refusal = 6,
 }
 
 impl Kind {
@@ -42,107 +29,64 @@ impl Kind {
     }
 
     fn from_wire(kind: u8) -> Option<Self> {
-        let all = [Self::Mcm, Self::Ucm, Self::Query, Self::Answer, Self::Ack, Self::Refusal];
+        let all = [Self::Mcm, Self::Ucm, Self::Query, Self::Answer, Self::Ack];
         all.into_iter().find(|known| *known as u8 == kind)
     }
 }
 
-/// A moment in the life of one daemon.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
-pub struct Stamp {
-    /// Random, and new at each start.
-    pub epoch: U64,
-    /// Seconds since that start.
-    pub clock: U32,
-}
-
-/// The part of the trailer that the proof covers, along with all before it.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable, Unaligned)]
-#[repr(C)]
-pub struct Header {
-    /// A [`Kind`].
-    pub kind: u8,
-    /// The sender's [`Carrier`].
-    pub carrier: u8,
-    /// [`KEYED`] and [`ACK_WANTED`]. Others are ignored.
-    pub flags: u8,
-    /// 0.
-    pub reserved: u8,
-    /// The sender's synthetic LID.
-    pub lid: U16,
-    /// Numbers the CM messages to this receiver, for pacing.
-    pub count: U16,
-    /// Numbers all of the sender's datagrams, against replay.
-    pub sequence: U64,
-    /// The sender's time.
-    pub from: Stamp,
-    /// The receiver's time, as far as the sender knows it.
-    pub to: Stamp,
-}
-
-/// Read from the end, so a later release can put more fields in front and raise `len`.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-struct Trailer {
-    header: Header,
-    proof: Proof,
-    len: u8,
-    version: u8,
-    magic: [u8; 4],
+struct Header {
+    kind: u8,
+    flags: u8,
+    lid: U16,
+    count: U16,
+    body_len: U16,
 }
 
-/// Appends the trailer to the payload in `datagram`.
-pub fn seal(datagram: &mut Vec<u8>, header: Header, keys: Option<&Keys>) {
-    let proof = keys.map(|keys| keys.prove(PURPOSE, &[datagram, header.as_bytes()]));
-    let (proof, len) = (proof.unwrap_or_default(), size_of::<Trailer>() as u8);
-    let trailer = Trailer { header, proof, len, version: VERSION, magic: MAGIC };
-    datagram.extend_from_slice(trailer.as_bytes());
-}
-
-/// A datagram in our format, not yet trusted.
-pub struct Datagram<'a> {
-    /// What it carries.
+/// One message.
+#[derive(Clone, Debug)]
+pub struct Message {
     pub kind: Kind,
-    /// The sender's fabric.
-    pub carrier: Carrier,
-    /// The rest of the trailer.
-    pub header: Header,
-    /// What comes before the trailer.
-    pub payload: &'a [u8],
-    proved: &'a [u8],
-    proof: Proof,
+    /// [`ACK_WANTED`]. Others are ignored.
+    pub flags: u8,
+    /// Numbers the CM messages to this receiver, for pacing.
+    pub count: u16,
+    pub body: Vec<u8>,
+    /// After a CM message its extension, if it has one. After any other, padding.
+    pub rest: Vec<u8>,
 }
 
-impl<'a> Datagram<'a> {
-    /// Splits a datagram, if it is one of ours.
-    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let (proved, trailer) = Trailer::ref_from_suffix(bytes).ok()?;
-        let extra = usize::from(trailer.len).checked_sub(size_of::<Trailer>())?;
-        if (trailer.magic, trailer.version) != (MAGIC, VERSION) {
-            return None;
-        }
-        let carriers = [Carrier::Tcp, Carrier::Verbs];
-        Some(Self {
-            kind: Kind::from_wire(trailer.header.kind)?,
-            carrier: carriers.into_iter().find(|known| *known as u8 == trailer.header.carrier)?,
-            header: trailer.header,
-            payload: &proved[..proved.len().checked_sub(extra)?],
-            proved,
-            proof: trailer.proof,
-        })
+impl Message {
+    /// The bytes before the body.
+    pub const HEADER: usize = size_of::<Header>();
+
+    pub fn new(kind: Kind, body: &[u8]) -> Self {
+        Self { kind, flags: 0, count: 0, body: body.to_vec(), rest: Vec::new() }
     }
 
-    /// Whether the sender says that it has a key.
-    pub fn is_keyed(&self) -> bool {
-        self.header.flags & KEYED != 0
+    /// The wire form, from a daemon with this synthetic LID.
+    pub fn to_bytes(&self, lid: u16) -> Vec<u8> {
+        let header = Header {
+            kind: self.kind as u8,
+            flags: self.flags,
+            lid: lid.into(),
+            count: self.count.into(),
+            body_len: (self.body.len() as u16).into(),
+        };
+        [header.as_bytes(), &self.body, &self.rest].concat()
     }
 
-    /// Whether the sender has one of `keys`, or like us has none.
-    pub fn agrees_with(&self, keys: Option<&Keys>) -> bool {
-        keys.map_or(!self.is_keyed(), |keys| {
-            keys.verify(PURPOSE, &[self.proved, self.header.as_bytes()], &self.proof)
-        })
+    /// Reads a message and its sender's LID.
+    pub fn parse(bytes: &[u8]) -> Option<(Self, u16)> {
+        let (header, rest) = Header::ref_from_prefix(bytes).ok()?;
+        let (body, rest) = rest.split_at_checked(header.body_len.get().into())?;
+        let (kind, flags, count) =
+            (Kind::from_wire(header.kind)?, header.flags, header.count.get());
+        Some((
+            Self { kind, flags, count, body: body.to_vec(), rest: rest.to_vec() },
+            header.lid.get(),
+        ))
     }
 }
 
@@ -164,6 +108,8 @@ pub struct Query {
     pub gid: [u8; 16],
     /// The device's name, cut or padded with zeros.
     pub device: [u8; 32],
+    /// The size that the answer's datagram is to be padded to.
+    pub answer_size: U16,
 }
 
 /// The number of a link layer in a [`Query`].
@@ -175,7 +121,7 @@ pub fn link_layer_code(link_layer: LinkLayer) -> u8 {
     }
 }
 
-/// Answers a [`Query`], and is shorter than one.
+/// Answers a [`Query`].
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Answer {

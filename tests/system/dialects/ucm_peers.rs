@@ -7,7 +7,7 @@ use mio::{Events, Poll, Token};
 use mix_client::{Dialect, Outcome, Phase};
 use proxy_io::NetworkEvent;
 use proxy_io::fabric::Options;
-use proxy_io::gateway::{Carrier, Gateway};
+use proxy_io::gateway::{Carrier, Gateway, Keyring, Keys};
 
 use super::script::{HEADER, QP_TYPE, REJ_CM, REJ_USER, REP, REQ, Script};
 use super::{Host, disconnected, failure};
@@ -33,7 +33,9 @@ struct Peer {
 impl Peer {
     fn facing(host: &Host) -> Self {
         let poll = Poll::new().unwrap();
-        let options = Options { listen: "127.0.0.1:0".parse().unwrap(), ..Options::default() };
+        let keys = Keyring::new(Keys::implicit(false).unwrap());
+        let options =
+            Options { listen: "127.0.0.1:0".parse().unwrap(), keys, ..Options::default() };
         let gateway = Gateway::open(&options, Carrier::Tcp, poll.registry(), Token(0)).unwrap();
         let (script, daemon) = (Script::new(), Route::default());
         let mut peer = Self { gateway, poll, script, news: Vec::new(), daemon, ports: (0, 0) };
@@ -72,7 +74,11 @@ impl Peer {
     /// Hears a message with this op and data, and addresses what follows to its sender.
     #[track_caller]
     fn expect(&mut self, op: u8, data: &[u8]) -> Vec<u8> {
-        let NetworkEvent::Datagram { bytes, .. } = self.next() else { panic!("not a datagram") };
+        let (NetworkEvent::Datagram { bytes, .. } | NetworkEvent::Extended { bytes, .. }) =
+            self.next()
+        else {
+            panic!("not a datagram")
+        };
         assert_eq!((&bytes[..4], &bytes[HEADER..]), (&[0, 9, 0, op][..], data));
         let port = |at: usize| u16::from_be_bytes([bytes[at], bytes[at + 1]]);
         self.ports = (port(6), port(4));

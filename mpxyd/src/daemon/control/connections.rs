@@ -3,9 +3,10 @@
 use std::io;
 use std::time::Instant;
 
-use mcm_proto::{Action, Dialect, Extension, Reach, Service, StreamEvent, mcm};
+use mcm_proto::{Action, LinkLayer, PortId, PortInfo, Reach, Service, StreamEvent, Target};
 use mio::Registry;
 use mio::event::Event;
+use proxy_io::gateway::{AdapterChannels, Carrier, Hop, Sizes};
 use proxy_io::scm::Sockets;
 use proxy_io::{Network, NetworkEvent};
 
@@ -21,6 +22,9 @@ const ROUNDS: usize = 8;
 pub struct Connections {
     pub service: Service,
     pub network: Box<dyn Network>,
+    /// On verbs. On `tcp` all goes through the gateway.
+    adapter: Option<AdapterChannels>,
+    ports: Vec<PortInfo>,
     sockets: Sockets,
     network_events: Vec<NetworkEvent>,
     stream_events: Vec<StreamEvent>,
@@ -29,18 +33,24 @@ pub struct Connections {
 impl Connections {
     pub fn new(
         config: &Config,
-        network: Box<dyn Network>,
+        mut network: Box<dyn Network>,
         registry: &Registry,
     ) -> io::Result<Self> {
         let seed = getrandom::u64().map_err(io::Error::other)?;
         let mut settings = config.service_settings(network.listen());
         settings.workers = config.worker_count();
         let mut service = Service::new(settings, seed);
-        service.set_ports(network.ports());
+        let ports = network.ports();
+        service.set_ports(ports.clone());
+        let gateway = network.gateway();
+        let on_verbs = gateway.carrier() == Carrier::Verbs;
+        let adapter = on_verbs.then(|| AdapterChannels::new(gateway.keyring().clone()));
         let sockets = Sockets::new(registry, tokens::SCM)?;
         Ok(Self {
             service,
             network,
+            adapter,
+            ports,
             sockets,
             network_events: Vec::new(),
             stream_events: Vec::new(),
@@ -58,7 +68,7 @@ impl Connections {
 
     /// Moves news in and actions out until both run dry. Returns when to call it next.
     pub fn poll(&mut self, now: Instant, workers: &mut Workers) -> Option<Instant> {
-        self.act(workers);
+        self.act(now, workers);
         for _ in 0..ROUNDS {
             let network_due = self.network.poll(now, &mut self.network_events);
             let sockets_due = self.sockets.poll(now, &mut self.stream_events);
@@ -67,26 +77,30 @@ impl Connections {
             if self.service.poll_deadline().is_some_and(|due| due <= now) {
                 self.service.handle_timeout(now);
             }
-            if !self.act(workers) {
-                let due = [network_due, sockets_due, self.service.poll_deadline()];
+            let acted = self.act(now, workers);
+            let adapter_due = self.adapter.as_mut().and_then(|adapter| adapter.poll(now));
+            if !(self.transmit() || acted) {
+                let due = [network_due, sockets_due, adapter_due, self.service.poll_deadline()];
                 return due.into_iter().flatten().min();
             }
         }
         Some(now)
     }
 
+    fn port(&self, id: PortId) -> Option<&PortInfo> {
+        self.ports.iter().find(|port| port.id == id)
+    }
+
     fn deliver(&mut self, now: Instant, workers: &mut Workers) {
-        let service = &mut self.service;
-        for event in self.network_events.drain(..) {
+        for event in std::mem::take(&mut self.network_events) {
+            let Some(event) = self.unseal(now, event) else { continue };
+            let service = &mut self.service;
             match event {
                 NetworkEvent::Datagram { port, dialect, from, bytes } => {
-                    let (message, more) = bytes.split_at(bytes.len().min(mcm::Message::LEN));
-                    match Extension::decode(more) {
-                        Ok(more) => {
-                            service.handle_extended(now, port, dialect, from, message, &more)
-                        }
-                        Err(_) => service.handle_datagram(now, port, dialect, from, &bytes),
-                    }
+                    service.handle_datagram(now, port, dialect, from, &bytes);
+                }
+                NetworkEvent::Extended { port, dialect, from, bytes, extension } => {
+                    service.handle_extended(now, port, dialect, from, &bytes, &extension);
                 }
                 NetworkEvent::Resolved { token, result } => {
                     service.handle_resolved(now, token, result);
@@ -94,19 +108,47 @@ impl Connections {
                 NetworkEvent::Unreachable { route, cause } => {
                     service.handle_unreachable(now, route, &cause);
                 }
+                NetworkEvent::Refused { route, tenant, cause } => {
+                    service.handle_refused(now, route, tenant, &cause);
+                }
                 NetworkEvent::PortsChanged => {
-                    let ports = self.network.ports();
-                    workers.tell_all(|| Order::Ports(ports.clone()));
-                    service.set_ports(ports);
+                    self.ports = self.network.ports();
+                    workers.tell_all(|| Order::Ports(self.ports.clone()));
+                    service.set_ports(self.ports.clone());
                 }
                 NetworkEvent::PortLost(port) => workers.tell_all(|| Order::PortLost(port)),
             }
         }
-        self.stream_events.drain(..).for_each(|event| service.handle_stream(now, event));
+        for event in self.stream_events.drain(..) {
+            self.service.handle_stream(now, event);
+        }
+    }
+
+    /// Passes a datagram from an adapter through its channel. Other events are left as they are.
+    fn unseal(&mut self, now: Instant, event: NetworkEvent) -> Option<NetworkEvent> {
+        match event {
+            NetworkEvent::Datagram { port, dialect, from, bytes } if self.adapter.is_some() => {
+                let local = self.port(port)?.route(dialect);
+                self.adapter.as_mut()?.receive(now, port, dialect, local, from, bytes)
+            }
+            event => Some(event),
+        }
+    }
+
+    /// Gives the adapter what its channels have to send. Returns whether there was any.
+    fn transmit(&mut self) -> bool {
+        let mut sent = false;
+        while let Some((hop, bytes)) =
+            self.adapter.as_mut().and_then(AdapterChannels::poll_transmit)
+        {
+            self.network.send(hop.port, hop.dialect, hop.remote, &bytes);
+            sent = true;
+        }
+        sent
     }
 
     /// Carries out the service's actions. Returns whether any touched the network or a socket.
-    fn act(&mut self, workers: &mut Workers) -> bool {
+    fn act(&mut self, now: Instant, workers: &mut Workers) -> bool {
         let mut touched = false;
         while let Some(action) = self.service.poll_action() {
             touched |= !matches!(action, Action::Notice { .. });
@@ -115,17 +157,39 @@ impl Connections {
                     workers.tell(owner.worker.into(), Order::Notice(owner, notice));
                 }
                 Action::Send { port, dialect, to, bytes, extension, reach } => {
-                    let mut bytes = bytes.to_vec();
-                    if reach != Reach::Bare
-                        && dialect == Dialect::Mcm
-                        && self.network.name() == "tcp"
-                    {
-                        extension.encode(&mut bytes);
+                    let hop = self.port(port).map(|info| {
+                        let infiniband = info.link_layer == LinkLayer::InfiniBand;
+                        Hop { port, dialect, local: info.route(dialect), remote: to, infiniband }
+                    });
+                    match (&mut self.adapter, hop) {
+                        (Some(adapter), Some(hop)) => {
+                            adapter.send(now, hop, bytes, extension, reach)
+                        }
+                        // The fabric says that the port is gone, and sends nothing.
+                        (Some(_), None) => self.network.send(port, dialect, to, &[]),
+                        (None, _) if reach == Reach::Bare => {
+                            self.network.gateway().send(dialect, to, &bytes)
+                        }
+                        (None, _) => {
+                            self.network.gateway().send_extended(dialect, to, &bytes, &extension)
+                        }
                     }
-                    self.network.send(port, dialect, to, &bytes);
                 }
-                Action::Resolve { token, port, dialect, target, .. } => {
+                // On an adapter a raw address is completed from the port, with no query.
+                Action::Resolve {
+                    token, port, dialect, target: target @ Target::Raw(_), ..
+                } if self.adapter.is_some() => {
                     self.network.resolve(token, port, dialect, target);
+                }
+                Action::Resolve { token, port, dialect, target, tenant } => {
+                    self.network.gateway().query(
+                        token,
+                        port,
+                        dialect,
+                        target,
+                        tenant,
+                        Sizes::default(),
+                    );
                 }
                 Action::CancelResolve { token } => self.network.cancel(token),
                 Action::Stream(action) => self.sockets.apply(action),
