@@ -102,17 +102,32 @@ fn on_the_client_socket() {
     });
 }
 
+/// Begins the handshake of a stream between two queue pairs that do not exist.
+fn initiate(keys: &Keys, daemon: &Daemon) -> (handshake::Initiator, handshake::Opening) {
+    let request = handshake::Request { from: 1, to: 2, tenant: String::new() };
+    let ends = handshake::Ends { dialer: daemon.listen(), listener: daemon.listen() };
+    handshake::Initiator::new(keys, true, &request, ends)
+}
+
+fn exchange(stream: &mut TcpStream, opening: &handshake::Opening) -> handshake::Reply {
+    let mut reply = handshake::Reply::new_zeroed();
+    stream.write_all(opening.as_bytes()).unwrap();
+    stream.read_exact(reply.as_mut_bytes()).unwrap();
+    reply
+}
+
 #[test]
 fn on_the_tcp_port() {
     beside_a_bystander(on_tcp, |daemon, bystander| {
-        let hello = handshake::Hello::new(1, 2, None).unwrap();
-        let opening = [hello.as_bytes(), &[0; 32]].concat();
+        let (_, opening) = initiate(&Keys::implicit(false).unwrap(), daemon);
+        let opening = [opening.as_bytes(), &handshake::Confirmation::default()].concat();
         let open = |bytes: &[u8]| {
             let mut stream = dial(daemon);
             let _ = stream.write_all(bytes);
             stream
         };
-        let silent: Vec<_> = (0..opening.len()).map(|len| open(&opening[..len])).collect();
+        let lens = (0..72).chain(opening.len() - 32..opening.len());
+        let silent: Vec<_> = lens.map(|len| open(&opening[..len])).collect();
         bystander.advance();
         for bytes in spoiled(&opening) {
             let stream = open(&bytes);
@@ -120,7 +135,11 @@ fn on_the_tcp_port() {
             expect_close(stream);
         }
         // A good handshake that names no queue pair, and garbage for frames.
-        expect_close(open(&[opening.clone(), pattern(1, 5000)].concat()));
+        let (mut stream, initiated) =
+            (dial(daemon), initiate(&Keys::implicit(false).unwrap(), daemon));
+        let confirmation = initiated.0.finish(&exchange(&mut stream, &initiated.1)).unwrap().0;
+        let _ = stream.write_all(&[&confirmation[..], &pattern(1, 5000)].concat());
+        expect_close(stream);
         bystander.advance();
         assert!(daemon.counter("tcp_streams_refused") >= opening.len() as u64);
         if scaled(false, true) {
@@ -193,24 +212,26 @@ fn a_wrong_or_replayed_proof_opens_no_stream() {
     beside_a_bystander(builder, |daemon, _| {
         let counts =
             || ["accepted", "refused"].map(|what| daemon.counter(&format!("tcp_streams_{what}")));
-        // Returns the answer that it gave.
-        let shake = |hello: &handshake::Hello, keys, replay: Option<[u8; 32]>| {
-            let (mut stream, mut challenge) = (dial(daemon), handshake::Challenge::new_zeroed());
-            stream.write_all(hello.as_bytes()).unwrap();
-            stream.read_exact(challenge.as_mut_bytes()).unwrap();
-            let answer = replay.unwrap_or_else(|| challenge.answer(hello, keys));
-            let _ = stream.write_all(&answer);
+        // Returns what it sent.
+        let shake = |keys| {
+            let (mut stream, (initiator, opening)) = (dial(daemon), initiate(keys, daemon));
+            let finished = initiator.finish(&exchange(&mut stream, &opening));
+            let confirmation = finished.map(|(confirmation, _)| confirmation).unwrap_or_default();
+            let _ = stream.write_all(&confirmation);
             expect_close(stream);
-            answer
+            (opening, confirmation)
         };
         let [accepted, _] = counts();
-        let hello = handshake::Hello::new(1, 2, Some(&right)).unwrap();
-        let recorded = shake(&hello, Some(&right), None);
+        let (opening, recorded) = shake(&right);
         assert_eq!(counts(), [accepted + 1, 0]);
-        shake(&hello, None, Some(recorded));
-        shake(&hello, Some(&wrong), None);
-        shake(&hello, None, None);
-        shake(&handshake::Hello::new(1, 2, None).unwrap(), None, None);
+        for confirmation in [recorded, Default::default()] {
+            let mut stream = dial(daemon);
+            exchange(&mut stream, &opening);
+            stream.write_all(&confirmation).unwrap();
+            expect_close(stream);
+        }
+        shake(&wrong);
+        shake(&Keys::public());
         assert_eq!(counts(), [accepted + 1, 4]);
         assert!(daemon.log().contains("key mismatch"));
     });

@@ -3,9 +3,7 @@
 #[doc(hidden)]
 pub mod conformance;
 pub mod host;
-mod loopback;
 mod options;
-mod soft;
 pub mod tcp;
 pub mod verbs;
 

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::time::{Duration, Instant};
 
@@ -10,12 +9,13 @@ use mcm_proto::LogLimit;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::sys::resource::{Resource, getrlimit};
+use soft_proto::Offer;
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::handshake::{Challenge, Hello, MAGIC, Mismatch};
-use super::{Site, Socket};
-use crate::fabric::soft::{Offer, Wire};
-use crate::gateway::{Keys, Proof};
+use super::handshake::{self, Confirmation, Ends, Mismatch, Opening, Request, Responder};
+use super::site::Site;
+use super::socket::{Socket, TcpStream};
+use super::stream::AnyStream;
 
 /// The longest that a stream may take to say who it is.
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
@@ -26,39 +26,39 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// Streams accepted in one pass.
 const ACCEPTS_PER_PASS: usize = 128;
 
-/// A stream that has not said who it is.
-struct Stranger {
+/// A stream whose handshake is not over.
+struct HalfOpen {
     socket: Socket,
-    address: SocketAddr,
+    ends: Ends,
     since: Instant,
-    hello: Hello,
-    /// Once it has been sent.
-    challenge: Option<Challenge>,
-    answer: Proof,
+    opening: Opening,
+    /// Once the opening has been answered.
+    responder: Option<Responder>,
+    confirmation: Confirmation,
     /// Bytes that have come of the message being read.
     filled: usize,
 }
 
-impl Stranger {
-    /// Goes as far as the socket allows. Succeeds once the handshake has.
-    fn advance(&mut self, keys: Option<&Keys>) -> io::Result<()> {
-        let challenge = match self.challenge {
-            Some(challenge) => challenge,
-            None => {
-                let read = self.socket.fill(self.hello.as_mut_bytes(), &mut self.filled);
-                if !MAGIC.starts_with(&self.hello.as_bytes()[..self.filled.min(MAGIC.len())]) {
-                    return Err(io::Error::other(Mismatch::Protocol));
+impl HalfOpen {
+    /// Goes as far as the socket allows. Succeeds once the confirmation has come.
+    fn advance(&mut self, site: &Site) -> io::Result<()> {
+        if self.responder.is_none() {
+            let read = self.socket.fill(self.opening.as_mut_bytes(), &mut self.filled);
+            if let Err(mismatch) = handshake::check_start(&self.opening.as_bytes()[..self.filled]) {
+                if mismatch == Mismatch::Version {
+                    let reply = Responder::refuse_version(&site.keys.current());
+                    self.socket.send_whole(reply.as_bytes())?;
                 }
-                read?;
-                let challenge = Challenge::new(&self.hello, keys)?;
-                self.socket.send_whole(challenge.as_bytes())?;
-                self.hello.check(keys).map_err(io::Error::other)?;
-                self.filled = 0;
-                *self.challenge.insert(challenge)
+                return Err(io::Error::other(mismatch));
             }
-        };
-        self.socket.fill(&mut self.answer, &mut self.filled)?;
-        challenge.check_answer(&self.hello, keys, &self.answer).map_err(io::Error::other)
+            read?;
+            let (reply, responder) =
+                Responder::new(&site.keys.current(), site.encrypt, &self.opening, self.ends);
+            let sent = self.socket.send_whole(reply.as_bytes());
+            (self.responder, self.filled) = (Some(responder.map_err(io::Error::other)?), 0);
+            sent?;
+        }
+        self.socket.fill(&mut self.confirmation, &mut self.filled)
     }
 }
 
@@ -70,15 +70,15 @@ struct Counters {
     accept_failures: u64,
 }
 
-pub(super) struct Listener {
+pub struct Listener {
     socket: socket2::Socket,
     site: Site,
     registry: Registry,
-    /// The listening socket's. The strangers have those above it.
+    /// The listening socket's. Half-open streams have those above it.
     token: Token,
     limit: usize,
     /// By token, so oldest first.
-    strangers: BTreeMap<usize, Stranger>,
+    half_open: BTreeMap<usize, HalfOpen>,
     last_token: usize,
     ready: Vec<usize>,
     /// Streams may be waiting to be accepted.
@@ -96,7 +96,7 @@ impl Listener {
         token: Token,
     ) -> io::Result<Self> {
         registry.register(&mut SourceFd(&socket.as_raw_fd()), token, Interest::READABLE)?;
-        // Strangers must leave most descriptors to clients and connections.
+        // Half-open streams must leave most descriptors to clients and connections.
         let (descriptors, _) = getrlimit(Resource::RLIMIT_NOFILE)?;
         let limit = half_open_limit.min(usize::try_from(descriptors / 4).unwrap_or(usize::MAX));
         Ok(Self {
@@ -105,7 +105,7 @@ impl Listener {
             registry: registry.try_clone()?,
             token,
             limit: limit.max(1),
-            strangers: BTreeMap::new(),
+            half_open: BTreeMap::new(),
             last_token: token.0,
             ready: Vec::new(),
             backlog: true,
@@ -130,14 +130,14 @@ impl Listener {
         let timeout = HANDSHAKE_TIMEOUT.min(self.site.peer_timeout);
         while self.evict(now, timeout) {}
         let again = if self.backlog { self.accept(now) } else { None };
-        let expiry = self.strangers.values().next().map(|oldest| oldest.since + timeout);
+        let expiry = self.half_open.values().next().map(|oldest| oldest.since + timeout);
         again.into_iter().chain(expiry).min()
     }
 
     /// Accepts what waits. Returns when to go on, if something is left.
     fn accept(&mut self, now: Instant) -> Option<Instant> {
         for _ in 0..ACCEPTS_PER_PASS {
-            if self.strangers.len() >= self.limit && !self.evict(now, PATIENCE) {
+            if self.half_open.len() >= self.limit && !self.evict(now, PATIENCE) {
                 return Some(now + PAUSE);
             }
             let accepted = self.socket.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK);
@@ -174,28 +174,32 @@ impl Listener {
         let socket = Socket::new(socket);
         self.last_token += 1;
         socket.register(&self.registry, Token(self.last_token))?;
-        let stranger = Stranger {
+        let address =
+            |end: &socket2::SockAddr| end.as_socket().ok_or(io::ErrorKind::ConnectionAborted);
+        let ends =
+            Ends { dialer: address(from)?, listener: address(&socket.inner().local_addr()?)? };
+        let stream = HalfOpen {
             socket,
-            address: from.as_socket().ok_or(io::ErrorKind::ConnectionAborted)?,
+            ends,
             since: now,
-            hello: Hello::new_zeroed(),
-            challenge: None,
-            answer: Proof::default(),
+            opening: Opening::new_zeroed(),
+            responder: None,
+            confirmation: Confirmation::default(),
             filled: 0,
         };
-        self.strangers.insert(self.last_token, stranger);
+        self.half_open.insert(self.last_token, stream);
         Ok(())
     }
 
     fn advance(&mut self, token: usize, now: Instant) {
-        let Some(stranger) = self.strangers.get_mut(&token) else { return };
-        let result = stranger.advance(self.site.keys.as_ref());
+        let Some(stream) = self.half_open.get_mut(&token) else { return };
+        let result = stream.advance(&self.site);
         if result.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock) {
             return;
         }
-        let Some(stranger) = self.strangers.remove(&token) else { return };
-        let address = stranger.address;
-        match result.and_then(|()| self.hand_over(stranger)) {
+        let Some(stream) = self.half_open.remove(&token) else { return };
+        let address = stream.ends.dialer;
+        match result.and_then(|()| self.hand_over(stream)) {
             Ok(()) => self.counters.accepted += 1,
             Err(error) => {
                 self.counters.refused += 1;
@@ -206,26 +210,31 @@ impl Listener {
         }
     }
 
-    fn hand_over(&self, Stranger { socket, hello, .. }: Stranger) -> io::Result<()> {
-        let (from, to) = hello.numbers();
+    fn hand_over(&self, stream: HalfOpen) -> io::Result<()> {
+        let HalfOpen { socket, ends, responder, confirmation, .. } = stream;
+        let responder = responder.expect("the confirmation is read after the opening is answered");
+        let (Request { from, to, tenant }, cipher) =
+            responder.finish(&confirmation).map_err(io::Error::other)?;
         let owner = self.site.directory.owner_of(to);
         let owner = owner.ok_or_else(|| io::Error::other("it names no queue pair of ours"))?;
         socket.deregister(&self.registry)?;
         socket.configure(self.site.peer_timeout)?;
-        socket.unpace_if_local();
-        owner.offer(Offer { wire: Wire::Tcp(socket), from, to });
+        let stream = AnyStream::Tcp(TcpStream::new(socket, ends, cipher));
+        owner.offer(Offer { stream, from, to, tenant });
         Ok(())
     }
 
-    /// Ends the oldest stranger's wait if it has lasted for `age`. Returns whether it did.
+    /// Ends the oldest stream's wait if it has lasted for `age`. Returns whether it did.
     fn evict(&mut self, now: Instant, age: Duration) -> bool {
-        let oldest = self.strangers.first_key_value();
+        let oldest = self.half_open.first_key_value();
         let Some((&token, _)) = oldest.filter(|(_, oldest)| oldest.since + age <= now) else {
             return false;
         };
         // Its answer may have come while we were busy.
         self.advance(token, now);
-        if let Some(Stranger { address, .. }) = self.strangers.remove(&token) {
+        if let Some(HalfOpen { ends: Ends { dialer: address, .. }, .. }) =
+            self.half_open.remove(&token)
+        {
             self.counters.timed_out += 1;
             if let Some(suppressed) = self.log.allow(now) {
                 tracing::warn!(

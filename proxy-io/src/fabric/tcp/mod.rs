@@ -1,27 +1,35 @@
 //! The `tcp` fabric: datagrams over UDP, and a TCP stream for each queue pair, on one port number.
+//!
+//! What the streams carry is [`soft_proto`]'s. Here is its I/O: sockets, their handshake and
+//! encryption, and the pipes between queue pairs of one daemon.
 
 mod dial;
+mod doorbell;
 pub mod handshake;
+mod kernel;
 mod listener;
+mod loopback;
+mod mailbox;
+mod records;
+mod site;
 mod socket;
+mod stream;
+mod transport;
 
 use std::io;
-use std::net::{SocketAddr, UdpSocket};
-use std::time::{Duration, Instant};
+use std::net::SocketAddr;
+use std::time::Instant;
 
 use mcm_proto::{DeviceLimits, Dialect, LinkLayer, PortId, PortInfo, Route, Target};
 use mio::{Registry, Token};
-use proxy_core::fabric::Path;
-
-pub use super::soft::frame;
-pub(crate) use dial::{Dial, Progress};
-pub(crate) use socket::Socket;
+use soft_proto::MAX_QPS;
 
 use super::Options;
-use super::soft::{Directory, MAX_QPS, SoftFabric};
-use crate::gateway::{Carrier, Gateway, Keys, Origin};
+use crate::gateway::{Carrier, Gateway};
 use crate::{FABRIC_TOKENS, FabricDriver, Network, NetworkEvent};
 use listener::Listener;
+use mailbox::Directory;
+use site::Site;
 
 const GATEWAY_TOKEN: Token = Token(FABRIC_TOKENS);
 const LISTENER_TOKEN: Token = Token(FABRIC_TOKENS + 1);
@@ -33,53 +41,14 @@ pub fn open(options: &Options, registry: &Registry) -> io::Result<Box<dyn Networ
         gateway.take_listener().ok_or_else(|| io::Error::other("no TCP port was bound"))?;
     let site = Site {
         listen: gateway.listen(),
-        keys: Some(options.keys.keys("")).filter(|keys| keys.origin() == Origin::File),
+        keys: options.keys.clone(),
+        encrypt: options.encrypt,
         peer_timeout: options.peer_timeout,
         directory: Directory::default(),
     };
     let listener =
         Listener::new(socket, site.clone(), options.half_open_limit, registry, LISTENER_TOKEN)?;
     Ok(Box::new(TcpNetwork { gateway, listener, site }))
-}
-
-/// What all threads know of their daemon.
-#[derive(Clone)]
-pub(crate) struct Site {
-    pub listen: SocketAddr,
-    pub keys: Option<Keys>,
-    pub peer_timeout: Duration,
-    pub directory: Directory,
-}
-
-impl Site {
-    /// Where the daemon at the end of `path` takes streams.
-    pub fn address_of(&self, path: &Path) -> Result<SocketAddr, String> {
-        let gid = [path.route.gid, path.remote.gid].into_iter().find(|gid| !gid.is_zero());
-        let (Some(gid), Ok(port @ 1..)) = (gid, u16::try_from(path.route.qpn)) else {
-            return Err(
-                "the peer's address is no IP address and port; is it on another fabric?".into()
-            );
-        };
-        let mut address = SocketAddr::new(gid.ip(), port);
-        if let (SocketAddr::V6(address), SocketAddr::V6(listen)) = (&mut address, self.listen) {
-            address.set_scope_id(listen.scope_id());
-        }
-        Ok(address)
-    }
-
-    /// Whether a stream to `address` would reach this very daemon.
-    pub fn is_ours(&self, address: SocketAddr) -> bool {
-        let (ours, theirs) = (self.listen.ip().to_canonical(), address.ip());
-        // The system sends to an address of its own from that address. Connecting sends nothing.
-        let source = || {
-            let probe = UdpSocket::bind((ours, 0))?;
-            probe.connect(address)?;
-            probe.local_addr()
-        };
-        let on_this_host = || source().is_ok_and(|source| source.ip().to_canonical() == theirs);
-        address.port() == self.listen.port()
-            && (ours == theirs || (ours.is_unspecified() && on_this_host()))
-    }
 }
 
 struct TcpNetwork {
@@ -137,7 +106,7 @@ impl Network for TcpNetwork {
     }
 
     fn worker(&mut self, index: u16, registry: &Registry) -> io::Result<Box<dyn FabricDriver>> {
-        Ok(Box::new(SoftFabric::new(index, self.site.clone(), registry)?))
+        Ok(Box::new(transport::open(index, self.site.clone(), registry)?))
     }
 
     fn send(&mut self, _port: PortId, dialect: Dialect, to: Route, bytes: &[u8]) {

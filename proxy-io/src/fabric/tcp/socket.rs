@@ -1,60 +1,52 @@
 //! A queue pair's TCP stream.
 
-use std::io::{self, Read};
-use std::net::Shutdown;
-use std::os::fd::{AsFd, AsRawFd};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use proxy_core::fabric::StreamStatus;
 use socket2::TcpKeepalive;
+use soft_proto::{Readiness, Span, Stream};
 
-use crate::fabric::soft::Span;
+use super::handshake::{Cipher, Ends};
+use super::kernel;
+use super::records::Records;
+use crate::Mem;
 
 /// `TCP_RTO_MAX_MS`, known to Linux since 6.15.
 const TCP_RTO_MAX_MS: libc::c_int = 44;
 /// The receive window of a bulk stream, at least. It takes memory only while data waits in it.
 const BULK_WINDOW: libc::c_int = 4 << 20;
+/// A write of this size needs a packet of Ethernet's full size.
+const FULL_PACKET: u64 = 1500;
+/// What the kernel calls a user from outside our user namespace.
+const UNMAPPED_USER: u32 = 65534;
 
-pub(crate) struct Socket {
+/// A TCP socket that does not block.
+pub struct Socket {
     inner: socket2::Socket,
-    /// The kernel has been given pages, so closing resets the stream, which drops them.
-    resets: bool,
-    /// The peer has closed or reset it, and no further event will say so.
-    ended: bool,
-    /// It was reset when that was noted.
-    failed: bool,
-}
-
-fn count(result: isize) -> io::Result<usize> {
-    usize::try_from(result).map_err(|_| io::Error::last_os_error())
-}
-
-fn iovec(base: *const u8, len: usize) -> libc::iovec {
-    libc::iovec { iov_base: base.cast_mut().cast(), iov_len: len }
-}
-
-fn iovec_of(span: Span<'_>) -> libc::iovec {
-    iovec(span.mapping().at(span.offset, span.len), span.len)
-}
-
-fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
-    // SAFETY: all zeros is a message without address, parts or control data.
-    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
-    message.msg_iov = parts.as_mut_ptr();
-    message.msg_iovlen = parts.len() as _;
-    message
+    /// Bytes written since the handshake, and before the first write of a [`FULL_PACKET`].
+    written: u64,
+    first_full_packet: Option<u64>,
 }
 
 impl Socket {
-    /// Wraps a socket that does not block.
     pub fn new(inner: socket2::Socket) -> Self {
-        Self { inner, resets: false, ended: false, failed: false }
+        Self { inner, written: 0, first_full_packet: None }
     }
 
     pub fn inner(&self) -> &socket2::Socket {
         &self.inner
+    }
+
+    /// Our address and the peer's. It fails until the socket is connected.
+    pub fn addresses(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        let ip = |address: socket2::SockAddr| address.as_socket().ok_or(io::ErrorKind::InvalidData);
+        Ok((ip(self.inner.local_addr()?)?, ip(self.inner.peer_addr()?)?))
     }
 
     /// Sets it up for frames. The kernel probes an idle peer from half of `peer_timeout` on, and
@@ -72,38 +64,8 @@ impl Socket {
         // Where the kernel has it, this keeps retransmissions and window probes frequent enough
         // for a quick recovery and a timely verdict.
         let longest = (seconds * 125).clamp(1000, 120_000) as libc::c_int;
-        self.prefer(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, longest);
+        kernel::prefer(&self.inner, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, longest);
         Ok(())
-    }
-
-    /// Sets an option that the stream also works without.
-    fn prefer(&self, level: libc::c_int, option: libc::c_int, value: libc::c_int) {
-        let (fd, size) = (self.inner.as_raw_fd(), size_of_val(&value) as _);
-        // SAFETY: the value is an integer of the stated size.
-        unsafe { libc::setsockopt(fd, level, option, (&raw const value).cast(), size) };
-    }
-
-    /// Makes room for [`BULK_WINDOW`]. The kernel sizes the window by the round trip, but a worker
-    /// reads in turns, which are much further apart. With the window shut the sender stalls, and
-    /// on one host its sending is then done on the receiver's core.
-    ///
-    /// A passing low-water mark grows the buffer within `tcp_rmem`. Unlike `SO_RCVBUF` it is not
-    /// cut to `rmem_max`, and lets the kernel grow the buffer further for a long path.
-    pub fn widen(&self) {
-        self.prefer(libc::SOL_SOCKET, libc::SO_RCVLOWAT, BULK_WINDOW);
-        self.prefer(libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
-    }
-
-    /// A stream that stays on this host meets no congestion, so pacing it, as BBR does, only costs
-    /// timers: a third of the processor time of a bulk transfer. Others keep the system's choice.
-    pub fn unpace_if_local(&self) {
-        let ip = |address: io::Result<socket2::SockAddr>| Some(address.ok()?.as_socket()?.ip());
-        let (ours, theirs) = (ip(self.inner.local_addr()), ip(self.inner.peer_addr()));
-        if theirs.is_some_and(|theirs| theirs.to_canonical().is_loopback() || Some(theirs) == ours)
-        {
-            // Reno is always built in and allowed. Without it the stream works as before.
-            let _ = self.inner.set_tcp_congestion(b"reno");
-        }
     }
 
     pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
@@ -139,102 +101,92 @@ impl Socket {
         Ok(())
     }
 
-    pub fn send(&mut self, bytes: &[u8], lent: Option<Span<'_>>) -> io::Result<usize> {
-        let Some(span) = lent else { return self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL) };
-        let fd = self.inner.as_raw_fd();
-        let Some((file, mut offset, len)) = file_behind(span) else {
-            let mut parts = [iovec(bytes.as_ptr(), bytes.len()), iovec_of(span)];
-            // SAFETY: both parts are mapped during the call, which only reads them.
-            return count(unsafe { libc::sendmsg(fd, &message(&mut parts), libc::MSG_NOSIGNAL) });
-        };
-        if !bytes.is_empty() {
-            return self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL | libc::MSG_MORE);
+    /// Counts the result of a write.
+    #[inline]
+    fn wrote(&mut self, len: usize) -> usize {
+        if len as u64 >= FULL_PACKET {
+            self.first_full_packet.get_or_insert(self.written);
         }
-        if !self.resets {
-            self.inner.set_linger(Some(Duration::ZERO))?;
-            self.resets = true;
+        self.written += len as u64;
+        len
+    }
+
+    /// Why the peer's host confirms no more than `delivered` of our bytes, if it has stalled.
+    fn stall(&self, info: &libc::tcp_info, delivered: u64) -> Option<&'static str> {
+        // One timeout can be chance.
+        if info.tcpi_retransmits > 1 || info.tcpi_probes > 1 {
+            // That write's packet may begin with some bytes of the write before.
+            let at_first_full = |first: u64| first.abs_diff(delivered) < FULL_PACKET;
+            return Some(if self.first_full_packet.is_some_and(at_first_full) {
+                "small TCP packets reached the peer, but no large one has; is there an MTU black hole?"
+            } else {
+                "TCP packets to the peer are being dropped"
+            });
         }
-        match nix::sys::sendfile::sendfile64(&self.inner, file, Some(&mut offset), len)? {
-            0 => Err(io::ErrorKind::WriteZero.into()),
-            len => Ok(len),
-        }
-    }
-
-    pub fn receive(
-        &mut self,
-        direct: Option<Span<'_>>,
-        scratch: &mut [u8],
-    ) -> io::Result<(usize, bool)> {
-        let room = scratch.len() + direct.map_or(0, |span| span.len);
-        let len = match direct {
-            None => (&self.inner).read(scratch)?,
-            Some(span) => {
-                let mut parts = [iovec_of(span), iovec(scratch.as_mut_ptr(), scratch.len())];
-                // SAFETY: both parts are mapped and writable during the call, and no reference to
-                // the first exists.
-                count(unsafe {
-                    libc::recvmsg(self.inner.as_raw_fd(), &mut message(&mut parts), 0)
-                })?
-            }
-        };
-        Ok((len, len < room && !self.ended))
-    }
-
-    /// Notes an event that says that the peer has closed or reset the stream.
-    pub fn note_end(&mut self) {
-        self.ended = true;
-        self.failed = self.is_reset();
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.failed
-    }
-
-    /// Asks the kernel, which still hands out the data that came before a reset.
-    pub fn is_reset(&self) -> bool {
-        let mut fds = [PollFd::new(self.inner.as_fd(), PollFlags::empty())];
-        poll(&mut fds, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
-    }
-
-    pub fn finish(&mut self, nothing_lent: bool) {
-        // Both fail only if the stream is dead already, which reading will show.
-        if nothing_lent && std::mem::take(&mut self.resets) {
-            let _ = self.inner.set_linger(None);
-        }
-        let _ = self.inner.shutdown(Shutdown::Write);
-    }
-
-    /// See [`crate::fabric::soft::Wire::silence`]. `TCP_USER_TIMEOUT` would not do: it also ends a
-    /// stream whose peer answers, but keeps its window shut.
-    pub fn silence(&self) -> Option<Duration> {
-        let fd = self.inner.as_raw_fd();
-        let mut unconfirmed: libc::c_int = 0;
-        // SAFETY: the request writes one integer.
-        if unsafe { libc::ioctl(fd, libc::TIOCOUTQ, &raw mut unconfirmed) } != 0 || unconfirmed == 0
-        {
-            return None;
-        }
-        // SAFETY: the struct is plain integers, and the kernel writes at most `size` bytes of it.
-        let info = unsafe {
-            let mut info: libc::tcp_info = std::mem::zeroed();
-            let mut size = size_of_val(&info) as libc::socklen_t;
-            libc::getsockopt(
-                fd,
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                (&raw mut info).cast(),
-                &mut size,
-            );
-            info
-        };
-        let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
-        let since = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-        Some(Duration::from_millis(if unanswered { since.into() } else { 0 }))
+        let window_shut = info.tcpi_unacked == 0 && info.tcpi_last_data_sent > 1000;
+        window_shut.then_some("the peer's daemon does not read its TCP stream; is it stopped?")
     }
 }
 
+impl Write for Socket {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let len = self.inner.send_with_flags(bytes, libc::MSG_NOSIGNAL)?;
+        Ok(self.wrote(len))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Whether the kernel may be given the pages of lent memory, in place of a copy.
+///
+/// On one host it passes those very pages to the receiver's socket, and leaves them there even
+/// after a reset. A receiver that kept them unread could see what they hold later. So they go
+/// only to a socket of our own user or root, who can see them anyway.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pages {
+    /// The peer is on this host, and nothing has been lent yet.
+    Undecided,
+    Given,
+    Copied,
+}
+
+/// A socket whose handshake has succeeded.
+pub struct TcpStream {
+    pub socket: Socket,
+    records: Option<Box<Records>>,
+    pages: Pages,
+    /// The kernel has been given pages, so closing resets the stream, which drops them.
+    resets: bool,
+    /// The peer has closed or reset it, and no further event will say so.
+    ended: bool,
+    /// It was reset when that was noted.
+    was_reset: bool,
+}
+
+fn count(result: isize) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+fn iovec(base: *const u8, len: usize) -> libc::iovec {
+    libc::iovec { iov_base: base.cast_mut().cast(), iov_len: len }
+}
+
+fn iovec_of(span: Span<'_, Mem>) -> libc::iovec {
+    iovec(span.memory.0.at(span.offset, span.len), span.len)
+}
+
+fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeros is a message without address, parts or control data.
+    let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+    message.msg_iov = parts.as_mut_ptr();
+    message.msg_iovlen = parts.len() as _;
+    message
+}
+
 /// The memfd that holds the start of `span`, the place in it, and how much of the span is there.
-fn file_behind(span: Span<'_>) -> Option<(std::os::fd::BorrowedFd<'_>, i64, usize)> {
+fn file_behind(span: Span<'_, Mem>) -> Option<(BorrowedFd<'_>, i64, usize)> {
     let mut at = span.offset;
     for piece in span.memory.0.pieces() {
         if at < piece.len {
@@ -246,24 +198,215 @@ fn file_behind(span: Span<'_>) -> Option<(std::os::fd::BorrowedFd<'_>, i64, usiz
     None
 }
 
+impl TcpStream {
+    pub fn new(socket: Socket, ends: Ends, cipher: Cipher) -> Self {
+        if ends.are_local() {
+            // A stream that stays on this host meets no congestion, so pacing it, as BBR does, only
+            // costs timers: a third of the processor time of a bulk transfer. Reno is always built
+            // in and allowed. Without it the stream works as before.
+            let _ = socket.inner.set_tcp_congestion(b"reno");
+        }
+        Self {
+            socket,
+            records: cipher.map(|cipher| Box::new(Records::new(cipher))),
+            pages: if ends.are_local() { Pages::Undecided } else { Pages::Given },
+            resets: false,
+            ended: false,
+            was_reset: false,
+        }
+    }
+
+    fn gives_pages(&mut self) -> bool {
+        if self.pages == Pages::Undecided {
+            let owner =
+                self.socket.addresses().and_then(|(ours, theirs)| kernel::owner(theirs, ours));
+            let us = nix::unistd::geteuid().as_raw();
+            let trusted =
+                owner.is_ok_and(|owner| owner == 0 || (owner == us && us != UNMAPPED_USER));
+            self.pages = if trusted { Pages::Given } else { Pages::Copied };
+        }
+        self.pages == Pages::Given
+    }
+
+    fn send_lent(&mut self, bytes: &[u8], span: Span<'_, Mem>) -> io::Result<usize> {
+        let file = file_behind(span).filter(|_| self.gives_pages());
+        let socket = &self.socket.inner;
+        let Some((file, mut offset, len)) = file else {
+            let (fd, mut parts) =
+                (socket.as_raw_fd(), [iovec(bytes.as_ptr(), bytes.len()), iovec_of(span)]);
+            // SAFETY: both parts are mapped during the call, which only reads them.
+            return count(unsafe { libc::sendmsg(fd, &message(&mut parts), libc::MSG_NOSIGNAL) });
+        };
+        if !bytes.is_empty() {
+            return socket.send_with_flags(bytes, libc::MSG_NOSIGNAL | libc::MSG_MORE);
+        }
+        if !self.resets {
+            socket.set_linger(Some(Duration::ZERO))?;
+            self.resets = true;
+        }
+        match nix::sys::sendfile::sendfile64(socket, file, Some(&mut offset), len)? {
+            0 => Err(io::ErrorKind::WriteZero.into()),
+            len => Ok(len),
+        }
+    }
+}
+
+impl Stream for TcpStream {
+    type Memory = Mem;
+
+    fn lend_threshold(&self) -> u32 {
+        32 << 10
+    }
+
+    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Mem>>) -> io::Result<usize> {
+        match (&mut self.records, lent) {
+            (Some(records), _) => records.send(&mut self.socket, bytes, lent),
+            (None, None) => self.socket.write(bytes),
+            (None, Some(span)) => self.send_lent(bytes, span).map(|len| self.socket.wrote(len)),
+        }
+    }
+
+    #[inline]
+    fn flush(&mut self) -> io::Result<()> {
+        self.records.as_mut().map_or(Ok(()), |records| records.flush(&mut self.socket))
+    }
+
+    fn receive(
+        &mut self,
+        direct: Option<Span<'_, Mem>>,
+        scratch: &mut [u8],
+    ) -> io::Result<(usize, bool)> {
+        let (socket, room) = (&mut self.socket.inner, scratch.len());
+        let (len, drained) = match (&mut self.records, direct) {
+            (Some(records), _) => records.receive(socket, direct, scratch)?,
+            (None, None) => socket.read(scratch).map(|len| (len, len < room))?,
+            (None, Some(span)) => {
+                let mut parts = [iovec_of(span), iovec(scratch.as_mut_ptr(), room)];
+                // SAFETY: both parts are mapped and writable during the call, and no reference to
+                // the first exists.
+                let result =
+                    unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(&mut parts), 0) };
+                count(result).map(|len| (len, len < span.len + room))?
+            }
+        };
+        Ok((len, drained && !self.ended))
+    }
+
+    fn finish(&mut self, nothing_lent: bool) {
+        // Both fail only if the stream is dead already, which reading will show.
+        if nothing_lent && std::mem::take(&mut self.resets) {
+            let _ = self.socket.inner.set_linger(None);
+        }
+        let _ = self.socket.inner.shutdown(Shutdown::Write);
+    }
+
+    fn notify(&mut self, readiness: Readiness) {
+        if readiness.hung_up {
+            (self.ended, self.was_reset) = (true, self.is_reset());
+        }
+    }
+
+    /// Asks the kernel, which still hands out the data that came before a reset. An encrypted
+    /// stream's sender made a copy while its loan lasted.
+    fn is_reset(&self) -> bool {
+        let mut fds = [PollFd::new(self.socket.inner.as_fd(), PollFlags::empty())];
+        self.records.is_none() && poll(&mut fds, PollTimeout::ZERO).is_ok_and(|ready| ready > 0)
+    }
+
+    fn is_known_reset(&self) -> bool {
+        self.was_reset
+    }
+
+    fn delivered(&self) -> u64 {
+        self.socket.written.saturating_sub(kernel::unconfirmed(&self.socket.inner))
+    }
+
+    /// `TCP_USER_TIMEOUT` would not do: it also ends a stream whose peer answers, but keeps its
+    /// window shut.
+    fn silence(&self) -> Option<Duration> {
+        if kernel::unconfirmed(&self.socket.inner) == 0 {
+            return None;
+        }
+        let info = kernel::tcp_info(&self.socket.inner);
+        let unanswered = info.tcpi_retransmits > 0 || info.tcpi_probes > 1;
+        let since = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
+        Some(Duration::from_millis(if unanswered { since.into() } else { 0 }))
+    }
+
+    fn status(&self) -> StreamStatus {
+        let (info, delivered) = (kernel::tcp_info(&self.socket.inner), self.delivered());
+        let stall = self.socket.stall(&info, delivered).filter(|_| delivered < self.socket.written);
+        StreamStatus { rtt_us: info.tcpi_rtt, retransmissions: info.tcpi_total_retrans, stall }
+    }
+
+    /// Makes room for [`BULK_WINDOW`]. The kernel sizes the window by the round trip, but a worker
+    /// reads in turns, which are much further apart. With the window shut the sender stalls, and
+    /// on one host its sending is then done on the receiver's core.
+    ///
+    /// A passing low-water mark grows the buffer within `tcp_rmem`. Unlike `SO_RCVBUF` it is not
+    /// cut to `rmem_max`, and lets the kernel grow the buffer further for a long path.
+    fn expect_bulk(&mut self) {
+        kernel::prefer(&self.socket.inner, libc::SOL_SOCKET, libc::SO_RCVLOWAT, BULK_WINDOW);
+        kernel::prefer(&self.socket.inner, libc::SOL_SOCKET, libc::SO_RCVLOWAT, 1);
+    }
+
+    fn trim(&mut self) {
+        if let Some(records) = &mut self.records {
+            records.trim();
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::net::{TcpListener, TcpStream};
+    use std::net::TcpListener;
+
+    use mix_shm::{Mapping, PAGE, Piece, sealed_memfd};
+    use proxy_core::Memory;
 
     use super::*;
 
-    #[test]
-    fn a_widened_stream_has_more_room_and_still_tells_of_one_byte() {
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let mut peer = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    fn pair(listen: &str) -> (TcpStream, std::net::TcpStream) {
+        let listener = TcpListener::bind(listen).unwrap();
+        let peer = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         let socket = Socket::new(listener.accept().unwrap().0.into());
-        let before = socket.inner.recv_buffer_size().unwrap();
-        socket.widen();
-        assert!(socket.inner.recv_buffer_size().unwrap() > before);
+        let (listener, dialer) = socket.addresses().unwrap();
+        (TcpStream::new(socket, Ends { dialer, listener }, None), peer)
+    }
+
+    #[test]
+    fn a_bulk_stream_has_more_room_and_still_tells_of_one_byte() {
+        let (mut stream, mut peer) = pair("127.0.0.1:0");
+        let before = stream.socket.inner.recv_buffer_size().unwrap();
+        stream.expect_bulk();
+        assert!(stream.socket.inner.recv_buffer_size().unwrap() > before);
 
         peer.write_all(b"x").unwrap();
-        let mut fds = [PollFd::new(socket.inner.as_fd(), PollFlags::POLLIN)];
+        let mut fds = [PollFd::new(stream.socket.inner.as_fd(), PollFlags::POLLIN)];
         assert_eq!(poll(&mut fds, 10_000u16), Ok(1));
+    }
+
+    /// Whether a peer whose socket belongs to `owner` sees a store made after a page was sent.
+    fn sees_later_stores(owner: Option<u32>) -> bool {
+        let (mut stream, mut peer) = pair("127.0.0.1:0");
+        std::os::unix::fs::fchown(&peer, owner, None).unwrap();
+        let piece = Piece { fd: sealed_memfd(c"lent", PAGE).unwrap(), offset: 0, len: PAGE };
+        let memory = Mem::from(Mapping::shared(vec![piece]).unwrap());
+        memory.place(0, b"public");
+        stream.send(&[], Some(Span { memory: &memory, offset: 0, len: PAGE as usize })).unwrap();
+        memory.place(0, b"secret");
+        let mut seen = [0; 6];
+        peer.read_exact(&mut seen).unwrap();
+        seen == *b"secret"
+    }
+
+    #[test]
+    fn pages_are_given_to_our_own_user_and_copied_for_another() {
+        assert!(sees_later_stores(None));
+        if !nix::unistd::geteuid().is_root() {
+            assert!(std::env::var_os("CI").is_none(), "this test needs root");
+            return eprintln!("SKIPPED: only root can give a socket to another user");
+        }
+        assert!(!sees_later_stores(Some(1234)));
     }
 }

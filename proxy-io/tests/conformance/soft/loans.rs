@@ -60,8 +60,12 @@ fn a_reader_that_never_looks_cannot_keep_a_region_alive() {
     for subject in BOTH {
         let mut rig = Rig::new(subject);
         let (target, source) = lend_by_read(&mut rig, LEN);
-        rig.b().fabric.tick(std::time::Instant::now() + Duration::from_secs(3600));
-        alone(&mut rig, B, |rig| rig.b().events.contains(&Event::Deregistered { token: 7 }));
+        let mut now = std::time::Instant::now();
+        alone(&mut rig, B, |rig| {
+            now += Duration::from_secs(60);
+            rig.b().fabric.tick(now);
+            rig.b().events.contains(&Event::Deregistered { token: 7 })
+        });
         source.memory.place(0, &pattern(2, LEN as usize));
         assert_eq!(rig.expect_stop(A), Status::RETRIES_EXCEEDED);
         assert!(target.bytes(0, LEN as usize) == vec![0; LEN as usize]);

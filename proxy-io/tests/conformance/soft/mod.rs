@@ -1,6 +1,7 @@
 //! What the software fabric promises beyond the common cases.
 
 mod cost;
+mod encryption;
 mod loans;
 mod strangers;
 

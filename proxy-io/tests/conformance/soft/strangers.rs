@@ -8,8 +8,9 @@ use mcm_proto::{Dialect, QpAddr};
 use mix_proto::model::{Access, Atomic, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{Event, Path, Payload, QpId, Receives, Registration};
-use proxy_io::fabric::tcp::frame::{Ack, Frame, Header};
-use proxy_io::fabric::tcp::handshake::{Challenge, Hello};
+use proxy_io::fabric::tcp::handshake::{self, Ends, Initiator, Reply};
+use proxy_io::gateway::Keys;
+use soft_proto::frame::{Ack, Frame, Header, Request};
 use zerocopy::{FromZeros, IntoBytes};
 
 use super::{TCP, settled};
@@ -26,11 +27,14 @@ fn dial(rig: &Rig) -> TcpStream {
 }
 
 fn greet(rig: &mut Rig, from: u32, to: u32) -> TcpStream {
-    let (mut stream, hello) = (dial(rig), Hello::new(from, to, None).unwrap());
-    stream.write_all(hello.as_bytes()).unwrap();
-    let mut challenge = Challenge::new_zeroed();
-    rig.until(|_| stream.read_exact(challenge.as_mut_bytes()).ok());
-    stream.write_all(&challenge.answer(&hello, None)).unwrap();
+    let mut stream = dial(rig);
+    let ends = Ends { dialer: stream.local_addr().unwrap(), listener: stream.peer_addr().unwrap() };
+    let request = handshake::Request { from, to, tenant: String::new() };
+    let (initiator, opening) = Initiator::new(&Keys::public(), true, &request, ends);
+    stream.write_all(opening.as_bytes()).unwrap();
+    let mut reply = Reply::new_zeroed();
+    rig.until(|_| stream.read_exact(reply.as_mut_bytes()).ok());
+    stream.write_all(&initiator.finish(&reply).unwrap().0).unwrap();
     stream
 }
 
@@ -73,7 +77,7 @@ fn bytes_of(frames: &[(Frame, u32)]) -> Vec<u8> {
 }
 
 fn request(op: Op, total: u32) -> Frame {
-    Frame::Request { op, total, quiet: false }
+    Frame::Request(Request { op, total, quiet: false, solicited: false })
 }
 
 #[test]
@@ -109,6 +113,8 @@ fn each_breach_of_the_protocol_is_named_and_ends_only_its_queue_pair() {
         (bytes_of(&[(request(write, 2), 1), (request(write, 1), 1)]), "in the middle"),
         (bytes_of(&[(Frame::Response, 1)]), "no read"),
         (bytes_of(&[(Frame::Found(1), 0)]), "no atomic"),
+        (bytes_of(&[(Frame::Rewind, 0)]), "a rewind to no message"),
+        (bytes_of(&[(Frame::Want { count: 1, rewound: true }, 0)]), "no rewind"),
         (ack(Ack { done: 1, ..Ack::default() }), "more than it was sent"),
         (ack(Ack { returned: 1, ..Ack::default() }), "more than it was lent"),
         (bytes_of(&[(request(read, 8), 0); 257]), "too many reads"),
@@ -152,7 +158,7 @@ fn random_frames_touch_nothing_outside_the_region() {
                 6 => (request(Op::Atomic(at, Atomic::FetchAdd(1)), 0), 0),
                 7 => (Frame::More, len),
                 8 => (Frame::Response, len),
-                9 => (Frame::Want(len), 0),
+                9 => (Frame::Want { count: len, rewound: false }, 0),
                 _ => (request(Op::Write(at), len), len),
             }
         };
@@ -198,9 +204,47 @@ fn a_dialer_that_is_dropped_tries_again_and_one_that_is_refused_says_so() {
     rig.a().fabric.connect_qp(qp, &path).unwrap();
     drop(rig.until(|_| listener.accept().ok()));
     let (mut stream, _) = rig.until(|_| listener.accept().ok());
-    stream.write_all(&[b'x'; size_of::<Challenge>()]).unwrap();
+    stream.write_all(&[b'x'; size_of::<Reply>()]).unwrap();
     match rig.next(A) {
         Event::Stopped { cause, .. } if cause.contains("does not speak") => {}
         other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_daemon_of_version_1_is_refused_by_name_whichever_dials() {
+    let mut rig = Rig::new(TCP);
+    let mut stream = dial(&rig);
+    stream.write_all(&[&b"MPXYDTCP\x01\x01"[..], &[0; 30]].concat()).unwrap();
+    let mut challenge = [0; 64];
+    rig.until(|_| stream.read_exact(&mut challenge).ok());
+    // It says that we cannot speak its version when it finds another here.
+    assert_eq!(challenge[..9], *b"MPXYDTCP\x02");
+
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut path = path(&rig, B, SCRIPTED);
+    path.route.qpn = listener.local_addr().unwrap().port().into();
+    let (qp, _) = rig.a().create_qp(1, Receives::Own(1));
+    rig.a().fabric.connect_qp(qp, &path).unwrap();
+    let (mut stream, _) = rig.until(|_| listener.accept().ok());
+    stream.set_nonblocking(true).unwrap();
+    rig.until(|_| stream.read_exact(&mut [0; 40]).ok());
+    stream.write_all(&[&b"MPXYDTCP"[..], &[0; 56]].concat()).unwrap();
+    drop(stream);
+    match rig.next(A) {
+        Event::Stopped { cause, .. } if cause.contains("another release") => {}
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn only_a_tcp_stream_costs_a_descriptor() {
+    for (subject, descriptors) in super::BOTH.into_iter().zip([1, 0]) {
+        let mut rig = Rig::new(subject);
+        for (own, other) in [(A, B), (B, A)] {
+            let (qp, path) = (rig.sides[own].create_qp(1, Receives::Own(1)), path(&rig, other, 5));
+            assert_eq!(rig.sides[own].fabric.qp_cost(qp.0, &path).descriptors, descriptors);
+        }
     }
 }

@@ -8,8 +8,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering, fence};
 
 use crossbeam::queue::ArrayQueue;
+use proxy_core::fabric::QpId;
+use soft_proto::{Readiness, Span, Stream};
 
-use super::soft::{Mailbox, Span};
+use super::doorbell::Doorbell;
 use crate::Mem;
 
 /// Chunks on their way in one direction.
@@ -36,15 +38,15 @@ struct Lane {
     finished: AtomicBool,
     /// The writer found it full, and waits for a ring.
     blocked: AtomicBool,
-    reader: Arc<Mailbox>,
+    reader: Arc<Doorbell>,
     /// The reader's queue pair.
-    slot: AtomicU32,
-    /// The reader has been rung and has not looked yet, or has no slot yet.
+    qp: AtomicU32,
+    /// The reader has been rung and has not looked yet, or has not named it yet.
     rung: AtomicBool,
 }
 
 impl Lane {
-    fn new(reader: Arc<Mailbox>) -> Self {
+    fn new(reader: Arc<Doorbell>) -> Self {
         Self {
             chunks: ArrayQueue::new(CHUNKS),
             spare: ArrayQueue::new(BUFFERS),
@@ -52,14 +54,14 @@ impl Lane {
             finished: AtomicBool::new(false),
             blocked: AtomicBool::new(false),
             reader,
-            slot: AtomicU32::new(0),
+            qp: AtomicU32::new(0),
             rung: AtomicBool::new(true),
         }
     }
 
     fn ring(&self) {
         if !self.rung.swap(true, Ordering::AcqRel) {
-            self.reader.ring(self.slot.load(Ordering::Relaxed));
+            self.reader.ring(QpId(self.qp.load(Ordering::Relaxed)));
         }
     }
 
@@ -75,7 +77,7 @@ impl Lane {
 }
 
 /// One end of a loopback stream.
-pub(crate) struct Pipe {
+pub struct Pipe {
     incoming: Arc<Lane>,
     outgoing: Arc<Lane>,
     /// The chunk being read, and how much of it has been.
@@ -83,25 +85,83 @@ pub(crate) struct Pipe {
 }
 
 impl Pipe {
-    /// Both ends, for the workers with these mailboxes.
-    pub fn pair(first: Arc<Mailbox>, second: Arc<Mailbox>) -> (Self, Self) {
+    /// Both ends, for the workers with these doorbells.
+    pub fn pair(first: Arc<Doorbell>, second: Arc<Doorbell>) -> (Self, Self) {
         let (a, b) = (Arc::new(Lane::new(first)), Arc::new(Lane::new(second)));
         let end = |incoming, outgoing| Self { incoming, outgoing, current: None };
         (end(a.clone(), b.clone()), end(b, a))
     }
 
-    /// Says which queue pair to ring. The caller must then look at the pipe.
-    pub fn attach(&self, slot: usize) {
-        self.incoming.slot.store(slot as u32, Ordering::Relaxed);
-        self.answer();
+    /// Says which queue pair to ring, from the first [`Stream::notify`] on.
+    pub fn attach(&self, qp: QpId) {
+        self.incoming.qp.store(qp.0, Ordering::Relaxed);
     }
 
-    /// Lets it ring again. The caller must then look at the pipe.
-    pub fn answer(&self) {
+    /// Returns how much it copied, and whether it ran out of chunks.
+    fn copy_out(
+        &mut self,
+        direct: Option<Span<'_, Mem>>,
+        scratch: &mut [u8],
+    ) -> io::Result<(usize, bool)> {
+        let lane = &self.incoming;
+        let direct_len = direct.map_or(0, |span| span.len);
+        let mut done = 0;
+        while done < direct_len + scratch.len() {
+            if self.current.is_none() {
+                self.current = lane.chunks.pop().map(|chunk| (chunk, 0));
+            }
+            let Some((chunk, at)) = &mut self.current else { return Ok((done, true)) };
+            let target = direct.filter(|_| done < direct_len);
+            let size = match chunk {
+                Chunk::Bytes(bytes) => bytes.len(),
+                // Once its header is parsed, the next call will know where it goes.
+                Chunk::Lent { .. } if target.is_none() && done > 0 && *at == 0 => break,
+                Chunk::Lent { len, .. } => *len,
+            };
+            let room =
+                if target.is_some() { direct_len } else { direct_len + scratch.len() } - done;
+            let len = room.min(size - *at);
+            match (&*chunk, target) {
+                (Chunk::Bytes(bytes), Some(span)) => {
+                    span.memory.0.place(span.offset + done as u64, &bytes[*at..][..len]);
+                }
+                (Chunk::Bytes(bytes), None) => {
+                    scratch[done - direct_len..][..len].copy_from_slice(&bytes[*at..][..len]);
+                }
+                (Chunk::Lent { memory, offset, .. }, Some(span)) => lane.while_lent(|| {
+                    let to = span.offset + done as u64;
+                    span.memory.0.place_from(to, &memory.0, offset + *at as u64, len);
+                })?,
+                (Chunk::Lent { memory, offset, .. }, None) => lane.while_lent(|| {
+                    memory.0.read(offset + *at as u64, &mut scratch[done - direct_len..][..len]);
+                })?,
+            }
+            done += len;
+            *at += len;
+            if *at == size
+                && let Some((Chunk::Bytes(mut buffer), _)) = self.current.take()
+            {
+                buffer.clear();
+                let _ = lane.spare.push(buffer);
+            }
+        }
+        Ok((done, false))
+    }
+}
+
+impl Stream for Pipe {
+    type Memory = Mem;
+
+    fn lend_threshold(&self) -> u32 {
+        1 << 10
+    }
+
+    /// Lets it ring again.
+    fn notify(&mut self, _readiness: Readiness) {
         self.incoming.rung.swap(false, Ordering::AcqRel);
     }
 
-    pub fn send(&mut self, bytes: &[u8], lent: Option<Span<'_>>) -> io::Result<usize> {
+    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Mem>>) -> io::Result<usize> {
         let lane = &self.outgoing;
         let full = || lane.chunks.len() + 2 > CHUNKS;
         if full() {
@@ -129,9 +189,9 @@ impl Pipe {
         Ok(bytes.len() + lent.map_or(0, |span| span.len))
     }
 
-    pub fn receive(
+    fn receive(
         &mut self,
-        direct: Option<Span<'_>>,
+        direct: Option<Span<'_, Mem>>,
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)> {
         let finished = self.incoming.finished.load(Ordering::Acquire);
@@ -147,64 +207,13 @@ impl Pipe {
         Ok((len, empty && !finished))
     }
 
-    /// Returns how much it copied, and whether it ran out of chunks.
-    fn copy_out(
-        &mut self,
-        direct: Option<Span<'_>>,
-        scratch: &mut [u8],
-    ) -> io::Result<(usize, bool)> {
-        let lane = &self.incoming;
-        let direct_len = direct.map_or(0, |span| span.len);
-        let mut done = 0;
-        while done < direct_len + scratch.len() {
-            if self.current.is_none() {
-                self.current = lane.chunks.pop().map(|chunk| (chunk, 0));
-            }
-            let Some((chunk, at)) = &mut self.current else { return Ok((done, true)) };
-            let target = direct.filter(|_| done < direct_len);
-            let size = match chunk {
-                Chunk::Bytes(bytes) => bytes.len(),
-                // Once its header is parsed, the next call will know where it goes.
-                Chunk::Lent { .. } if target.is_none() && done > 0 && *at == 0 => break,
-                Chunk::Lent { len, .. } => *len,
-            };
-            let room =
-                if target.is_some() { direct_len } else { direct_len + scratch.len() } - done;
-            let len = room.min(size - *at);
-            match (&*chunk, target) {
-                (Chunk::Bytes(bytes), Some(span)) => {
-                    span.mapping().place(span.offset + done as u64, &bytes[*at..][..len]);
-                }
-                (Chunk::Bytes(bytes), None) => {
-                    scratch[done - direct_len..][..len].copy_from_slice(&bytes[*at..][..len]);
-                }
-                (Chunk::Lent { memory, offset, .. }, Some(span)) => lane.while_lent(|| {
-                    let to = span.offset + done as u64;
-                    span.mapping().place_from(to, &memory.0, offset + *at as u64, len);
-                })?,
-                (Chunk::Lent { memory, offset, .. }, None) => lane.while_lent(|| {
-                    memory.0.read(offset + *at as u64, &mut scratch[done - direct_len..][..len]);
-                })?,
-            }
-            done += len;
-            *at += len;
-            if *at == size
-                && let Some((Chunk::Bytes(mut buffer), _)) = self.current.take()
-            {
-                buffer.clear();
-                let _ = lane.spare.push(buffer);
-            }
-        }
-        Ok((done, false))
-    }
-
-    pub fn finish(&mut self) {
+    fn finish(&mut self, _nothing_lent: bool) {
         if !self.outgoing.finished.swap(true, Ordering::Release) {
             self.outgoing.ring();
         }
     }
 
-    pub fn trim(&mut self) {
+    fn trim(&mut self) {
         while self.outgoing.spare.pop().is_some() {}
         while self.incoming.spare.pop().is_some() {}
     }
@@ -218,6 +227,6 @@ impl Drop for Pipe {
         while gate.load(Ordering::Acquire) & COPYING != 0 {
             std::thread::yield_now();
         }
-        self.finish();
+        self.finish(false);
     }
 }
