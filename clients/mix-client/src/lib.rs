@@ -25,10 +25,13 @@ mod error;
 mod options;
 pub mod raw;
 mod safe;
+mod target;
 pub mod transfer;
 
 pub use error::{Error, ErrorKind, Result};
 pub use mix_proto::model::{Access, Opcode, Opened, PathOptions, PeerInfo, Remote, Status};
-pub use mix_proto::{Addr, ConnectError, Dialect, Outcome, Phase, Target};
+pub use mix_proto::{Addr, ConnectError, Dialect, Gid, Outcome, Phase, Principal, QpAddr, Target};
 pub use options::{ConnectOptions, Landing, ListenOptions, MemoryKind, OpenOptions};
+pub use raw::{Destination, QpAttributes};
 pub use safe::*;
+pub use target::ToTarget;

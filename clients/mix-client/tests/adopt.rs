@@ -287,3 +287,42 @@ fn moving_back_frees_the_shared_pages() {
     drop(adoption);
     assert_eq!(blocks(), 0);
 }
+
+/// Maps two pages of a new file over `at`, shared.
+fn map_file_over(at: *mut AtomicU64) -> std::fs::File {
+    use std::os::fd::AsRawFd;
+    let file = std::fs::File::from(mix_shm::sealed_memfd(c"theirs", 2 * PAGE as u64).unwrap());
+    let flags = libc::MAP_SHARED | libc::MAP_FIXED;
+    // SAFETY: the caller has mapped these pages for itself.
+    let mapped = unsafe { libc::mmap(at.cast(), 2 * PAGE, READ_WRITE, flags, file.as_raw_fd(), 0) };
+    assert_eq!(mapped, at.cast());
+    file
+}
+
+#[test]
+fn a_shared_mapping_that_replaced_adopted_pages_stays_shared() {
+    use std::os::unix::fs::FileExt;
+    let _alone = alone();
+    let first = map(0, 4 * PAGE, READ_WRITE, libc::MAP_PRIVATE);
+    // SAFETY: the four pages stay mapped, in one way or another.
+    let [kept, theirs] = [0, 2].map(|page| unsafe { &*first.byte_add(page * PAGE) });
+    kept.store(5, SeqCst);
+    // It ends in the middle of a page, which a fork treats in a way of its own.
+    let adoption = adopt(first, 2 * PAGE + 8).unwrap();
+    let view = View::of(&adoption);
+    let file = map_file_over(first.wrapping_byte_add(2 * PAGE));
+    let in_file = || {
+        let mut bytes = [0; 8];
+        file.read_exact_at(&mut bytes, 0).unwrap();
+        u64::from_ne_bytes(bytes)
+    };
+
+    assert_eq!(adopt(theirs, 8).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_passes_in_child(|| theirs.swap(1, SeqCst) == 0 && kept.swap(6, SeqCst) == 5);
+    assert_eq!((in_file(), theirs.swap(2, SeqCst), in_file()), (1, 1, 2));
+    drop(adoption);
+    theirs.store(3, SeqCst);
+    assert_eq!(in_file(), 3);
+    view.word(0).store(7, SeqCst);
+    assert_eq!(kept.load(SeqCst), 5, "the pages that were still adopted did not move back");
+}

@@ -25,7 +25,7 @@
 #define MPXY_NEW(type, ...) {.size = sizeof(struct type), __VA_ARGS__}
 
 // Rises when calls, fields or constants are added. Nothing is ever removed from `libmpxy.so.1`.
-#define MPXY_API_VERSION 1
+#define MPXY_API_VERSION 2
 
 // RDMA reads.
 #define MPXY_CAP_READ 1
@@ -42,6 +42,9 @@
 // The port is an RDMA adapter's, and not the tcp fabric.
 #define MPXY_CAP_ADAPTER 16
 
+// A write's last byte lands last in a direct domain too. In a staged one it always does.
+#define MPXY_CAP_IN_ORDER 32
+
 // The proxy's own connection protocol, with 64 bytes of private data.
 #define MPXY_MCM 0
 
@@ -50,33 +53,6 @@
 
 // uDAPL's datagram protocol, likewise.
 #define MPXY_UCM 2
-
-// The queue pair has had no connection.
-#define MPXY_QP_IDLE 0
-
-// A handshake is under way.
-#define MPXY_QP_CONNECTING 1
-
-// It is established.
-#define MPXY_QP_CONNECTED 2
-
-// Its connection failed or is over. It can connect again.
-#define MPXY_QP_ENDED 3
-
-// The peer's program rejected the request.
-#define MPXY_OUTCOME_REJECTED 1
-
-// The peer's daemon refused it, or nothing listens.
-#define MPXY_OUTCOME_REFUSED 2
-
-// One of the two sides failed.
-#define MPXY_OUTCOME_BROKEN 3
-
-// Time ran out.
-#define MPXY_OUTCOME_TIMED_OUT 4
-
-// The peer cannot be reached.
-#define MPXY_OUTCOME_UNREACHABLE 5
 
 // A bad argument, an unknown handle or the wrong state.
 #define MPXY_EINVAL -1
@@ -162,6 +138,54 @@
 // Peers may apply atomics to it.
 #define MPXY_REMOTE_ATOMIC 8
 
+// A queue pair with one peer, to which every request arrives in order or fails.
+#define MPXY_RELIABLE 0
+
+// One that sends datagrams to any other of its kind, and is ready when created. A datagram is
+// dropped if it finds no receive or has the wrong Q_Key.
+#define MPXY_DATAGRAM 1
+
+// The bytes in front of a datagram in its receive, which count in the length: an IPv6 header.
+#define MPXY_DATAGRAM_HEADER 40
+
+// The states of verbs. A reliable queue pair is created in `MPXY_STATE_INIT`.
+#define MPXY_STATE_RESET 0
+
+#define MPXY_STATE_INIT 1
+
+#define MPXY_STATE_READY_TO_RECEIVE 2
+
+#define MPXY_STATE_READY_TO_SEND 3
+
+#define MPXY_STATE_ERROR 4
+
+// The queue pair has had no connection.
+#define MPXY_QP_IDLE 0
+
+// A handshake is under way.
+#define MPXY_QP_CONNECTING 1
+
+// It is established.
+#define MPXY_QP_CONNECTED 2
+
+// Its connection failed or is over. It can connect again.
+#define MPXY_QP_ENDED 3
+
+// The peer's program rejected the request.
+#define MPXY_OUTCOME_REJECTED 1
+
+// The peer's daemon refused it, or nothing listens.
+#define MPXY_OUTCOME_REFUSED 2
+
+// One of the two sides failed.
+#define MPXY_OUTCOME_BROKEN 3
+
+// Time ran out.
+#define MPXY_OUTCOME_TIMED_OUT 4
+
+// The peer cannot be reached.
+#define MPXY_OUTCOME_UNREACHABLE 5
+
 // A request has ended. Any failure ends the connection and flushes what follows.
 #define MPXY_EVENT_COMPLETION 1
 
@@ -177,11 +201,26 @@
 // The port's link came up or went down.
 #define MPXY_EVENT_PORT 5
 
-// The daemon is about to drop this client.
+// The daemon is about to drop this client, or has died.
 #define MPXY_EVENT_CLOSING 6
 
 // From `mpxy_queue_notify`.
 #define MPXY_EVENT_USER 7
+
+// The peer has accepted a bare id: answer with `mpxy_id_ready`.
+#define MPXY_EVENT_REPLIED 8
+
+// A receive's `value` is an immediate.
+#define MPXY_WITH_IMMEDIATE 1
+
+// Its sender set `MPXY_SOLICITED`.
+#define MPXY_WAS_SOLICITED 2
+
+// Call back once, for the next event.
+#define MPXY_ARM_NEXT 0
+
+// The same, but not for a successful completion unless it is of a solicited receive.
+#define MPXY_ARM_SOLICITED 1
 
 // A completion's status, numbered as in verbs. `mpxy_strstatus` explains each.
 #define MPXY_STATUS_SUCCESS 0
@@ -217,10 +256,14 @@
 
 #define MPXY_OP_READ 3
 
-// The atomics work on 8 aligned bytes, take no local memory, and complete with the old value.
+// The atomics work on 8 aligned bytes, and complete with the old value. Given one segment of 8
+// bytes, they store it there too.
 #define MPXY_OP_FETCH_ADD 4
 
 #define MPXY_OP_COMPARE_SWAP 5
+
+// A send that also delivers 32 bits. It completes as `MPXY_OP_SEND`.
+#define MPXY_OP_SEND_IMM 6
 
 // These two appear only in completions.
 #define MPXY_OP_RECEIVE 128
@@ -233,7 +276,7 @@
 // Start it only once earlier reads and atomics have completed.
 #define MPXY_FENCE 2
 
-// Passed on to the peer's adapter.
+// The receive that it uses up reports `MPXY_WAS_SOLICITED`.
 #define MPXY_SOLICITED 4
 
 // One attachment to the daemon.
@@ -301,38 +344,12 @@ struct mpxy_info {
     char mcm_address[64];
     char ucm_address[64];
     char socket[112];
-};
-
-// What a queue pair is made of.
-struct mpxy_qp_options {
-    uint32_t size;
-    // Where its completions and events go.
-    uint32_t queue;
-    // Another queue for the completions of receives.
-    uint32_t receive_queue;
-    // Another queue for the events of its connection.
-    uint32_t event_queue;
-    // Requests that may be outstanding; 0 for 256.
-    uint32_t send_depth;
-    uint32_t receive_depth;
-    // A shared receive queue of the same domain, to take receives from.
-    uint32_t srq;
-};
-
-// How far a queue pair's connection has come.
-struct mpxy_qp_state {
-    uint32_t size;
-    // An `MPXY_QP` value. The rest is set only for `MPXY_QP_ENDED`.
-    uint32_t state;
-    // `MPXY_EDISCONNECTED` if it ended in order.
-    int error;
-    // For `MPXY_ECONNECT`, an `MPXY_OUTCOME` value.
-    uint32_t outcome;
-    uint32_t private_len;
-    // What the peer gave to `mpxy_reject`.
-    uint8_t private_data[68];
-    // The cause, with the peer and the phase of a handshake.
-    char message[512];
+    // Bytes in a datagram.
+    uint32_t max_datagram;
+    // Whom the daemon takes this client for. The tenant is empty for the default one.
+    uint32_t uid;
+    char user[64];
+    char tenant[64];
 };
 
 // How to listen.
@@ -370,6 +387,13 @@ struct mpxy_peer {
     char address[64];
     // How logs name it.
     char name[128];
+    // Not 0 if its daemon vouches for the next three. The tenant is empty for the default one.
+    uint32_t vouched;
+    uint32_t uid;
+    char user[64];
+    char tenant[64];
+    // All of an id's private data, of which `private_data` has the start.
+    uint8_t id_private_data[224];
 };
 
 // Registered memory.
@@ -391,6 +415,72 @@ struct mpxy_piece {
     // It may be closed after the registration.
     int fd;
     uint32_t reserved;
+};
+
+// What a queue pair is made of.
+struct mpxy_qp_options {
+    uint32_t size;
+    // Where its completions and events go.
+    uint32_t queue;
+    // Another queue for the completions of receives.
+    uint32_t receive_queue;
+    // Another queue for the events of its connection.
+    uint32_t event_queue;
+    // Requests that may be outstanding; 0 for 256.
+    uint32_t send_depth;
+    uint32_t receive_depth;
+    // A shared receive queue of the same domain, to take receives from.
+    uint32_t srq;
+    // `MPXY_RELIABLE` or `MPXY_DATAGRAM`.
+    uint32_t transport;
+    // The Q_Key of the datagrams that it takes.
+    uint32_t qkey;
+};
+
+// A queue pair and its daemon. Hand it to a peer by any means. This struct will not grow.
+struct mpxy_address {
+    // The daemon's IP address, IPv4 as `::ffff:a.b.c.d`.
+    uint8_t gid[16];
+    // The queue pair's 24-bit number.
+    uint32_t number;
+    // It names the daemon where `gid` is zero.
+    uint16_t lid;
+    uint16_t reserved;
+};
+
+// How far a queue pair's connection has come.
+struct mpxy_qp_state {
+    uint32_t size;
+    // An `MPXY_QP` value. The next five fields are set only for `MPXY_QP_ENDED`.
+    uint32_t state;
+    // `MPXY_EDISCONNECTED` if it ended in order.
+    int error;
+    // For `MPXY_ECONNECT`, an `MPXY_OUTCOME` value.
+    uint32_t outcome;
+    uint32_t private_len;
+    // What the peer gave to `mpxy_reject`.
+    uint8_t private_data[68];
+    // The cause, with the peer and the phase of a handshake.
+    char message[512];
+    // An `MPXY_STATE` value.
+    uint32_t verbs_state;
+    // What peers pair with, or send datagrams to.
+    struct mpxy_address address;
+    // All of a rejected id's private data, of which `private_data` has the start.
+    uint8_t id_private_data[224];
+};
+
+// How a reliable queue pair connects by number.
+struct mpxy_qp_attributes {
+    uint32_t size;
+    // From the peer's `mpxy_qp_query`. It may be the queue pair's own.
+    struct mpxy_address peer;
+    // The `MPXY_REMOTE` rights that the peer lacks through this queue pair, whatever regions allow.
+    uint32_t denied;
+    // How often a send looks for a receive before it fails, up to 7; 0 for ever.
+    uint32_t rnr_tries;
+    // The verbs code, 1 to 31, for how long the peer's sends wait between tries; 0 for 0.64 ms.
+    uint32_t rnr_timer;
 };
 
 // What comes out of a queue. Fields that its type does not use are 0.
@@ -417,6 +507,11 @@ struct mpxy_event {
     // For `MPXY_EVENT_ENDED` and `MPXY_EVENT_CLOSING`: why, as an `MPXY_E` code.
     int error;
     uint32_t reserved;
+    // A receive's `MPXY_WITH_IMMEDIATE` and `MPXY_WAS_SOLICITED`.
+    uint32_t flags;
+    uint32_t reserved2;
+    // The sender of a datagram.
+    struct mpxy_address source;
 };
 
 // A piece of a region. This struct will not grow.
@@ -437,7 +532,7 @@ struct mpxy_work {
     uint32_t op;
     // `MPXY_UNSIGNALED`, `MPXY_FENCE` and `MPXY_SOLICITED`.
     uint32_t flags;
-    // The local memory: up to 4 segments.
+    // The local memory: up to 16 segments.
     const struct mpxy_segment *segments;
     // Or for a send or write, up to 256 bytes from anywhere, which are copied at once.
     const void *inline_data;
@@ -450,6 +545,8 @@ struct mpxy_work {
     uint64_t operand;
     // What to compare with.
     uint64_t expected;
+    // Where a datagram goes. Its Q_Key is `remote_key`.
+    const struct mpxy_address *destination;
 };
 
 // A buffer for one send, or the slot that one write with immediate uses up.
@@ -486,28 +583,6 @@ int mpxy_check(const struct mpxy_client *client);
 
 // Asks the daemon for its capabilities, limits and addresses.
 int mpxy_query(const struct mpxy_client *client, struct mpxy_info *info);
-
-// Creates a shared receive queue. `queue` gets the receives that are flushed when it is destroyed.
-int mpxy_srq_create(const struct mpxy_client *client,
-                    uint32_t domain,
-                    uint32_t depth,
-                    uint32_t queue,
-                    uint32_t *srq);
-
-// `MPXY_EBUSY` while a queue pair uses it.
-int mpxy_srq_destroy(const struct mpxy_client *client, uint32_t srq);
-
-// Creates a queue pair. Post receives on it, then connect or accept.
-int mpxy_qp_create(const struct mpxy_client *client,
-                   uint32_t domain,
-                   const struct mpxy_qp_options *options,
-                   uint32_t *qp);
-
-// Ends its connection at once and destroys it. Its flushes are in their queues on return.
-int mpxy_qp_destroy(const struct mpxy_client *client, uint32_t qp);
-
-// The state of its connection, which may be ahead of the events that have been taken.
-int mpxy_qp_query(const struct mpxy_client *client, uint32_t qp, struct mpxy_qp_state *state);
 
 // Listens. `queue` gets an `MPXY_EVENT_REQUEST` for each peer. `options` may be null.
 int mpxy_listen(const struct mpxy_client *client,
@@ -558,6 +633,24 @@ int mpxy_disconnect(const struct mpxy_client *client, uint32_t qp, int abrupt);
 // Waits until there is no connection, and takes no event. Fails with the cause if the last one did
 // not end in order.
 int mpxy_wait_disconnected(const struct mpxy_client *client, uint32_t qp, int timeout_ms);
+
+// Creates a bare connection id, which carries no work and only exchanges up to 224 bytes of private
+// data with another. It stands for `qp` in the calls above and in `mpxy_qp_query` and
+// `mpxy_qp_destroy`, and its events go to `queue`.
+int mpxy_id_create(const struct mpxy_client *client, uint32_t queue, uint32_t *id);
+
+// Listens for bare ids, which have service numbers of their own. If `*service` is 0, it gets a
+// free one.
+int mpxy_id_listen(const struct mpxy_client *client,
+                   uint16_t *service,
+                   uint32_t queue,
+                   uint32_t *listener);
+
+// Who has accepted an id that has had `MPXY_EVENT_REPLIED`, and with what private data.
+int mpxy_id_query_reply(const struct mpxy_client *client, uint32_t id, struct mpxy_peer *peer);
+
+// Completes the handshake of an id that has had `MPXY_EVENT_REPLIED`.
+int mpxy_id_ready(const struct mpxy_client *client, uint32_t id);
 
 // Why this thread's last failed call failed, and where there is one, the remedy. The text lasts
 // until its next failure.
@@ -616,6 +709,47 @@ int mpxy_register_pieces(const struct mpxy_client *client,
 // is freed. `MPXY_EBUSY` while a posted request names the region.
 int mpxy_deregister(const struct mpxy_client *client, uint32_t region);
 
+// The same, whatever names the region. An unfinished request that does fails with
+// `MPXY_STATUS_LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims
+// it.
+int mpxy_revoke(const struct mpxy_client *client, uint32_t region);
+
+// Creates a shared receive queue. `queue` gets the receives that are flushed when it is destroyed.
+int mpxy_srq_create(const struct mpxy_client *client,
+                    uint32_t domain,
+                    uint32_t depth,
+                    uint32_t queue,
+                    uint32_t *srq);
+
+// `MPXY_EBUSY` while a queue pair uses it.
+int mpxy_srq_destroy(const struct mpxy_client *client, uint32_t srq);
+
+// Creates a queue pair. Post receives on it, then connect, accept or pair.
+int mpxy_qp_create(const struct mpxy_client *client,
+                   uint32_t domain,
+                   const struct mpxy_qp_options *options,
+                   uint32_t *qp);
+
+// Ends its connection at once and destroys it. Its flushes are in their queues on return.
+int mpxy_qp_destroy(const struct mpxy_client *client, uint32_t qp);
+
+// The state of its connection, which may be ahead of the events that have been taken.
+int mpxy_qp_query(const struct mpxy_client *client, uint32_t qp, struct mpxy_qp_state *state);
+
+// Connects a new queue pair of a staged domain by number, with no listener. It returns at once.
+// `MPXY_EVENT_ESTABLISHED` comes when the peer has named this one too.
+int mpxy_qp_pair(const struct mpxy_client *client,
+                 uint32_t qp,
+                 const struct mpxy_qp_attributes *options);
+
+// The same step by step: moves it to an `MPXY_STATE` value. A state may follow itself or the one
+// before it. `MPXY_STATE_ERROR`, which flushes its work, may follow any; so may `MPXY_STATE_RESET`,
+// which drops its work and its completions. `options` may be null.
+int mpxy_qp_modify(const struct mpxy_client *client,
+                   uint32_t qp,
+                   uint32_t state,
+                   const struct mpxy_qp_attributes *options);
+
 // Creates a queue. Any number of queue pairs and listeners can report to it, and it never
 // overflows.
 int mpxy_queue_create(const struct mpxy_client *client, uint32_t *queue);
@@ -635,6 +769,15 @@ int mpxy_queue_len(const struct mpxy_client *client, uint32_t queue);
 // Returns a descriptor for epoll, readable while the queue holds something or the daemon is gone.
 // Do not read or close it. The first one starts a thread.
 int mpxy_queue_fd(const struct mpxy_client *client, uint32_t queue);
+
+// Has `callback` called once when a new event arrives, with no call by the program. `which` is an
+// `MPXY_ARM` value. It runs on any thread, and must not call the library. A null `callback`
+// disarms the queue, and an earlier one never runs after this returns. The first starts a thread.
+int mpxy_queue_arm(const struct mpxy_client *client,
+                   uint32_t queue,
+                   uint32_t which,
+                   void (*callback)(void *argument),
+                   void *argument);
 
 // Takes up to `max` events, waiting for the first. Returns how many: 0 if time ran out.
 // `event_size` is `sizeof *events`. Once the daemon is gone come the flushes, the end of each

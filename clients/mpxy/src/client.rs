@@ -1,20 +1,17 @@
 //! Opening a client, and asking what it can do.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, c_char, c_int};
 use std::os::unix::ffi::OsStrExt;
 
-use mix_client::raw::{Client, MAX_INLINE, MAX_SEGMENTS};
-use mix_client::{Addr, Dialect, ErrorKind, OpenOptions, PathOptions, PeerInfo, Result};
+use mix_client::raw::{Client, MAX_DATAGRAM, MAX_INLINE, MAX_SEGMENTS};
+use mix_client::{Addr, Dialect, OpenOptions, PathOptions, Result};
 use mix_proto::LinkLayer;
-use parking_lot::{Mutex, MutexGuard};
 
 use crate::edge::{self, Growable, Place, fixed};
 use crate::error::{call, invalid};
-use crate::memory::Backing;
 
 /// Rises when calls, fields or constants are added. Nothing is ever removed from `libmpxy.so.1`.
-pub const MPXY_API_VERSION: u32 = 1;
+pub const MPXY_API_VERSION: u32 = 2;
 
 /// RDMA reads.
 pub const MPXY_CAP_READ: u32 = 1;
@@ -26,29 +23,12 @@ pub const MPXY_CAP_DIRECT_ATOMIC: u32 = 4;
 pub const MPXY_CAP_SRQ: u32 = 8;
 /// The port is an RDMA adapter's, and not the tcp fabric.
 pub const MPXY_CAP_ADAPTER: u32 = 16;
+/// A write's last byte lands last in a direct domain too. In a staged one it always does.
+pub const MPXY_CAP_IN_ORDER: u32 = 32;
 
 /// One attachment to the daemon.
 pub struct mpxy_client {
     pub(crate) raw: Client,
-    held: Mutex<Held>,
-}
-
-/// What the raw layer leaves to its user.
-#[derive(Default)]
-pub(crate) struct Held {
-    /// By region.
-    pub(crate) memory: BTreeMap<u32, Backing>,
-    /// The peers of connection requests not yet answered.
-    pub(crate) requests: BTreeMap<u32, PeerInfo>,
-    pub(crate) qps: BTreeSet<u32>,
-    pub(crate) srqs: BTreeSet<u32>,
-}
-
-impl mpxy_client {
-    /// Only after a raw call has succeeded: in a forked child, the lock may be held for ever.
-    pub(crate) fn held(&self) -> MutexGuard<'_, Held> {
-        self.held.lock()
-    }
 }
 
 /// Runs the body of a call on a client.
@@ -151,8 +131,16 @@ pub struct mpxy_info {
     mcm_address: [c_char; 64],
     ucm_address: [c_char; 64],
     socket: [c_char; 112],
+    /// Bytes in a datagram.
+    max_datagram: u32,
+    /// Whom the daemon takes this client for. The tenant is empty for the default one.
+    uid: u32,
+    user: [c_char; 64],
+    tenant: [c_char; 64],
 }
-impl Growable for mpxy_info {}
+impl Growable for mpxy_info {
+    const LEAST: usize = 432;
+}
 
 /// The `MPXY_API_VERSION` of the library that is loaded.
 #[unsafe(no_mangle)]
@@ -199,7 +187,7 @@ pub unsafe extern "C" fn mpxy_open(
     call(|| unsafe {
         edge::give(client, || {
             let raw = Client::open(&open_options(options)?)?;
-            Ok(Box::into_raw(Box::new(mpxy_client { raw, held: Mutex::default() })))
+            Ok(Box::into_raw(Box::new(mpxy_client { raw })))
         })
     })
 }
@@ -213,21 +201,7 @@ pub unsafe extern "C" fn mpxy_close(client: *mut mpxy_client) {
     }
     call(|| {
         // SAFETY: it came from `mpxy_open`, and no other call is using it.
-        let mpxy_client { raw, held } = *unsafe { Box::from_raw(client) };
-        let held = held.into_inner();
-        if raw.check().is_err_and(|error| error.kind() == ErrorKind::Forked) {
-            // Its shared mappings were not inherited, and their addresses may be in use again.
-            std::mem::forget(held);
-            return Ok(());
-        }
-        if held.memory.values().any(|backing| matches!(backing, Backing::Adopted { .. })) {
-            // The daemon must have let go of adopted pages before they move back.
-            held.qps.iter().for_each(|qp| drop(raw.destroy_qp(*qp)));
-            held.srqs.iter().for_each(|srq| drop(raw.destroy_srq(*srq)));
-            held.memory.keys().for_each(|region| drop(raw.deregister(*region)));
-        }
-        // Its copy thread stops before the memory goes.
-        drop(raw);
+        drop(unsafe { Box::from_raw(client) });
         Ok(())
     });
 }
@@ -245,7 +219,7 @@ pub unsafe extern "C" fn mpxy_query(client: Option<&mpxy_client>, info: *mut mpx
         // SAFETY: the caller's contract.
         let mut place = unsafe { Place::new(info) }?;
         let daemon = client.raw.query()?;
-        let port = &daemon.port;
+        let (port, principal) = (&daemon.port, daemon.principal.clone().unwrap_or_default());
         let address = |dialect| fixed(Addr::published(port.route(dialect), None).to_string());
         place.put(&mpxy_info {
             size: 0,
@@ -253,6 +227,7 @@ pub unsafe extern "C" fn mpxy_query(client: Option<&mpxy_client>, info: *mut mpx
                 | MPXY_CAP_ATOMIC
                 | MPXY_CAP_SRQ
                 | (u32::from(port.limits.atomics) * MPXY_CAP_DIRECT_ATOMIC)
+                | (u32::from(port.limits.in_order) * MPXY_CAP_IN_ORDER)
                 | (u32::from(port.link_layer != LinkLayer::Tcp) * MPXY_CAP_ADAPTER),
             max_message: daemon.max_message,
             max_inline: MAX_INLINE as u32,
@@ -269,6 +244,10 @@ pub unsafe extern "C" fn mpxy_query(client: Option<&mpxy_client>, info: *mut mpx
             mcm_address: address(Dialect::Mcm),
             ucm_address: address(Dialect::Ucm),
             socket: fixed(client.raw.socket().as_os_str().as_bytes()),
+            max_datagram: MAX_DATAGRAM as u32,
+            uid: principal.uid,
+            user: fixed(&principal.user),
+            tenant: fixed(&principal.tenant),
         });
         Ok(())
     })

@@ -119,6 +119,16 @@ pub(crate) fn fixed<const N: usize>(text: impl AsRef<[u8]>) -> [c_char; N] {
     array
 }
 
+/// Cut to fit, or filled with zeros.
+pub(crate) fn padded<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    std::array::from_fn(|at| bytes.get(at).copied().unwrap_or(0))
+}
+
+/// Zero asks for the default.
+pub(crate) fn or(value: u32, default: u32) -> u32 {
+    if value == 0 { default } else { value }
+}
+
 pub(crate) fn timeout(milliseconds: c_int) -> Option<Duration> {
     u64::try_from(milliseconds).ok().map(Duration::from_millis)
 }

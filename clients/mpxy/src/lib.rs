@@ -7,12 +7,14 @@
 #![allow(missing_docs, reason = "one comment covers a run of constants in the header")]
 #![allow(clippy::missing_safety_doc, reason = "all share the contract above")]
 
+mod address;
 mod client;
 mod connection;
 mod edge;
 mod error;
 mod memory;
+mod qp;
 mod queue;
 mod work;
 
-pub use {client::*, connection::*, error::*, memory::*, queue::*, work::*};
+pub use {address::*, client::*, connection::*, error::*, memory::*, qp::*, queue::*, work::*};

@@ -2,12 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 
-use mix_client::adopt::Adoption;
 use mix_client::raw::{Registered, SharedPiece};
 use mix_client::{Access, Error, ErrorKind, Landing, Result};
-use mix_shm::{Mapping, PAGE, Piece, sealed_memfd};
+use mix_shm::{Mapping, PAGE};
 
 use crate::client::{mpxy_client, with};
 use crate::edge::{self, Growable, Place};
@@ -58,40 +57,24 @@ pub struct mpxy_piece {
     reserved: u32,
 }
 
-/// What has to live as long as a region.
-pub(crate) enum Backing {
-    Allocated { _mapping: Mapping },
-    Adopted { _adoption: Adoption },
-}
-
-fn rights(bits: u32) -> Result<Access> {
+pub(crate) fn rights(bits: u32) -> Result<Access> {
     let access = Access::from_bits(bits).ok_or_else(|| invalid("unknown access bits"))?;
     let stores = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
     Ok(if stores { access | Access::LOCAL_WRITE } else { access })
 }
 
-fn memory_error(error: io::Error) -> Error {
-    match error.kind() {
-        io::ErrorKind::InvalidInput => Error::new(ErrorKind::UnservableMemory, error.to_string()),
-        _ => Error::new(ErrorKind::NoResources, format!("cannot get memory: {error}")),
-    }
-}
-
-fn borrowed(piece: &Piece) -> SharedPiece<'_> {
-    SharedPiece { fd: piece.fd.as_fd(), offset: piece.offset, len: piece.len }
-}
-
 fn shared_mapping(len: u64) -> io::Result<Mapping> {
-    let len = len.checked_next_multiple_of(PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
-    let mapping = Mapping::shared(vec![Piece { fd: sealed_memfd(c"mpxy", len)?, offset: 0, len }])?;
+    let mapping = Mapping::new_shared(c"mpxy", len)?;
     // SAFETY: the range is the mapping's, and the advice changes no contents.
-    match unsafe { libc::madvise(mapping.at(0, 0).cast(), len as usize, libc::MADV_DONTFORK) } {
+    match unsafe {
+        libc::madvise(mapping.at(0, 0).cast(), mapping.size() as usize, libc::MADV_DONTFORK)
+    } {
         0 => Ok(mapping),
         _ => Err(io::Error::last_os_error()),
     }
 }
 
-type Made = (Registered, *mut c_void, Option<Backing>);
+type Made = (Registered, *mut c_void);
 
 /// The part that all four ways to make a region share.
 unsafe fn make_region(
@@ -107,8 +90,7 @@ unsafe fn make_region(
         if len == 0 {
             return Err(invalid("a region cannot be empty"));
         }
-        let (Registered { region: id, key, .. }, addr, backing) = make(client, rights(access)?)?;
-        client.held().memory.extend(backing.map(|backing| (id, backing)));
+        let (Registered { region: id, key }, addr) = make(client, rights(access)?)?;
         place.put(&mpxy_region { size: 0, id, key, reserved: 0, addr, len });
         Ok(())
     })
@@ -154,17 +136,11 @@ pub unsafe extern "C" fn mpxy_alloc(
             MPXY_ORDINARY => Mapping::private(len as u64),
             _ => return Err(invalid("kind is MPXY_SHARED or MPXY_ORDINARY")),
         };
-        let mut mapping = mapping.map_err(memory_error)?;
-        let (raw, addr) = (&client.raw, mapping.at(0, len));
-        let registered = match mapping.pieces().first().map(borrowed) {
-            Some(piece) => {
-                raw.register_shared(domain, addr as u64, len as u64, access, &[piece], 0)
-            }
-            // SAFETY: the mapping is kept until the region is deregistered or the client dropped.
-            None => unsafe { raw.register(domain, addr, len, access) },
-        };
-        mapping.close_files();
-        Ok((registered?, addr.cast(), Some(Backing::Allocated { _mapping: mapping })))
+        let mapping = mapping.map_err(|error| {
+            Error::new(ErrorKind::NoResources, format!("cannot allocate {len} bytes: {error}"))
+        })?;
+        let (registered, mapping) = client.raw.register_mapping(domain, mapping, len, access)?;
+        Ok((registered, mapping.at(0, len).cast()))
     };
     // SAFETY: the caller's contract.
     unsafe { make_region(client, len, access, region, make) }
@@ -184,7 +160,7 @@ pub unsafe extern "C" fn mpxy_register(
     // SAFETY: the caller's contract, and it keeps the range mapped.
     unsafe {
         make_region(client, len, access, region, |client, access| {
-            Ok((client.raw.register(domain, addr.cast(), len, access)?, addr, None))
+            Ok((client.raw.register(domain, addr.cast(), len, access)?, addr))
         })
     }
 }
@@ -202,12 +178,7 @@ pub unsafe extern "C" fn mpxy_adopt(
 ) -> c_int {
     let make = |client: &mpxy_client, access| {
         // SAFETY: the caller keeps the range mapped until it is deregistered.
-        let adoption = unsafe { Adoption::new(addr.cast(), len) }.map_err(memory_error)?;
-        let (piece, offset) = (adoption.piece().map_err(memory_error)?, adoption.offset());
-        let pieces = [borrowed(&piece)];
-        let registered =
-            client.raw.register_shared(domain, addr as u64, len as u64, access, &pieces, offset)?;
-        Ok((registered, addr, Some(Backing::Adopted { _adoption: adoption })))
+        Ok((unsafe { client.raw.adopt(domain, addr.cast(), len, access) }?, addr))
     };
     // SAFETY: the caller's contract.
     unsafe { make_region(client, len, access, region, make) }
@@ -242,11 +213,7 @@ pub unsafe extern "C" fn mpxy_register_pieces(
         let pieces = unsafe { edge::slice(pieces, count) }?;
         let pieces: Vec<_> = pieces.iter().map(borrow).collect::<Result<_>>()?;
         let (start, len) = (addr as u64, len as u64);
-        Ok((
-            client.raw.register_shared(domain, start, len, access, &pieces, start % PAGE)?,
-            addr,
-            None,
-        ))
+        Ok((client.raw.register_shared(domain, start, len, access, &pieces, start % PAGE)?, addr))
     };
     // SAFETY: the caller's contract.
     unsafe { make_region(client, len, access, region, make) }
@@ -256,10 +223,13 @@ pub unsafe extern "C" fn mpxy_register_pieces(
 /// is freed. `MPXY_EBUSY` while a posted request names the region.
 #[unsafe(no_mangle)]
 pub extern "C" fn mpxy_deregister(client: Option<&mpxy_client>, region: u32) -> c_int {
-    with(client, |client| {
-        client.raw.deregister(region)?;
-        // It is freed without the lock.
-        let _backing = client.held().memory.remove(&region);
-        Ok(())
-    })
+    with(client, |client| client.raw.deregister(region))
+}
+
+/// The same, whatever names the region. An unfinished request that does fails with
+/// `MPXY_STATUS_LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims
+/// it.
+#[unsafe(no_mangle)]
+pub extern "C" fn mpxy_revoke(client: Option<&mpxy_client>, region: u32) -> c_int {
+    with(client, |client| client.raw.revoke(region))
 }

@@ -1,11 +1,11 @@
 //! Queues, and the completions and events that come out of them.
 
-use std::cell::Cell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 
-use mix_client::raw::{Event, Item};
-use mix_client::{Error, Opcode, Status, adopt};
+use mix_client::raw::{Arm, CompletionFlags, Entry, Event, Item, Notifier};
+use mix_client::{Error, Opcode, QpAddr, Status};
 
+use crate::address::mpxy_address;
 use crate::client::{mpxy_client, required, with};
 use crate::edge::{self, Growable, Place, timeout};
 use crate::error::{MPXY_ECONNECT, MPXY_EDISCONNECTED, code, counting, invalid};
@@ -20,10 +20,22 @@ pub const MPXY_EVENT_ESTABLISHED: u32 = 3;
 pub const MPXY_EVENT_ENDED: u32 = 4;
 /// The port's link came up or went down.
 pub const MPXY_EVENT_PORT: u32 = 5;
-/// The daemon is about to drop this client.
+/// The daemon is about to drop this client, or has died.
 pub const MPXY_EVENT_CLOSING: u32 = 6;
 /// From `mpxy_queue_notify`.
 pub const MPXY_EVENT_USER: u32 = 7;
+/// The peer has accepted a bare id: answer with `mpxy_id_ready`.
+pub const MPXY_EVENT_REPLIED: u32 = 8;
+
+/// A receive's `value` is an immediate.
+pub const MPXY_WITH_IMMEDIATE: u32 = 1;
+/// Its sender set `MPXY_SOLICITED`.
+pub const MPXY_WAS_SOLICITED: u32 = 2;
+
+/// Call back once, for the next event.
+pub const MPXY_ARM_NEXT: u32 = 0;
+/// The same, but not for a successful completion unless it is of a solicited receive.
+pub const MPXY_ARM_SOLICITED: u32 = 1;
 
 /// A completion's status, numbered as in verbs. `mpxy_strstatus` explains each.
 pub const MPXY_STATUS_SUCCESS: u32 = 0;
@@ -80,8 +92,15 @@ pub struct mpxy_event {
     /// For `MPXY_EVENT_ENDED` and `MPXY_EVENT_CLOSING`: why, as an `MPXY_E` code.
     error: c_int,
     reserved: u32,
+    /// A receive's `MPXY_WITH_IMMEDIATE` and `MPXY_WAS_SOLICITED`.
+    flags: u32,
+    reserved2: u32,
+    /// The sender of a datagram.
+    source: mpxy_address,
 }
-impl Growable for mpxy_event {}
+impl Growable for mpxy_event {
+    const LEAST: usize = 56;
+}
 
 fn op(opcode: Opcode) -> u32 {
     use crate::work::*;
@@ -97,11 +116,18 @@ fn op(opcode: Opcode) -> u32 {
     }
 }
 
-fn translate(client: &mpxy_client, item: Item) -> Option<mpxy_event> {
+fn flags(done: &mix_client::raw::Completion) -> u32 {
+    let immediate = done.flags.contains(CompletionFlags::IMMEDIATE)
+        || (done.opcode == Opcode::ReceiveImm && done.status.is_ok());
+    (u32::from(immediate) * MPXY_WITH_IMMEDIATE)
+        | (u32::from(done.flags.contains(CompletionFlags::SOLICITED)) * MPXY_WAS_SOLICITED)
+}
+
+fn translate(Entry { item, source, .. }: Entry) -> mpxy_event {
     let blank = edge::zeroed();
     let why = |error| code(Error::from(error).kind());
     let ended = |qp, error| mpxy_event { kind: MPXY_EVENT_ENDED, qp, error, ..blank };
-    Some(match item {
+    match item {
         Item::Completion(done) => mpxy_event {
             kind: MPXY_EVENT_COMPLETION,
             id: done.id,
@@ -110,12 +136,13 @@ fn translate(client: &mpxy_client, item: Item) -> Option<mpxy_event> {
             op: op(done.opcode),
             status: done.status.0.into(),
             len: done.len,
+            flags: flags(&done),
+            source: source.map(QpAddr::from).unwrap_or_default().into(),
             ..blank
         },
         Item::User(id) => mpxy_event { kind: MPXY_EVENT_USER, id, ..blank },
         Item::Event(event) => match *event {
-            Event::Request { listener, request, peer } => {
-                client.held().requests.insert(request, peer);
+            Event::Request { listener, request, .. } => {
                 mpxy_event { kind: MPXY_EVENT_REQUEST, listener, request, ..blank }
             }
             Event::Established { qp, .. } => {
@@ -129,9 +156,9 @@ fn translate(client: &mpxy_client, item: Item) -> Option<mpxy_event> {
             Event::Closing(error) => {
                 mpxy_event { kind: MPXY_EVENT_CLOSING, error: why(error), ..blank }
             }
-            _ => return None,
+            Event::Replied { qp, .. } => mpxy_event { kind: MPXY_EVENT_REPLIED, qp, ..blank },
         },
-    })
+    }
 }
 
 /// Creates a queue. Any number of queue pairs and listeners can report to it, and it never
@@ -173,6 +200,32 @@ pub extern "C" fn mpxy_queue_fd(client: Option<&mpxy_client>, queue: u32) -> c_i
     counting(|| required(client)?.raw.descriptor(queue))
 }
 
+/// Has `callback` called once when a new event arrives, with no call by the program. `which` is an
+/// `MPXY_ARM` value. It runs on any thread, and must not call the library. A null `callback`
+/// disarms the queue, and an earlier one never runs after this returns. The first starts a thread.
+#[unsafe(no_mangle)]
+pub extern "C" fn mpxy_queue_arm(
+    client: Option<&mpxy_client>,
+    queue: u32,
+    which: u32,
+    callback: Option<extern "C" fn(argument: *mut c_void)>,
+    argument: *mut c_void,
+) -> c_int {
+    with(client, |client| {
+        let arm = match which {
+            MPXY_ARM_NEXT => Arm::Next,
+            MPXY_ARM_SOLICITED => Arm::Solicited,
+            _ => return Err(invalid("which is MPXY_ARM_NEXT or MPXY_ARM_SOLICITED")),
+        };
+        let Some(callback) = callback else { return client.raw.set_notifier(queue, None) };
+        let argument = argument.expose_provenance();
+        let notifier: Notifier =
+            Box::new(move |_| callback(std::ptr::with_exposed_provenance_mut(argument)));
+        client.raw.set_notifier(queue, Some(notifier))?;
+        client.raw.arm(queue, arm)
+    })
+}
+
 /// Takes up to `max` events, waiting for the first. Returns how many: 0 if time ran out.
 /// `event_size` is `sizeof *events`. Once the daemon is gone come the flushes, the end of each
 /// connection, and then `MPXY_EGONE`.
@@ -185,22 +238,13 @@ pub unsafe extern "C" fn mpxy_poll(
     max: c_int,
     timeout_ms: c_int,
 ) -> c_int {
-    thread_local!(static SPARE: Cell<Vec<Item>> = const { Cell::new(Vec::new()) });
     counting(|| {
         let client = required(client)?;
         let max = usize::try_from(max).map_err(|_| invalid("max is negative"))?;
         // SAFETY: the caller's contract; at most `max` places are filled.
         let mut place = unsafe { Place::with_size(events, event_size) }?;
-        let mut items = SPARE.try_with(Cell::take).unwrap_or_default();
-        client.raw.take(queue, &mut items, max, timeout(timeout_ms))?;
-        adopt::wait_for_fork();
-        let mut count = 0;
-        for event in items.drain(..).filter_map(|item| translate(client, item)) {
-            place.put(&event);
-            count += 1;
-        }
-        let _ = SPARE.try_with(|spare| spare.set(items));
-        Ok(count)
+        let put = |entry| place.put(&translate(entry));
+        Ok(client.raw.take_each(queue, max, timeout(timeout_ms), put)? as c_int)
     })
 }
 

@@ -2,11 +2,11 @@
 
 use std::ffi::{c_int, c_void};
 
-use arrayvec::ArrayVec;
 use mix_client::raw::{Atomic, Client, Data, Op, Post, Receive, ReceiveQueue, Segment};
-use mix_client::{Error, Remote, Result, adopt};
+use mix_client::{Destination, Remote, Result};
 use mix_proto::model::Segments;
 
+use crate::address::mpxy_address;
 use crate::client::{mpxy_client, with};
 use crate::edge::{self, Growable};
 use crate::error::invalid;
@@ -16,9 +16,12 @@ pub const MPXY_OP_WRITE: u32 = 1;
 /// A write that also uses up one of the peer's receives, to deliver 32 bits.
 pub const MPXY_OP_WRITE_IMM: u32 = 2;
 pub const MPXY_OP_READ: u32 = 3;
-/// The atomics work on 8 aligned bytes, take no local memory, and complete with the old value.
+/// The atomics work on 8 aligned bytes, and complete with the old value. Given one segment of 8
+/// bytes, they store it there too.
 pub const MPXY_OP_FETCH_ADD: u32 = 4;
 pub const MPXY_OP_COMPARE_SWAP: u32 = 5;
+/// A send that also delivers 32 bits. It completes as `MPXY_OP_SEND`.
+pub const MPXY_OP_SEND_IMM: u32 = 6;
 /// These two appear only in completions.
 pub const MPXY_OP_RECEIVE: u32 = 128;
 pub const MPXY_OP_RECEIVE_IMM: u32 = 129;
@@ -27,11 +30,8 @@ pub const MPXY_OP_RECEIVE_IMM: u32 = 129;
 pub const MPXY_UNSIGNALED: u32 = 1;
 /// Start it only once earlier reads and atomics have completed.
 pub const MPXY_FENCE: u32 = 2;
-/// Passed on to the peer's adapter.
+/// The receive that it uses up reports `MPXY_WAS_SOLICITED`.
 pub const MPXY_SOLICITED: u32 = 4;
-
-/// How many requests are converted, and shown to the daemon, at a time.
-const BATCH: usize = 32;
 
 /// A piece of a region. This struct will not grow.
 #[derive(Clone, Copy)]
@@ -55,7 +55,7 @@ pub struct mpxy_work {
     op: u32,
     /// `MPXY_UNSIGNALED`, `MPXY_FENCE` and `MPXY_SOLICITED`.
     flags: u32,
-    /// The local memory: up to 4 segments.
+    /// The local memory: up to 16 segments.
     segments: *const mpxy_segment,
     /// Or for a send or write, up to 256 bytes from anywhere, which are copied at once.
     inline_data: *const c_void,
@@ -68,8 +68,12 @@ pub struct mpxy_work {
     operand: u64,
     /// What to compare with.
     expected: u64,
+    /// Where a datagram goes. Its Q_Key is `remote_key`.
+    destination: *const mpxy_address,
 }
-impl Growable for mpxy_work {}
+impl Growable for mpxy_work {
+    const LEAST: usize = 72;
+}
 
 /// A buffer for one send, or the slot that one write with immediate uses up.
 #[derive(Clone, Copy)]
@@ -86,27 +90,25 @@ pub struct mpxy_receive {
 }
 impl Growable for mpxy_receive {}
 
-unsafe fn segments(at: *const mpxy_segment, count: u32) -> Result<Segments> {
-    let mut segments = Segments::new();
-    if count as usize > segments.capacity() {
-        return Err(invalid("a request has at most 4 segments"));
+unsafe fn read_segments(at: *const mpxy_segment, count: u32, into: &mut Segments) -> Result<()> {
+    if count as usize > into.capacity() {
+        return Err(invalid("a request has at most 16 segments"));
     }
     // SAFETY: the caller's contract.
     for &mpxy_segment { region, len, offset } in unsafe { edge::slice(at, count as usize) }? {
-        // To the daemon, region 0 would make the offset an address.
         if region == 0 {
             return Err(invalid("a segment names no region"));
         }
-        segments.push(Segment { region, len, offset });
+        into.push(Segment { region, len, offset });
     }
-    Ok(segments)
+    Ok(())
 }
 
-/// All of a request but its segments, and those.
-unsafe fn convert<'a>(work: mpxy_work) -> Result<(Post<'a>, Segments)> {
+unsafe fn post(client: &Client, work: mpxy_work) -> Result<()> {
     let remote = Remote { addr: work.remote_addr, key: work.remote_key };
     let op = match work.op {
         MPXY_OP_SEND => Op::Send,
+        MPXY_OP_SEND_IMM => Op::SendImm(work.immediate.to_le_bytes()),
         MPXY_OP_WRITE => Op::Write(remote),
         MPXY_OP_WRITE_IMM => Op::WriteImm(remote, work.immediate.to_le_bytes()),
         MPXY_OP_READ => Op::Read(remote),
@@ -119,16 +121,15 @@ unsafe fn convert<'a>(work: mpxy_work) -> Result<(Post<'a>, Segments)> {
     if work.flags & !(MPXY_UNSIGNALED | MPXY_FENCE | MPXY_SOLICITED) != 0 {
         return Err(invalid("unknown flags"));
     }
-    let data = match (work.inline_len as usize, work.segment_count) {
-        (0, 0) => Data::Segments(&[]),
-        _ if matches!(op, Op::Atomic(..)) => {
-            return Err(invalid(
-                "an atomic takes no local memory: its completion has the old value",
-            ));
+    let mut segments = Segments::new();
+    // SAFETY: the caller's contract.
+    unsafe { read_segments(work.segments, work.segment_count, &mut segments) }?;
+    let data = match work.inline_len as usize {
+        0 => Data::Segments(&segments),
+        len if segments.is_empty() => {
+            // SAFETY: the caller's contract.
+            Data::Inline(unsafe { edge::slice(work.inline_data.cast(), len) }?)
         }
-        (0, _) => Data::Segments(&[]),
-        // SAFETY: the caller's contract.
-        (len, 0) => Data::Inline(unsafe { edge::slice(work.inline_data.cast(), len) }?),
         _ => return Err(invalid("give segments or inline data, not both")),
     };
     let has = |flag| work.flags & flag != 0;
@@ -136,32 +137,50 @@ unsafe fn convert<'a>(work: mpxy_work) -> Result<(Post<'a>, Segments)> {
         (!has(MPXY_UNSIGNALED), has(MPXY_FENCE), has(MPXY_SOLICITED));
     let post = Post { qp: work.qp, id: work.id, op, data, signaled, fence, solicited };
     // SAFETY: the caller's contract.
-    Ok((post, unsafe { segments(work.segments, work.segment_count) }?))
+    match unsafe { work.destination.as_ref() } {
+        Some(&peer) => {
+            client.post_datagram(&post, &Destination { peer: peer.into(), qkey: remote.key })
+        }
+        None => client.post_deferred(&post),
+    }
 }
 
-/// Converts and submits an array in batches. All before the first bad element is posted.
-unsafe fn post_all<T: Growable, C>(
+unsafe fn post_receive(client: &Client, receive: mpxy_receive) -> Result<()> {
+    let queue = match (receive.qp, receive.srq) {
+        (qp, 0) => ReceiveQueue::Qp(qp),
+        (0, srq) => ReceiveQueue::Shared(srq),
+        _ => return Err(invalid("a receive is for a qp or an srq, not both")),
+    };
+    let mut segments = Segments::new();
+    // SAFETY: the caller's contract.
+    unsafe { read_segments(receive.segments, receive.segment_count, &mut segments) }?;
+    client.post_receive_deferred(&Receive { queue, id: receive.id, segments: &segments })
+}
+
+/// Posts an array. All before the first bad element is posted.
+unsafe fn post_all<T: Growable>(
     client: Option<&mpxy_client>,
     (array, count): (*const T, usize),
     posted: *mut usize,
-    convert: impl Fn(T) -> Result<C>,
-    submit: impl Fn(&Client, &[C]) -> Result<(), (usize, Error)>,
+    post: unsafe fn(&Client, T) -> Result<()>,
 ) -> c_int {
     let mut done = 0;
     let result = with(client, |client| {
-        adopt::wait_for_fork();
-        while done < count {
-            // SAFETY: the caller's contract covers `count` elements of the size that the first states.
-            let element =
-                |at| unsafe { edge::read(array.byte_add(at * edge::stated_size(array)?)) };
-            let mut batch = ArrayVec::<C, BATCH>::new();
-            let converted = (done..count.min(done + BATCH))
-                .try_for_each(|at| element(at).and_then(&convert).map(|one| batch.push(one)));
-            let submitted = submit(&client.raw, &batch);
-            done += submitted.as_ref().map_or_else(|(before, _)| *before, |()| batch.len());
-            submitted.map_err(|(_, error)| error).and(converted)?;
-        }
-        Ok(())
+        let outcome = (0..count).try_for_each(|at| {
+            // SAFETY: the caller's contract covers `count` elements of the size that the first
+            // states, and the pointers in them.
+            unsafe {
+                post(&client.raw, edge::read(array.byte_add(at * edge::stated_size(array)?))?)
+            }?;
+            done += 1;
+            // The daemon starts on a long array while we post the rest.
+            if done % 32 == 0 {
+                client.raw.publish();
+            }
+            Ok(())
+        });
+        client.raw.publish();
+        outcome
     });
     if !posted.is_null() {
         // SAFETY: the caller's contract.
@@ -180,15 +199,8 @@ pub unsafe extern "C" fn mpxy_post(
     count: usize,
     posted: *mut usize,
 ) -> c_int {
-    let submit = |raw: &Client, batch: &[(Post<'_>, Segments)]| {
-        let posts = batch.iter().map(|(post, segments)| match post.data {
-            Data::Segments(_) => Post { data: Data::Segments(segments), ..*post },
-            Data::Inline(_) => *post,
-        });
-        raw.post_batch(&posts.collect::<ArrayVec<_, BATCH>>())
-    };
-    // SAFETY: the caller's contract, which covers the pointers in the structs.
-    unsafe { post_all(client, (work, count), posted, |work| convert(work), submit) }
+    // SAFETY: the caller's contract.
+    unsafe { post_all(client, (work, count), posted, post) }
 }
 
 /// Posts `count` receives likewise.
@@ -199,20 +211,6 @@ pub unsafe extern "C" fn mpxy_post_receive(
     count: usize,
     posted: *mut usize,
 ) -> c_int {
-    let convert = |receive: mpxy_receive| {
-        let queue = match (receive.qp, receive.srq) {
-            (qp, 0) => ReceiveQueue::Qp(qp),
-            (0, srq) => ReceiveQueue::Shared(srq),
-            _ => return Err(invalid("a receive is for a qp or an srq, not both")),
-        };
-        // SAFETY: the caller's contract, which covers the pointer in the struct.
-        Ok((queue, receive.id, unsafe { segments(receive.segments, receive.segment_count) }?))
-    };
-    let submit = |raw: &Client, batch: &[(ReceiveQueue, u64, Segments)]| {
-        let receives =
-            batch.iter().map(|&(queue, id, ref segments)| Receive { queue, id, segments });
-        raw.post_receive_batch(&receives.collect::<ArrayVec<_, BATCH>>())
-    };
     // SAFETY: the caller's contract.
-    unsafe { post_all(client, (receives, count), posted, convert, submit) }
+    unsafe { post_all(client, (receives, count), posted, post_receive) }
 }

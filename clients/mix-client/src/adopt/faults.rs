@@ -38,7 +38,7 @@ pub(super) fn hold_writers() {
 
 pub(super) fn release_writers() {
     STATE.generation.fetch_add(1, SeqCst);
-    super::fork::wake_all(&STATE.generation);
+    super::futex::wake_all(&STATE.generation);
 }
 
 /// Puts our handler in front, also if the program has set another since the last move.
@@ -66,7 +66,7 @@ pub(super) fn install_handler() -> io::Result<()> {
 fn move_may_be_the_cause() -> bool {
     let mut generation = STATE.generation.load(SeqCst);
     while generation % 2 == 1 {
-        super::fork::wait_while(&STATE.generation, generation);
+        super::futex::wait_while(&STATE.generation, generation);
         generation = STATE.generation.load(SeqCst);
     }
     let thread = nix::unistd::gettid().as_raw() as u64;

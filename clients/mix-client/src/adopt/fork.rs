@@ -14,9 +14,10 @@ use std::sync::{MutexGuard, OnceLock};
 use std::time::Duration;
 
 use super::counts::Counts;
+use super::futex::{wait_while, wake_all};
 use super::pages::{self, Pages};
 use super::swap::{Mover, Transfer};
-use super::{Table, table};
+use super::table::{Table, table};
 
 /// 1 while edge pages are private.
 static FORKING: AtomicU32 = AtomicU32::new(0);
@@ -52,20 +53,6 @@ pub fn wait_for_fork() {
     }
 }
 
-fn futex(word: &AtomicU32, op: i32, value: u32) {
-    let op = op | libc::FUTEX_PRIVATE_FLAG;
-    // SAFETY: waiting and waking only read the word.
-    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), op, value, 0usize) };
-}
-
-pub(super) fn wait_while(word: &AtomicU32, value: u32) {
-    futex(word, libc::FUTEX_WAIT, value);
-}
-
-pub(super) fn wake_all(word: &AtomicU32) {
-    futex(word, libc::FUTEX_WAKE, i32::MAX as u32);
-}
-
 pub(super) fn install_handlers() -> io::Result<()> {
     static RESULT: OnceLock<i32> = OnceLock::new();
     // SAFETY: the handlers are plain functions, which libc forgets if this library is unloaded.
@@ -98,7 +85,8 @@ extern "C" fn prepare() {
         fork.mover = Mover::new().ok();
         let adopted = fork.table.users.parts(&(0..usize::MAX)).into_iter();
         let adopted = adopted.filter(|(_, users)| *users > 0);
-        let present = adopted.flat_map(|(range, _)| pages::still_shared(range));
+        let sorted = adopted.flat_map(|(range, _)| pages::sort(file.as_fd(), range));
+        let present = sorted.flat_map(|[still_ours, _]| still_ours);
         for (range, edges) in present.flat_map(|range| fork.table.edges.parts(&range)) {
             match &fork.mover {
                 Some(mover) if edges > 0 => {

@@ -7,9 +7,11 @@ use std::sync::atomic::AtomicU32;
 
 use nix::errno::Errno;
 
-use super::unservable;
-
 pub(super) const READ_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+
+pub(super) fn unservable(why: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, format!("the memory cannot be adopted: {why}"))
+}
 
 pub(super) fn page_size() -> usize {
     // SAFETY: it only reads a constant of the process.
@@ -91,25 +93,62 @@ fn each_page(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
     range.step_by(size).map(move |start| start..start + size)
 }
 
-fn runs(range: Range<usize>, wanted: impl Fn(Kind) -> bool) -> Vec<Range<usize>> {
-    let mut runs: Vec<Range<usize>> = Vec::new();
-    for page in each_page(range).filter(|page| wanted(kind(page))) {
+/// Splits an adopted range into the runs that still map their part of `file`, and the others, which
+/// the program has unmapped, and perhaps used for something else.
+pub(super) fn sort(file: BorrowedFd, range: Range<usize>) -> io::Result<[Vec<Range<usize>>; 2]> {
+    let ours = Pages::map(range.len(), libc::MAP_SHARED, file.as_raw_fd(), range.start)?;
+    let mut runs: [Vec<Range<usize>>; 2] = Default::default();
+    for (page, expected) in each_page(range).zip(each_page(ours.0.clone())) {
+        // The kernel may have put our own mapping into the very hole that the program left.
+        let same = !ours.0.contains(&page.start) && is_same_page(&page, expected.start)?;
+        let runs = &mut runs[usize::from(!same)];
         match runs.last_mut() {
             Some(run) if run.end == page.start => run.end = page.end,
             _ => runs.push(page),
         }
     }
-    runs
+    Ok(runs)
 }
 
-/// The parts of an adopted range that the program has not unmapped.
-pub(super) fn still_shared(range: Range<usize>) -> Vec<Range<usize>> {
-    runs(range, |kind| kind == Kind::File)
+/// Fails where the kernel cannot tell [`sort`] what it needs.
+pub(super) fn check_sortable(file: BorrowedFd) -> io::Result<()> {
+    let map = || Pages::map(page_size(), libc::MAP_SHARED, file.as_raw_fd(), 0);
+    let (one, other) = (map()?, map()?);
+    if is_same_page(&one.0, other.0.start)? {
+        return Ok(());
+    }
+    Err(io::Error::other("adopting memory needs a kernel with priority-inheriting futexes"))
 }
 
-/// The other parts.
-pub(super) fn replaced(range: Range<usize>) -> Vec<Range<usize>> {
-    runs(range, |kind| kind != Kind::File)
+/// Whether `page` maps the same page of the same file as the shared mapping at `other`. It changes
+/// nothing of `page`, which may be anybody's.
+fn is_same_page(page: &Range<usize>, other: usize) -> io::Result<bool> {
+    let twin = match twin_of(page) {
+        Ok(twin) => twin,
+        Err(Errno::EINVAL | Errno::EFAULT) => return Ok(false),
+        Err(errno) => return Err(errno.into()),
+    };
+    // A futex call on a writable mapping would dirty a stranger's file.
+    // SAFETY: the twin is ours.
+    if unsafe { libc::mprotect(twin.0.start as _, twin.0.len(), libc::PROT_READ) } != 0 {
+        return Ok(false);
+    }
+    // The kernel names a shared futex by its file and offset, and refuses to requeue one onto
+    // itself. Between two others it fails on a value that the word is all but sure not to hold.
+    let (op, unlikely) = (libc::FUTEX_CMP_REQUEUE_PI, 0x7a5c_91e3u32);
+    // SAFETY: it only reads the first word, and has no waiter to move.
+    let result =
+        unsafe { libc::syscall(libc::SYS_futex, twin.0.start, op, 1, 0usize, other, unlikely) };
+    Ok(Errno::result(result) == Err(Errno::EINVAL))
+}
+
+/// A second mapping of a shared page. A private one gives `EINVAL`, a hole or a device's `EFAULT`.
+fn twin_of(page: &Range<usize>) -> nix::Result<Pages> {
+    // SAFETY: with an old size of 0 nothing moves.
+    match unsafe { libc::mremap(page.start as _, 0, page.len(), libc::MREMAP_MAYMOVE) } {
+        libc::MAP_FAILED => Err(Errno::last()),
+        twin => Ok(Pages(twin as usize..twin as usize + page.len())),
+    }
 }
 
 /// Checks that a private copy can stand in for `range`, and faults its pages in.
@@ -135,16 +174,10 @@ fn check_private_file(page: &Range<usize>) -> io::Result<()> {
         return Err(unservable("it is made of hugetlbfs pages"));
     }
     let _ = advise(page, libc::MADV_NORMAL);
-    // SAFETY: with an old size of 0 nothing moves. A shared mapping is mapped a second time, a
-    // private one gives EINVAL, and a device's another error.
-    let twin = unsafe { libc::mremap(page.start as _, 0, page.len(), libc::MREMAP_MAYMOVE) };
-    if twin != libc::MAP_FAILED {
-        drop(Pages(twin as usize..twin as usize + page.len()));
-        return Err(unservable("it is a shared mapping, which would stop being shared"));
-    }
-    match Errno::last() {
-        Errno::EINVAL => Ok(()),
-        _ => Err(unservable("it belongs to a device")),
+    match twin_of(page) {
+        Ok(_) => Err(unservable("it is a shared mapping, which would stop being shared")),
+        Err(Errno::EINVAL) => Ok(()),
+        Err(_) => Err(unservable("it belongs to a device")),
     }
 }
 

@@ -120,6 +120,7 @@ fn open_userfaultfd() -> Option<OwnedFd> {
         // SAFETY: the call made this descriptor, and nothing else owns it.
         (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as c_int) })
     })?;
+    let fd = mix_shm::above_stdio(fd).ok()?;
     (ioctl(fd.as_raw_fd(), UFFDIO_API, [UFFD_API, 0, 0, 0]) == 0).then_some(fd)
 }
 

@@ -8,13 +8,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use mix_proto::Target;
 use mix_proto::model::{
     Access, Opened, PeerInfo, Post, QpAttributes, QpState as VerbsState, Receive, Reply, Request,
     Segment,
 };
+use mix_proto::{QpAddr, Target};
 use mix_shm::Mapping;
 
+use super::choose;
 use super::datagram::Destination;
 use super::event_thread::EventThread;
 use super::lifecycle::{self, private_data};
@@ -28,6 +29,7 @@ use super::region::{Backing, RegionInfo};
 use super::wakeups::Topics;
 use crate::error::{Error, ErrorKind, Result, timed_out};
 use crate::options::{ConnectOptions, Landing, ListenOptions, OpenOptions};
+use crate::target::ToTarget;
 
 /// The most items in a queue that still takes [`Client::notify`].
 const NOTIFY_LIMIT: usize = 1 << 20;
@@ -562,6 +564,19 @@ impl Client {
         Ok(self.objects()?.qp(qp)?.number)
     }
 
+    /// All that a peer needs to name it: our daemon's GID and LID, and its number.
+    pub fn qp_address(&self, qp: u32) -> Result<QpAddr> {
+        let port = &self.info().port;
+        Ok(QpAddr { lid: port.lid, gid: port.host, qpn: self.qp_number(qp)? })
+    }
+
+    /// Moves a queue pair from `Reset` or `Init` to `ReadyToSend`. A reliable one then has
+    /// `attributes.peer` as its peer, once that names it too.
+    pub fn make_ready(&self, qp: u32, attributes: &QpAttributes) -> Result<()> {
+        let states = [VerbsState::Init, VerbsState::ReadyToReceive, VerbsState::ReadyToSend];
+        states.into_iter().try_for_each(|state| self.modify_qp(qp, state, attributes))
+    }
+
     /// Moves a queue pair to a state of verbs. A state may follow itself or the one before it, and
     /// `Reset` and `Error` may follow any. `Reset` drops its work and its completions. A reliable
     /// one, of a staged domain, so connects by number; a datagram one ignores `attributes`.
@@ -714,9 +729,7 @@ impl Client {
     /// handle stands for a queue pair's in the calls below and in [`Self::destroy_qp`], and its
     /// events go to `queue`.
     pub fn create_id(&self, queue: u32) -> Result<u32> {
-        let [send_queue, receive_queue, event_queue] = [queue; 3];
-        let options = QpOptions { send_queue, receive_queue, event_queue, ..QpOptions::default() };
-        lifecycle::create_qp(self.link(), 0, &options, Transport::None, Driver::Handshake)
+        lifecycle::create_id(self.link(), queue)
     }
 
     /// Listens for bare ids, which have service numbers of their own. Returns the listener and its
@@ -737,6 +750,21 @@ impl Client {
         peer.ok_or_else(|| Error::invalid("no such request waits for an answer"))
     }
 
+    /// The address to connect to. Of a name that has several, it is the first at which a daemon
+    /// answers, which may take 3 s to find out.
+    pub fn resolve(&self, target: impl ToTarget) -> Result<Target> {
+        let mut targets = target.to_targets()?;
+        choose::keep_reachable(&mut targets, self.info().listen);
+        let first = *targets.first().ok_or_else(|| Error::invalid("the target has no address"))?;
+        if targets.len() == 1 {
+            return Ok(first);
+        }
+        let queue = self.create_queue()?;
+        let answered = choose::first_to_answer(self.link(), &targets, queue);
+        self.destroy_queue(queue)?;
+        Ok(answered.unwrap_or(first))
+    }
+
     /// Starts connecting, which ends in `Event::Established` or `Event::Failed`. A bare id first
     /// gets `Event::Replied`, and answers with [`Self::ready`].
     pub fn connect(
@@ -750,6 +778,12 @@ impl Client {
         let private = private_data(&options.private)?;
         let request = Request::Connect { qp, dialect, target, service, private, timeout };
         lifecycle::handshake(self.link(), qp, &request)
+    }
+
+    /// Who has accepted a bare id, between `Event::Replied` and the end of its handshake.
+    pub fn replying_peer(&self, id: u32) -> Result<PeerInfo> {
+        let peer = self.objects()?.qp(id)?.replied.clone();
+        peer.map(|peer| *peer).ok_or_else(|| Error::invalid("no reply waits for an answer"))
     }
 
     /// Completes a bare id's handshake after `Event::Replied`.

@@ -98,6 +98,12 @@ pub(super) fn create_qp(
     Ok(created.inspect_err(|_| objects.release_queues(&options.queues()))?.0)
 }
 
+pub(super) fn create_id(link: &Link, queue: u32) -> Result<u32> {
+    let [send_queue, receive_queue, event_queue] = [queue; 3];
+    let options = QpOptions { send_queue, receive_queue, event_queue, ..QpOptions::default() };
+    create_qp(link, 0, &options, Transport::None, Driver::Handshake)
+}
+
 pub(super) fn destroy_qp(link: &Link, handle: u32) -> Result<()> {
     let (turn, objects) = (link.turn()?, &link.objects);
     // What was posted before this is flushed before the reply, and nothing can be posted after it.

@@ -32,6 +32,8 @@ mod lifecycle;
 mod memory;
 mod post;
 
+mod choose;
+
 mod client;
 
 pub use mix_proto::model::{

@@ -11,7 +11,7 @@ use mix_proto::model::{
     self, Completion, Datagram, ErrorCode, Event, Opcode, PeerInfo, QpState as VerbsState,
     ReceiveQueue, Status,
 };
-use mix_proto::{ConnectError, Gid, Outcome, Phase, PrivateData};
+use mix_proto::{ConnectError, Gid, Outcome, Phase, PrivateData, QpAddr};
 
 use super::qp::{Qp, QpState, Transport};
 use super::queue::{Entry, Item, Queue, Slot, Source};
@@ -204,7 +204,8 @@ impl Objects {
             return None;
         };
         let done = datagrams.land(datagram, &self.regions, qp.domain, our_gid)?;
-        let source = Source { qp_number: datagram.peer.qpn, lid: datagram.peer.lid };
+        let QpAddr { lid, gid, qpn: qp_number } = datagram.peer;
+        let source = Source { qp_number, lid, gid };
         let mut topics = self.complete_receive(qp, done, Some(source)).ok()?;
         // Any stranger can send one that is too long, so that alone must not end the queue pair.
         if done.status == Status::LOCAL_PROTECTION {

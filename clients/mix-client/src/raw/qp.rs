@@ -79,6 +79,8 @@ pub(super) struct Qp {
     pub state: QpState,
     /// The peer of a connection that has ended; `None` if its handshake failed.
     pub last_peer: Option<Box<PeerInfo>>,
+    /// The peer that has accepted a bare id's current handshake.
+    pub replied: Option<Box<PeerInfo>>,
     /// Handshakes that have ended, either way.
     pub handshakes: u32,
     pub sends: SendQueue,
@@ -102,6 +104,7 @@ impl Qp {
             verbs_state: if driver == Driver::Verbs { VerbsState::Reset } else { VerbsState::Init },
             state: QpState::Idle,
             last_peer: None,
+            replied: None,
             handshakes: 0,
             sends: SendQueue::new(options.send_depth),
             receives: Receives::new(options.receive_depth),
@@ -189,6 +192,7 @@ impl Qp {
             Event::Disconnected { error, .. } => {
                 (QpState::Ended(end_reason(error.clone())), by_handshake || error.is_some())
             }
+            Event::Replied { peer, .. } => return self.replied = Some(Box::new(peer.clone())),
             _ => return,
         };
         if failed {
@@ -200,6 +204,7 @@ impl Qp {
     }
 
     fn set_state(&mut self, state: QpState) {
+        self.replied = None;
         self.last_peer = match std::mem::replace(&mut self.state, state) {
             QpState::Connected(peer) => Some(peer),
             _ => {

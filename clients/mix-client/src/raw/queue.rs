@@ -6,6 +6,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
 use mix_proto::model::{Completion, CompletionFlags, Event, ReceiveQueue};
+use mix_proto::{Gid, QpAddr};
 use nix::sys::eventfd::EventFd;
 
 use super::wakeups::event_fd;
@@ -22,13 +23,21 @@ pub enum Item {
     User(u64),
 }
 
-/// The sender of a datagram. Its GID is in the header that the receive begins with.
+/// The sender of a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source {
     /// Its queue pair's number.
     pub qp_number: u32,
     /// Its daemon's LID.
     pub lid: u16,
+    /// Its daemon's GID.
+    pub gid: Gid,
+}
+
+impl From<Source> for QpAddr {
+    fn from(Source { qp_number: qpn, lid, gid }: Source) -> Self {
+        Self { lid, gid, qpn }
+    }
 }
 
 /// The place in a send or receive queue that is free again once an entry is taken.

@@ -4,12 +4,14 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error::timed_out;
-use crate::raw::{self, Post, QpOptions, ReceiveQueue};
-use crate::{
-    Completion, ConnectOptions, Domain, Error, Event, Local, PeerInfo, Queue, Refused, Result,
-    ToTarget, Work,
-};
+use super::protection::Protection;
+use super::queue::{Completion, Event, Queue};
+use super::work::{Local, Refused, Work};
+use crate::error::{Error, Result, timed_out};
+use crate::options::ConnectOptions;
+use crate::raw::{self, QpAttributes, QpOptions, ReceiveQueue};
+use crate::target::ToTarget;
+use crate::{PeerInfo, QpAddr};
 
 /// What a connection is made of.
 #[derive(Clone, Debug)]
@@ -51,48 +53,26 @@ pub struct SharedReceives(Arc<Srq>);
 struct Srq {
     handle: u32,
     queue: Queue,
-    domain: Domain,
+    domain: Arc<Protection>,
 }
 
 impl Drop for Srq {
     fn drop(&mut self) {
-        let _ = self.domain.raw().destroy_srq(self.handle);
+        let _ = self.domain.client.destroy_srq(self.handle);
     }
 }
 
 impl SharedReceives {
+    pub(super) fn new(domain: &Arc<Protection>, depth: u32, queue: &Queue) -> Result<Self> {
+        let handle =
+            domain.client.create_srq(domain.handle, depth, queue.handle_in(&domain.client)?)?;
+        Ok(Self(Arc::new(Srq { handle, queue: queue.clone(), domain: domain.clone() })))
+    }
+
     /// Posts a receive for whichever connection gets a message first.
     #[inline]
     pub fn receive<'a>(&self, id: u64, into: impl Into<Local<'a>>) -> Result<(), Refused> {
         self.0.queue.receive(ReceiveQueue::Shared(self.0.handle), id, into.into(), true)
-    }
-}
-
-impl Domain {
-    fn queue_handle(&self, queue: &Queue) -> Result<u32> {
-        let ours = queue.inbox().client.is(self.raw());
-        ours.then_some(queue.inbox().handle).ok_or(Error::invalid("the queue is another client's"))
-    }
-
-    /// Creates a pool of up to `depth` receives, whose connections all report to `queue`.
-    pub fn shared_receives(&self, depth: u32, queue: &Queue) -> Result<SharedReceives> {
-        let handle = self.raw().create_srq(self.handle(), depth, self.queue_handle(queue)?)?;
-        Ok(SharedReceives(Arc::new(Srq { handle, queue: queue.clone(), domain: self.clone() })))
-    }
-
-    /// Creates a connection that is not connected yet: post receives, then connect or accept.
-    pub fn connection(&self, options: &ConnectionOptions) -> Result<Connection> {
-        let ConnectionOptions { depths: (send_depth, receive_depth), queue, receives } =
-            options.clone();
-        let shared = receives.as_ref().map(|receives| receives.0.queue.clone()).or(queue);
-        let own_queue = shared.is_none();
-        let queue = shared.map_or_else(|| self.client().queue(), Ok)?;
-        let [send_queue, receive_queue, event_queue] = [self.queue_handle(&queue)?; 3];
-        let srq = receives.as_ref().map(|receives| receives.0.handle);
-        let options =
-            QpOptions { send_depth, receive_depth, srq, send_queue, receive_queue, event_queue };
-        let qp = self.raw().create_qp(self.handle(), &options)?;
-        Ok(Connection { qp, queue, own_queue, _receives: receives, domain: self.clone() })
     }
 }
 
@@ -103,7 +83,7 @@ pub struct Connection {
     pub(super) queue: Queue,
     own_queue: bool,
     _receives: Option<SharedReceives>,
-    domain: Domain,
+    domain: Arc<Protection>,
 }
 
 impl Drop for Connection {
@@ -114,9 +94,31 @@ impl Drop for Connection {
 }
 
 impl Connection {
+    pub(super) fn new(domain: &Arc<Protection>, options: &ConnectionOptions) -> Result<Self> {
+        Self::with_qp(domain, options, |options| domain.client.create_qp(domain.handle, options))
+    }
+
+    pub(super) fn with_qp(
+        domain: &Arc<Protection>,
+        options: &ConnectionOptions,
+        create: impl FnOnce(&QpOptions) -> Result<u32>,
+    ) -> Result<Self> {
+        let ConnectionOptions { depths: (send_depth, receive_depth), queue, receives } =
+            options.clone();
+        let shared = receives.as_ref().map(|receives| receives.0.queue.clone()).or(queue);
+        let own_queue = shared.is_none();
+        let queue = shared.map_or_else(|| Queue::new(&domain.client), Ok)?;
+        let [send_queue, receive_queue, event_queue] = [queue.handle_in(&domain.client)?; 3];
+        let srq = receives.as_ref().map(|receives| receives.0.handle);
+        let options =
+            QpOptions { send_depth, receive_depth, srq, send_queue, receive_queue, event_queue };
+        let qp = create(&options)?;
+        Ok(Self { qp, queue, own_queue, _receives: receives, domain: domain.clone() })
+    }
+
     #[inline]
     pub(super) fn raw(&self) -> &raw::Client {
-        self.domain.raw()
+        &self.domain.client
     }
 
     /// What completions and events call it.
@@ -143,7 +145,23 @@ impl Connection {
         service: u16,
         options: &ConnectOptions,
     ) -> Result<()> {
-        self.raw().connect(self.qp, target.to_target()?, service, options)
+        self.raw().connect(self.qp, self.raw().resolve(target)?, service, options)
+    }
+
+    /// What a peer passes to [`Self::pair`].
+    pub fn address(&self) -> Result<QpAddr> {
+        self.raw().qp_address(self.qp)
+    }
+
+    /// Connects a new connection of a staged domain to the one at `peer`, which may be itself, with
+    /// no listener. It returns at once, and is established when the peer has paired with it too.
+    pub fn pair(&self, peer: QpAddr) -> Result<()> {
+        self.pair_with(&QpAttributes { peer, ..QpAttributes::default() })
+    }
+
+    /// The same with a choice of what the peer may do, and of how long a send waits for a receive.
+    pub fn pair_with(&self, attributes: &QpAttributes) -> Result<()> {
+        self.raw().make_ready(self.qp, attributes)
     }
 
     /// Waits for the outcome of the handshake. It takes nothing from the queue.
@@ -162,12 +180,7 @@ impl Connection {
 
     #[inline]
     fn submit(&self, work: Work<'_>, publish: bool) -> Result<(), Refused> {
-        let Work { op, local, id, signaled, fence } = work;
-        self.queue.lend(local, |client, data, tag| {
-            let signaled = signaled || tag != 0;
-            let post = Post { qp: self.qp, id, op, data, signaled, fence, solicited: false };
-            client.post_tagged(&post, tag, publish)
-        })
+        self.queue.post(self.qp, work, |client, post, tag| client.post_tagged(post, tag, publish))
     }
 
     /// Posts a receive, for one send or one write with immediate; the latter needs only `()`.

@@ -3,12 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use super::connection::{Connection, ConnectionOptions, SharedReceives};
+use super::datagram::DatagramEndpoint;
+use super::listener::Listener;
+use super::memory::{Buffer, Region};
+use super::protection::Protection;
+use super::queue::Queue;
+use crate::error::Result;
+use crate::options::{Landing, ListenOptions, MemoryKind, OpenOptions};
+use crate::{Access, Opened, raw};
 
-use super::memory::Storage;
-use crate::{ErrorKind, Landing, OpenOptions, Opened, Queue, Result, raw};
-
-/// An attachment to the daemon. Threads can share one, or each open their own and share no lock.
+/// An attachment to the daemon. Threads can share one.
 #[derive(Clone, Debug)]
 pub struct Client(pub(super) raw::Client);
 
@@ -40,8 +45,7 @@ impl Client {
 
     /// Creates a protection domain.
     pub fn domain(&self, landing: Landing) -> Result<Domain> {
-        let handle = self.0.create_domain(landing)?;
-        Ok(Domain(Arc::new(Inner { client: self.clone(), handle, orphans: Mutex::default() })))
+        Ok(Domain { client: self.clone(), inner: Protection::new(&self.0, landing)? })
     }
 
     /// Creates a queue that several connections can share.
@@ -52,66 +56,55 @@ impl Client {
 
 /// A protection domain: its connections, and their peers, can use its memory and no other.
 #[derive(Clone, Debug)]
-pub struct Domain(Arc<Inner>);
-
-#[derive(Debug)]
-struct Inner {
+pub struct Domain {
     client: Client,
-    handle: u32,
-    /// Regions that were dropped while requests named them.
-    orphans: Mutex<Vec<(u32, Storage)>>,
-}
-
-impl Inner {
-    /// Whether the region is gone, so that its memory can be freed.
-    fn deregister(&self, region: u32) -> bool {
-        self.client
-            .0
-            .deregister(region)
-            .map_or_else(|error| error.kind() == ErrorKind::Forked, |()| true)
-    }
-
-    fn reap(&self) {
-        // In a forked child, another thread may have held the lock.
-        if let Some(mut orphans) = self.orphans.try_lock() {
-            orphans.retain(|(region, _)| !self.deregister(*region));
-        }
-    }
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.reap();
-        // What is still in use, by another domain's connection, is never freed.
-        self.orphans.get_mut().drain(..).for_each(std::mem::forget);
-        let _ = self.client.0.destroy_domain(self.handle);
-    }
+    inner: Arc<Protection>,
 }
 
 impl Domain {
     /// Its client.
     pub fn client(&self) -> &Client {
-        &self.0.client
+        &self.client
     }
 
-    #[inline]
-    pub(super) fn raw(&self) -> &raw::Client {
-        &self.0.client.0
+    /// Allocates zeroed memory that peers cannot name, for sends, receives and the local side of
+    /// reads and writes. Registering takes a round trip: allocate once, and split.
+    pub fn buffer(&self, len: usize, kind: MemoryKind) -> Result<Buffer> {
+        Buffer::allocate(&self.inner, len, kind)
     }
 
-    pub(super) fn handle(&self) -> u32 {
-        self.0.handle
+    /// Registers the program's own bytes as a buffer of ordinary memory, without copying them.
+    pub fn register(&self, bytes: Vec<u8>) -> Result<Buffer> {
+        Buffer::register(&self.inner, bytes)
     }
 
-    /// Deregisters a region and frees its memory, now or as soon as no request names it.
-    pub(super) fn retire(&self, region: u32, storage: Storage) {
-        if !self.0.deregister(region) {
-            self.0.orphans.lock().push((region, storage));
-        }
+    /// Allocates zeroed memory that peers may use as `access` says, and that local requests may
+    /// always read and write. In a direct domain, only shared memory takes remote rights.
+    pub fn region(&self, len: usize, kind: MemoryKind, access: Access) -> Result<Region> {
+        Region::allocate(&self.inner, len, kind, access)
     }
 
-    /// Retries those that had to wait.
-    pub(super) fn reap(&self) {
-        self.0.reap();
+    /// Creates a connection that is not connected yet: post receives, then connect, accept or pair.
+    pub fn connection(&self, options: &ConnectionOptions) -> Result<Connection> {
+        Connection::new(&self.inner, options)
+    }
+
+    /// Creates a pool of up to `depth` receives, whose connections all report to `queue`.
+    pub fn shared_receives(&self, depth: u32, queue: &Queue) -> Result<SharedReceives> {
+        SharedReceives::new(&self.inner, depth, queue)
+    }
+
+    /// Creates an endpoint for datagrams, which takes those that are sent to it with `qkey`.
+    pub fn datagram_endpoint(
+        &self,
+        qkey: u32,
+        options: &ConnectionOptions,
+    ) -> Result<DatagramEndpoint> {
+        DatagramEndpoint::new(&self.inner, qkey, options)
+    }
+
+    /// Listens on `service`. SCM and UCM need a direct domain.
+    pub fn listen(&self, service: u16, options: &ListenOptions) -> Result<Listener> {
+        Listener::new(&self.inner, service, options)
     }
 }

@@ -3,10 +3,13 @@
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
+use super::connection::Connection;
+use super::protection::Protection;
 use super::queue::Inbox;
-use crate::error::timed_out;
+use crate::PeerInfo;
+use crate::error::{Error, Result, timed_out};
+use crate::options::ListenOptions;
 use crate::raw::{self, Item};
-use crate::{Connection, Domain, Error, ListenOptions, PeerInfo, Result};
 
 /// Takes the connection requests for one service. Dropping it refuses those that wait.
 #[derive(Debug)]
@@ -15,16 +18,13 @@ pub struct Listener {
     pub(super) inbox: Inbox,
 }
 
-impl Domain {
-    /// Listens on `service`. SCM and UCM need a direct domain.
-    pub fn listen(&self, service: u16, options: &ListenOptions) -> Result<Listener> {
-        let inbox = Inbox::new(self.raw())?;
-        let handle = self.raw().listen(Some(self.handle()), service, options, inbox.handle)?;
-        Ok(Listener { handle, inbox })
-    }
-}
-
 impl Listener {
+    pub(super) fn new(domain: &Protection, service: u16, options: &ListenOptions) -> Result<Self> {
+        let inbox = Inbox::new(&domain.client)?;
+        let handle = domain.client.listen(Some(domain.handle), service, options, inbox.handle)?;
+        Ok(Self { handle, inbox })
+    }
+
     /// The next request, if there is one.
     pub fn poll(&self) -> Result<Option<Incoming>> {
         self.next(Some(Duration::ZERO))
@@ -70,7 +70,7 @@ pub struct Incoming {
 }
 
 impl Incoming {
-    /// Who it is, and its private data.
+    /// Who it is, with its user and tenant if its daemon vouches for them, and its private data.
     pub fn peer(&self) -> &PeerInfo {
         &self.peer
     }

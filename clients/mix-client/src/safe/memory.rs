@@ -11,19 +11,15 @@ use mix_shm::{Mapping, copy_racy, prefer_huge_pages};
 use nix::errno::Errno;
 use parking_lot::Mutex;
 
+use super::protection::{Protection, Storage};
+use crate::error::{Error, Result};
+use crate::options::MemoryKind;
 use crate::raw::{self, Registered, Segment};
-use crate::{Access, Domain, Error, MemoryKind, Remote, Result};
-
-/// What owns a region's bytes.
-#[derive(Debug)]
-pub(super) enum Storage {
-    Mapped(Arc<Mapping>),
-    Heap { _bytes: Vec<u8> },
-}
+use crate::{Access, Remote};
 
 #[derive(Debug)]
 struct Registration {
-    domain: Domain,
+    domain: Arc<Protection>,
     names: Registered,
     start: NonNull<u8>,
     len: usize,
@@ -53,52 +49,35 @@ fn map(len: u64, kind: MemoryKind) -> io::Result<Mapping> {
     }
 }
 
-impl Domain {
-    /// Allocates zeroed memory that peers cannot name, for sends, receives and the local side of
-    /// reads and writes. Registering takes a round trip: allocate once, and split.
-    pub fn buffer(&self, len: usize, kind: MemoryKind) -> Result<Buffer> {
-        Ok(Buffer::whole(self.allocate(len.max(1), kind, Access::empty())?, len))
-    }
-
-    /// Registers the program's own bytes as a buffer of ordinary memory, without copying them.
-    pub fn register(&self, mut bytes: Vec<u8>) -> Result<Buffer> {
-        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
-        if len == 0 {
-            return self.buffer(0, MemoryKind::Ordinary);
-        }
-        // SAFETY: the registration owns the bytes until the region is gone.
-        let names = unsafe { self.raw().register(self.handle(), start, len, Access::LOCAL_WRITE) }?;
-        Ok(Buffer::whole(self.keep(names, start, len, Storage::Heap { _bytes: bytes }), len))
-    }
-
-    /// Allocates zeroed memory that peers may use as `access` says, and that local requests may
-    /// always read and write. In a direct domain, only shared memory takes remote rights.
-    pub fn region(&self, len: usize, kind: MemoryKind, access: Access) -> Result<Region> {
-        self.allocate(len, kind, access).map(Region)
-    }
-
-    fn allocate(&self, len: usize, kind: MemoryKind, access: Access) -> Result<Arc<Registration>> {
+impl Registration {
+    fn allocate(
+        domain: &Arc<Protection>,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Arc<Self>> {
         if len == 0 {
             return Err(Error::invalid("a region cannot be empty"));
         }
-        self.reap();
+        domain.reap();
         let mapping = map(len as u64, kind)
             .map_err(|error| Error::resources(&format!("allocate {len} bytes"), error))?;
         let (start, access) = (mapping.at(0, len), access | Access::LOCAL_WRITE);
-        let (names, mapping) = self.raw().register_mapping(self.handle(), mapping, len, access)?;
-        Ok(self.keep(names, start, len, Storage::Mapped(mapping)))
+        let (names, mapping) =
+            domain.client.register_mapping(domain.handle, mapping, len, access)?;
+        Ok(Self::new(domain, names, start, len, Storage::Mapped(mapping)))
     }
 
-    fn keep(
-        &self,
+    fn new(
+        domain: &Arc<Protection>,
         names: Registered,
         start: *mut u8,
         len: usize,
         storage: Storage,
-    ) -> Arc<Registration> {
+    ) -> Arc<Self> {
         let start = NonNull::new(start).expect("nothing is allocated at 0");
-        let (domain, storage, registered) = (self.clone(), Some(storage), Mutex::new(true));
-        Arc::new(Registration { domain, names, start, len, storage, registered })
+        let (domain, storage, registered) = (domain.clone(), Some(storage), Mutex::new(true));
+        Arc::new(Self { domain, names, start, len, storage, registered })
     }
 }
 
@@ -141,6 +120,22 @@ pub struct Buffer {
 }
 
 impl Buffer {
+    pub(super) fn allocate(domain: &Arc<Protection>, len: usize, kind: MemoryKind) -> Result<Self> {
+        Ok(Self::whole(Registration::allocate(domain, len.max(1), kind, Access::empty())?, len))
+    }
+
+    pub(super) fn register(domain: &Arc<Protection>, mut bytes: Vec<u8>) -> Result<Self> {
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len());
+        if len == 0 {
+            return Self::allocate(domain, 0, MemoryKind::Ordinary);
+        }
+        // SAFETY: the registration owns the bytes until the region is gone.
+        let names =
+            unsafe { domain.client.register(domain.handle, start, len, Access::LOCAL_WRITE) }?;
+        let storage = Storage::Heap { _bytes: bytes };
+        Ok(Self::whole(Registration::new(domain, names, start, len, storage), len))
+    }
+
     fn whole(memory: Arc<Registration>, len: usize) -> Self {
         Self { memory, offset: 0, len, capacity: len }
     }
@@ -192,8 +187,8 @@ impl Buffer {
         let mut bytes = vec![0; self.capacity];
         // SAFETY: the first range is this buffer's, and the second the vector's.
         unsafe { copy_racy(bytes.as_mut_ptr(), start.as_ptr().add(self.offset), self.capacity) };
-        let copy =
-            domain.keep(*names, bytes.as_mut_ptr(), self.capacity, Storage::Heap { _bytes: bytes });
+        let (start, storage) = (bytes.as_mut_ptr(), Storage::Heap { _bytes: bytes });
+        let copy = Registration::new(domain, *names, start, self.capacity, storage);
         *copy.registered.lock() = false;
         (self.memory, self.offset) = (copy, 0);
     }
@@ -234,7 +229,7 @@ impl DerefMut for Buffer {
 /// }
 /// ```
 ///
-/// A copy that races with a write may see part of it; the write's last byte arrives last. Its
+/// A copy that races with a write may see part of it; see [`Region::byte`] for the order. Its
 /// methods panic on a range that is not inside. If requests still name it when the last clone is
 /// dropped, it is freed later, when its domain next allocates or loses a connection.
 #[derive(Clone, Debug)]
@@ -251,7 +246,7 @@ pub struct Slice<'a> {
 impl Slice<'_> {
     #[inline]
     pub(super) fn segment(self, client: &raw::Client) -> Result<Segment> {
-        if !self.memory.domain.raw().is(client) {
+        if !self.memory.domain.client.is(client) {
             return Err(Error::invalid("the memory was registered with another client"));
         }
         let len = u32::try_from(self.len).unwrap_or(u32::MAX);
@@ -260,6 +255,15 @@ impl Slice<'_> {
 }
 
 impl Region {
+    pub(super) fn allocate(
+        domain: &Arc<Protection>,
+        len: usize,
+        kind: MemoryKind,
+        access: Access,
+    ) -> Result<Self> {
+        Registration::allocate(domain, len, kind, access).map(Self)
+    }
+
     /// Bytes in it.
     pub fn size(&self) -> usize {
         self.0.len
@@ -299,7 +303,8 @@ impl Region {
         unsafe { mix_shm::place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
     }
 
-    /// One byte. Once it shows a write's last byte, the rest of that write can be read.
+    /// One byte. Once it shows a write's last byte, the rest of that write can be read: always
+    /// in a staged domain, and in a direct one if the port's `limits.in_order` is set.
     #[inline]
     pub fn byte(&self, offset: usize) -> u8 {
         // Not an `AtomicU8`, which may not race with a use of the same bytes through `word`.
@@ -352,7 +357,7 @@ impl Region {
     fn withdraw(&self, how: fn(&raw::Client, u32) -> Result<()>) -> Result<()> {
         let mut registered = self.0.registered.lock();
         if *registered {
-            how(self.0.domain.raw(), self.0.names.region)?;
+            how(&self.0.domain.client, self.0.names.region)?;
             *registered = false;
         }
         Ok(())

@@ -8,10 +8,13 @@ use mix_proto::model::Segments;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use super::work::Loan;
-use crate::error::timed_out;
-use crate::raw::{self, Data, Item, Receive, ReceiveQueue, end_reason};
-use crate::{Buffer, Error, ErrorKind, Local, Opcode, PeerInfo, Refused, Result, Status};
+use super::memory::Buffer;
+use super::work::{Loan, Local, Refused, Work};
+use crate::error::{Error, ErrorKind, Result, timed_out};
+use crate::raw::{
+    self, CompletionFlags, DATAGRAM_HEADER, Data, Item, Post, Receive, ReceiveQueue, end_reason,
+};
+use crate::{Opcode, PeerInfo, QpAddr, Status};
 
 /// The end of a request. A failure ends its connection, and what follows is flushed.
 #[derive(Debug)]
@@ -33,6 +36,9 @@ pub struct Completion {
     pub buffer: Option<Buffer>,
     /// The others.
     pub more_buffers: Vec<Buffer>,
+    /// The sender, if it is a datagram's receive.
+    pub source: Option<QpAddr>,
+    flags: CompletionFlags,
 }
 
 impl Completion {
@@ -46,17 +52,25 @@ impl Completion {
         Err(Error::new(ErrorKind::Failed(self.status), message))
     }
 
-    /// The immediate, if a write with one used this receive up.
+    /// The immediate, if a send or a write with one used this receive up.
     pub fn immediate(&self) -> Option<u32> {
-        let arrived = self.opcode == Opcode::ReceiveImm && self.status.is_ok();
+        let carried =
+            self.opcode == Opcode::ReceiveImm || self.flags.contains(CompletionFlags::IMMEDIATE);
+        let arrived = carried && self.status.is_ok();
         arrived.then(|| u32::from_be_bytes((self.value as u32).to_le_bytes()))
     }
 
-    /// The bytes of `buffer` that were moved.
+    /// Whether the request that used this receive up was [solicited](Work::solicited).
+    pub fn is_solicited(&self) -> bool {
+        self.flags.contains(CompletionFlags::SOLICITED)
+    }
+
+    /// The bytes of `buffer` that were moved; of a datagram, without its header.
     pub fn data(&self) -> &[u8] {
         match &self.buffer {
             Some(buffer) if self.opcode != Opcode::ReceiveImm => {
-                &buffer[..self.len.min(buffer.len())]
+                let start = self.source.map_or(0, |_| DATAGRAM_HEADER);
+                buffer.get(start..self.len.min(buffer.len())).unwrap_or_default()
             }
             _ => &[],
         }
@@ -134,6 +148,11 @@ impl Queue {
         &self.0.0
     }
 
+    pub(super) fn handle_in(&self, client: &raw::Client) -> Result<u32> {
+        let ours = self.inbox().client.is(client);
+        ours.then_some(self.inbox().handle).ok_or(Error::invalid("the queue is another client's"))
+    }
+
     /// The next event, if there is one.
     #[inline]
     pub fn poll(&self) -> Result<Option<Event>> {
@@ -176,14 +195,24 @@ impl Queue {
     ) -> Result<usize> {
         let Inbox { client, handle, .. } = self.inbox();
         client.take_until_settled(*handle, max, timeout, only, |entry| match entry.item {
-            Item::Completion(raw::Completion { id, value, qp, len, opcode, status, .. }) => {
+            Item::Completion(raw::Completion { id, value, qp, len, opcode, status, flags }) => {
                 let (mut buffer, mut more_buffers) = self.reclaim(entry.tag).unwrap_or_default();
                 if status == Status::FLUSHED && client.is_lost() {
                     buffer.iter_mut().chain(&mut more_buffers).for_each(Buffer::unshare);
                 }
-                let (connection, len) = (qp, len as usize);
-                let completion =
-                    Completion { id, connection, opcode, status, len, value, buffer, more_buffers };
+                let (connection, len, source) = (qp, len as usize, entry.source.map(QpAddr::from));
+                let completion = Completion {
+                    id,
+                    connection,
+                    opcode,
+                    status,
+                    len,
+                    value,
+                    buffer,
+                    more_buffers,
+                    source,
+                    flags,
+                };
                 sink(Event::Completed(completion));
             }
             Item::Event(event) => match *event {
@@ -209,7 +238,7 @@ impl Queue {
 
     /// Keeps the buffers of `local` for a request that `post` makes, with a tag unless there are none.
     #[inline]
-    pub(super) fn lend(
+    fn lend(
         &self,
         local: Local<'_>,
         post: impl FnOnce(&raw::Client, Data<'_>, u32) -> Result<()>,
@@ -225,6 +254,21 @@ impl Queue {
         };
         let tag = local.into_loan().map_or(0, |loan| self.0.1.lock().insert(loan) as u32 + 1);
         post(client, data, tag).map_err(|error| Refused::new(error, self.reclaim(tag)))
+    }
+
+    #[inline]
+    pub(super) fn post(
+        &self,
+        qp: u32,
+        work: Work<'_>,
+        post: impl FnOnce(&raw::Client, &Post<'_>, u32) -> Result<()>,
+    ) -> Result<(), Refused> {
+        let Work { op, local, id, signaled, fence, solicited } = work;
+        self.lend(local, |client, data, tag| {
+            // A buffer comes back only with a completion.
+            let signaled = signaled || tag != 0;
+            post(client, &Post { qp, id, op, data, signaled, fence, solicited }, tag)
+        })
     }
 
     #[inline]

@@ -8,11 +8,14 @@ use std::time::Duration;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::queue::Inbox;
-use crate::{
-    Completion, ConnectOptions, Connection, Error, ErrorKind, Event, Incoming, Listener, PeerInfo,
-    Queue, Result, ToTarget,
-};
+use super::connection::Connection;
+use super::datagram::DatagramEndpoint;
+use super::listener::{Incoming, Listener};
+use super::queue::{Completion, Event, Inbox, Queue};
+use crate::PeerInfo;
+use crate::error::{Error, ErrorKind, Result};
+use crate::options::ConnectOptions;
+use crate::target::ToTarget;
 
 impl Inbox {
     fn watched(&self) -> Result<&AsyncFd<std::os::fd::RawFd>> {
@@ -61,6 +64,13 @@ impl Listener {
     /// The next request.
     pub async fn wait_async(&self) -> Result<Incoming> {
         self.inbox.until(|| self.poll()).await
+    }
+}
+
+impl DatagramEndpoint {
+    /// The next completion; as [`Self::wait`].
+    pub async fn wait_async(&self) -> Result<Completion> {
+        self.0.wait_async().await
     }
 }
 

@@ -2,15 +2,17 @@
 
 use mix_proto::model::Segments;
 
+use super::memory::{Buffer, Slice};
+use crate::Remote;
+use crate::error::{Error, Result};
 use crate::raw::{self, Atomic, MAX_SEGMENTS, Op};
-use crate::{Buffer, Error, Remote, Result, Slice};
 
 /// The local side of a request. It is made from:
 ///
 /// | | |
 /// | --- | --- |
-/// | [`Buffer`], or a `Vec` of up to 4 | owned by the library until the completion returns them |
-/// | [`Slice`], or an array of up to 4 | part of a region, which the program may go on using |
+/// | [`Buffer`], or a `Vec` of up to 16 | owned by the library until the completion returns them |
+/// | [`Slice`], or an array of up to 16 | part of a region, which the program may go on using |
 /// | `&[u8]` | up to 256 bytes to send or write, copied when posted |
 /// | `()` | no bytes |
 #[derive(Debug)]
@@ -89,18 +91,25 @@ pub struct Work<'a> {
     pub(super) id: u64,
     pub(super) signaled: bool,
     pub(super) fence: bool,
+    pub(super) solicited: bool,
 }
 
 impl<'a> Work<'a> {
     #[inline]
     fn new(op: Op, local: impl Into<Local<'a>>) -> Self {
-        Self { op, local: local.into(), id: 0, signaled: true, fence: false }
+        Self { op, local: local.into(), id: 0, signaled: true, fence: false, solicited: false }
     }
 
     /// Sends a message into the peer's next receive, and waits for one if there is none.
     #[inline]
     pub fn send(from: impl Into<Local<'a>>) -> Self {
         Self::new(Op::Send, from)
+    }
+
+    /// The same, and the receive's completion has `immediate`, sent in network order.
+    #[inline]
+    pub fn send_imm(from: impl Into<Local<'a>>, immediate: u32) -> Self {
+        Self::new(Op::SendImm(immediate.to_be_bytes()), from)
     }
 
     /// Writes the peer's memory.
@@ -131,6 +140,22 @@ impl<'a> Work<'a> {
     #[inline]
     pub fn compare_swap(at: Remote, expected: u64, new: u64) -> Self {
         Self::new(Op::Atomic(at, Atomic::CompareSwap { expected, new }), ())
+    }
+
+    /// Has an atomic store the old value in 8 local bytes too.
+    ///
+    /// # Panics
+    /// If it is no atomic.
+    #[inline]
+    pub fn old_value_into(self, into: impl Into<Local<'a>>) -> Self {
+        assert!(matches!(self.op, Op::Atomic(..)), "only an atomic has an old value");
+        Self { local: into.into(), ..self }
+    }
+
+    /// Marks the completion of the receive that it uses up as solicited.
+    #[inline]
+    pub fn solicited(self) -> Self {
+        Self { solicited: true, ..self }
     }
 
     /// Names it in its completion; 0 by default.

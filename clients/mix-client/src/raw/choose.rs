@@ -1,0 +1,65 @@
+//! Choosing among the addresses of a host name.
+//!
+//! A failed handshake flushes what was posted for it, so a queue pair cannot simply try one address
+//! after another. Bare ids ask in its place, all at once.
+
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use mix_proto::model::Request;
+use mix_proto::{Dialect, Outcome, Target};
+
+use super::lifecycle;
+use super::link::Link;
+use super::qp::QpState;
+use super::wakeups::Topics;
+
+/// The most addresses that are asked, and how long they get to answer.
+const MOST: usize = 8;
+const TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Leaves those of `targets` that a daemon at `listen` can send to, if there are any.
+pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
+    let reachable = |target: &Target| match target {
+        Target::Ip(addr) => {
+            listen.ip() == Ipv6Addr::UNSPECIFIED || addr.is_ipv4() == listen.is_ipv4()
+        }
+        _ => true,
+    };
+    if targets.iter().any(reachable) {
+        targets.retain(reachable);
+    }
+}
+
+/// The first of `targets` at which a daemon answers. The ids' events go to `queue`.
+pub(super) fn first_to_answer(link: &Link, targets: &[Target], queue: u32) -> Option<Target> {
+    let ask = |&target: &Target| {
+        let qp = lifecycle::create_id(link, queue).ok()?;
+        // Nothing can listen on service 0, so no program sees the request.
+        let (dialect, private, timeout) = (Dialect::Mcm, Default::default(), Some(TIMEOUT));
+        let request = Request::Connect { qp, dialect, target, service: 0, private, timeout };
+        let _ = lifecycle::handshake(link, qp, &request);
+        Some((qp, target))
+    };
+    let asked: Vec<_> = targets.iter().take(MOST).filter_map(ask).collect();
+    let answer = || {
+        let mut pending = false;
+        for (id, target) in &asked {
+            match &link.objects.qps.read(*id)?.state {
+                QpState::Connecting => pending = true,
+                QpState::Ended(error)
+                    if error
+                        .connect_error()
+                        .is_some_and(|it| it.outcome == Outcome::NonPeerRejected) =>
+                {
+                    return Some(Some(*target));
+                }
+                _ => {}
+            }
+        }
+        (!pending).then_some(None)
+    };
+    let chosen = link.wait_until(Topics::CONNECTIONS, Some(TIMEOUT), answer);
+    asked.iter().for_each(|(id, _)| _ = lifecycle::destroy_qp(link, *id));
+    chosen.ok().flatten().flatten()
+}
