@@ -15,7 +15,7 @@ use mpxy_sim::fabric::SimFabric;
 use mpxy_sim::memory::Bytes;
 use mpxy_sim::world::port_of;
 use mix_plain::{Card, Channel, Profile, Session, Transport};
-use proxy_core::{Identity, Output, Quotas, Worker};
+use proxy_core::{Identity, Output, Shared, Worker};
 
 struct Script {
     streams: [VecDeque<u8>; 2],
@@ -71,9 +71,9 @@ impl Transport for Script {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut now, settings, net) = (Instant::now(), Arc::new(small()), Rc::default());
-    let quotas = Arc::new(Quotas::new(&settings));
+    let shared = Arc::new(Shared::new(&settings));
     let mut worker =
-        Worker::new(now, 0, settings.clone(), quotas, Box::new(SimFabric::new(&net, 0)), 0);
+        Worker::new(now, 0, settings.clone(), shared, Box::new(SimFabric::new(&net, 0)), 0);
     let mut cm = Service::new(ServiceSettings::default(), 0);
     worker.set_ports(vec![port_of(0)]);
     cm.set_ports(vec![port_of(0)]);

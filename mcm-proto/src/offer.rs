@@ -76,6 +76,8 @@ bitflags::bitflags! {
         /// It may cut a write with immediate that lands directly, so it wants a place to state the
         /// whole length.
         const CUTS_WRITES = 32;
+        /// An eager buffer lies behind its WR ring.
+        const EAGER = 64;
     }
 }
 

@@ -84,6 +84,8 @@ bitflags::bitflags! {
         const DIRECT = 0x2_0000;
         /// The payload is in the entry.
         const INLINE = 0x4_0000;
+        /// Extension: the payload is in the eager buffer, at the offset that the first SGE gives.
+        const EAGER = 0x8_0000;
     }
 }
 

@@ -141,7 +141,7 @@ impl Resources {
     pub fn free_region<M>(&mut self, out: &mut Outbox, mr: v5::Mr) -> Option<Call<M>> {
         match self.regions.get(&mr.mr_id.get()) {
             Some(&Some(region)) => {
-                Some(Call::new(Request::Deregister { region }, Pending::MrFree(mr)))
+                Some(Call::new(Request::Deregister { region, force: false }, Pending::MrFree(mr)))
             }
             found => {
                 self.region_freed(out, &mr, found.is_some());

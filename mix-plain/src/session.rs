@@ -352,7 +352,7 @@ impl<T: Transport> Link for Session<T> {
             }
             Event::Disconnected { qp, .. } => connections.disconnected(out, qp),
             // MIX has no message for these. The client sees the hang-up.
-            Event::Port { .. } | Event::Closing(_) => {}
+            Event::Port { .. } | Event::Draining | Event::Closing(_) => {}
         }
     }
 

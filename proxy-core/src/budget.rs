@@ -92,9 +92,15 @@ impl Caps {
 
     /// The same, with at most `amount` of `resource`.
     #[must_use]
-    pub fn with(mut self, resource: Resource, amount: u64) -> Self {
+    pub const fn with(mut self, resource: Resource, amount: u64) -> Self {
         self.amounts[resource as usize] = amount;
         self
+    }
+
+    /// The same, with these rates.
+    #[must_use]
+    pub const fn with_rates(self, bytes_per_second: u64, operations_per_second: u64) -> Self {
+        Self { bytes_per_second, operations_per_second, ..self }
     }
 
     /// The bound on `resource`.
@@ -168,6 +174,14 @@ impl Budget {
     /// How much of `resource` is held within it.
     pub fn held(&self, resource: Resource) -> u64 {
         self.0.account.lock().held[resource as usize]
+    }
+
+    /// Whether more than an eighth of some cap on `resource`, here or above, is held.
+    pub fn is_in_demand(&self, resource: Resource) -> bool {
+        self.chain().any(|node| {
+            let account = node.account.lock();
+            account.held[resource as usize] > account.caps.of(resource) / 8
+        })
     }
 
     /// This one, and those above it.

@@ -3,7 +3,8 @@
 use mcm_proto::{Gid, PortId, QpAddr, Route};
 use mix_proto::model::{Access, CompletionFlags, Error, Op, PathOptions, Status};
 
-use crate::Memory;
+use crate::budget::Budget;
+use crate::memory::Memory;
 
 /// The most pieces of local memory in one request or receive.
 pub const MAX_SGES: usize = mix_proto::model::MAX_DIRECT_SEGMENTS;
@@ -268,6 +269,9 @@ pub trait Fabric {
     fn qp_cost(&self, _qp: QpId, _path: &Path) -> QpCost {
         QpCost::default()
     }
+    /// Has what peers read unaided through `qp` count against the rates of `budget`, and wait for
+    /// them, where the fabric can.
+    fn pace_reads(&mut self, _qp: QpId, _budget: Budget) {}
     /// For `status`; `None` where there is no stream.
     fn stream_status(&self, _qp: QpId) -> Option<StreamStatus> {
         None

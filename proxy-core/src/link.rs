@@ -4,7 +4,7 @@ use mix_proto::model::{
     Completion, CopyJob, Datagram, Error, Event, Post, Receive, Reply, Request,
 };
 
-use crate::Memory;
+use crate::memory::Memory;
 
 /// Something from a client. It is a private copy, which the client can no longer change.
 #[derive(Debug)]
@@ -40,10 +40,13 @@ pub trait Link {
     fn complete(&mut self, completion: &Completion);
     /// Queues a datagram. A link whose clients can make no datagram queue pair never gets one.
     fn datagram(&mut self, _datagram: &Datagram<'_>) {}
+    /// Queues the completion of a receive, with the `bytes` that the client is to store at `window`
+    /// first. Only a client that has sent `TakeDeliveries` gets one.
+    fn deliver(&mut self, _completion: &Completion, _window: u64, _bytes: &[u8]) {}
     /// Whether the client is so far behind in reading that no more should be taken from it.
     fn congested(&self) -> bool;
 
-    /// The staging area, of [`crate::Settings::staging_size`] bytes, which copies name by offset.
+    /// The staging area, of up to [`crate::Settings::staging_size`] bytes, which copies name by offset.
     fn staging(&self) -> &Self::Memory;
     /// Starts a copy. `token` comes back from [`Link::copied`].
     fn copy(&mut self, token: u64, job: &CopyJob);

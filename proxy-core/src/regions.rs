@@ -3,20 +3,22 @@
 use std::collections::HashMap;
 
 use arrayvec::ArrayVec;
-use mix_proto::model::{Access, MAX_DIRECT_SEGMENTS, Remote, Segment, Status};
+use mix_proto::model::{Access, MAX_SEGMENTS, Remote, Segment, Status};
+use smallvec::SmallVec;
 
-use crate::fabric::{RegionId, Registered, Sge};
+use crate::budget::Receipt;
+use crate::fabric::{MAX_SGES, RegionId, Sge};
 use crate::table::Table;
 
 pub enum Store<M> {
-    /// `exposed` is what the fabric's key allows, which in a staged domain is not the client's wish.
     Shared {
         memory: M,
         offset: u64,
-        fabric: Registered,
-        exposed: Access,
+        fabric: RegionId,
+        pinned: Receipt,
     },
-    Window(u64),
+    /// Ordinary memory, from this address in the client's window space.
+    Ordinary(u64),
 }
 
 pub struct Region<M> {
@@ -26,18 +28,19 @@ pub struct Region<M> {
     pub access: Access,
     pub key: u32,
     pub store: Store<M>,
-    /// Spans of posted requests that name it.
+    /// Spans of requests in send queues that name it, and of receives.
     pub posted: u32,
-    /// Pieces of peers' requests that are in flight.
+    pub receiving: u32,
+    /// Fragments of peers' requests that are in flight.
     pub visited: u32,
     /// It is being deregistered.
     pub revoked: bool,
+    pub _footprint: Receipt,
 }
 
 /// Checked client memory; never empty.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
-    /// 0 for a bare window address.
     pub region: u32,
     pub len: u32,
     /// An offset in a shared region, or else a window address.
@@ -46,13 +49,21 @@ pub struct Span {
     pub fabric: Option<RegionId>,
 }
 
-pub type Spans = ArrayVec<Span, MAX_DIRECT_SEGMENTS>;
-pub type Sges = ArrayVec<Sge, MAX_DIRECT_SEGMENTS>;
+/// Nearly every request has one or two, and only the others pay for more.
+pub type Spans = SmallVec<[Span; 2]>;
+/// The most that [`Spans`] takes from the heap.
+pub const SPANS_HEAP: usize = MAX_SEGMENTS * size_of::<Span>();
+pub type Sges = ArrayVec<Sge, MAX_SGES>;
 
 impl Span {
     #[inline]
     pub fn sge(self) -> Option<Sge> {
         Some(Sge { region: self.fabric?, len: self.len, offset: self.at })
+    }
+
+    #[inline]
+    pub fn is_shared(self) -> bool {
+        self.fabric.is_some()
     }
 }
 
@@ -67,39 +78,26 @@ pub fn parts(spans: &[Span], mut offset: u32, mut len: u32) -> impl Iterator<Ite
     })
 }
 
-pub struct Regions<M> {
+pub struct RegionTable<M> {
     pub table: Table<Region<M>>,
     /// Regions by domain and key, while peers may use them.
     keys: HashMap<(u32, u32), u32>,
+    /// The last entry of `keys` that was looked up.
     recent: Option<((u32, u32), u32)>,
-    /// Bytes of shared memory.
-    pub shared_bytes: u64,
 }
 
-impl<M> Default for Regions<M> {
+impl<M> Default for RegionTable<M> {
     fn default() -> Self {
-        Self { table: Table::default(), keys: HashMap::new(), recent: None, shared_bytes: 0 }
+        Self { table: Table::default(), keys: HashMap::new(), recent: None }
     }
 }
 
 impl<M> Region<M> {
-    pub fn new(
-        domain: u32,
-        (addr, len): (u64, u64),
-        access: Access,
-        key: u32,
-        store: Store<M>,
-    ) -> Self {
-        Self { domain, addr, len, access, key, store, posted: 0, visited: 0, revoked: false }
-    }
-
     #[inline]
     fn span(&self, region: u32, offset: u64, len: u32) -> Span {
         match &self.store {
-            Store::Shared { fabric, .. } => {
-                Span { region, len, at: offset, fabric: Some(fabric.id) }
-            }
-            Store::Window(start) => Span { region, len, at: start + offset, fabric: None },
+            Store::Shared { fabric, .. } => Span { region, len, at: offset, fabric: Some(*fabric) },
+            Store::Ordinary(start) => Span { region, len, at: start + offset, fabric: None },
         }
     }
 
@@ -112,7 +110,7 @@ impl<M> Region<M> {
     }
 }
 
-impl<M> Regions<M> {
+impl<M> RegionTable<M> {
     pub fn has_key(&self, domain: u32, key: u32) -> bool {
         self.keys.contains_key(&(domain, key))
     }
@@ -123,50 +121,77 @@ impl<M> Regions<M> {
     }
 
     /// Makes every new use of a region fail, the peers' and the client's own.
-    pub fn revoke(&mut self, region: u32, domain: u32, key: u32) {
-        self.table.get_mut(region).into_iter().for_each(|region| region.revoked = true);
-        self.keys.remove(&(domain, key));
+    pub fn revoke(&mut self, handle: u32) {
+        let Some(region) = self.table.get_mut(handle) else { return };
+        region.revoked = true;
+        self.keys.remove(&(region.domain, region.key));
         self.recent = None;
     }
 
-    /// Checks a request's segments, appends them to `spans` and holds their regions until
-    /// [`Self::release`]. Returns their length.
+    /// Whether the region of a span that was checked earlier may still be used.
     #[inline]
-    pub fn hold(
-        &mut self,
+    pub fn is_live(&self, span: Span) -> bool {
+        self.table.get(span.region).is_some_and(|region| !region.revoked)
+    }
+
+    /// Bytes of shared memory.
+    pub fn shared_bytes(&self) -> u64 {
+        let pinned = |region: &Region<M>| match &region.store {
+            Store::Shared { pinned, .. } => pinned.amount(),
+            Store::Ordinary(_) => 0,
+        };
+        self.table.values().map(pinned).sum()
+    }
+
+    /// Checks a request's segments, appends them to `spans`, and returns their length.
+    #[inline]
+    pub fn check(
+        &self,
         domain: u32,
         segments: &[Segment],
         need: Access,
         spans: &mut Spans,
     ) -> Result<u64, Status> {
-        if segments.len() > MAX_DIRECT_SEGMENTS {
+        if segments.len() > MAX_SEGMENTS {
             return Err(Status::LOCAL_OPERATION);
         }
         let mut total = 0;
         for &Segment { region: handle, len, offset } in segments.iter().filter(|s| s.len > 0) {
-            spans.push(match self.table.get_mut(handle) {
-                Some(region)
-                    if region.domain == domain && region.allows(offset, len.into(), need) =>
-                {
-                    region.posted += 1;
-                    region.span(handle, offset, len)
-                }
-                None if handle == 0 && offset.checked_add(len.into()).is_some() => {
-                    Span { region: 0, len, at: offset, fabric: None }
-                }
-                _ => return Err(Status::LOCAL_PROTECTION),
-            });
+            let fits = |region: &&Region<M>| {
+                region.domain == domain && region.allows(offset, len.into(), need)
+            };
+            let region = self.table.get(handle).filter(fits).ok_or(Status::LOCAL_PROTECTION)?;
+            spans.push(region.span(handle, offset, len));
             total += u64::from(len);
         }
         Ok(total)
     }
 
+    /// Counts a request of a send queue into (1) or out of (-1) the regions that it names.
     #[inline]
-    pub fn release(&mut self, spans: &[Span]) {
+    pub fn count_posted(&mut self, spans: &[Span], change: i32) {
         for span in spans {
             if let Some(region) = self.table.get_mut(span.region) {
-                region.posted -= 1;
+                region.posted = region.posted.wrapping_add_signed(change);
             }
+        }
+    }
+
+    /// The same for a receive. It does not keep a region from going, so it is checked when used.
+    #[inline]
+    pub fn count_receive(&mut self, spans: &[Span], change: i32) {
+        for span in spans {
+            if let Some(region) = self.table.get_mut(span.region) {
+                region.receiving = region.receiving.wrapping_add_signed(change);
+            }
+        }
+    }
+
+    /// The same for a fragment of a peer's request.
+    #[inline]
+    pub fn count_visit(&mut self, span: Span, change: i32) {
+        if let Some(region) = self.table.get_mut(span.region) {
+            region.visited = region.visited.wrapping_add_signed(change);
         }
     }
 
@@ -192,32 +217,12 @@ impl<M> Regions<M> {
             .then(|| region.span(handle, offset, len))
     }
 
-    /// Counts a peer's piece into or out of a region.
-    #[inline]
-    pub fn visit(&mut self, region: u32, change: i32) {
-        if let Some(region) = self.table.get_mut(region) {
-            region.visited = region.visited.wrapping_add_signed(change);
-        }
-    }
-
     /// Where a span of shared memory is mapped.
     #[inline]
     pub fn memory(&self, span: Span) -> Option<(&M, u64)> {
         match &self.table.get(span.region)?.store {
             Store::Shared { memory, offset, .. } => Some((memory, offset + span.at)),
-            Store::Window(_) => None,
-        }
-    }
-
-    /// How the peer's daemon names a span, if the fabric gives it the right to.
-    #[inline]
-    pub fn exposed(&self, span: Span, need: Access) -> Option<Remote> {
-        let region = self.table.get(span.region)?;
-        match &region.store {
-            Store::Shared { fabric, exposed, .. } if exposed.contains(need) => {
-                Some(Remote { addr: region.addr + span.at, key: fabric.key })
-            }
-            _ => None,
+            Store::Ordinary(_) => None,
         }
     }
 }

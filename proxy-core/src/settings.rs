@@ -5,41 +5,22 @@ use std::time::Duration;
 
 use mcm_proto::Principal;
 
-use crate::Budget;
+use crate::budget::Budget;
 
-/// Bounds on what clients may hold. Past one, a request is refused.
+/// Bounds on the objects of one client, beside its [`Budget`]. Past one, a request is refused.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Limits {
-    /// Bytes of shared memory that one user's clients have registered.
-    pub pinned_per_user: u64,
-    /// The same for all users.
-    pub pinned_total: u64,
-    /// Bytes of shared memory that one client has registered.
-    pub memory_per_client: u64,
     /// Regions of one client.
     pub regions_per_client: u32,
     /// Queue pairs of one client. Domains, shared queues and listeners each have this bound too.
     pub qps_per_client: u32,
     /// Work requests and receives that one client has outstanding. Past it, they fail.
     pub requests_per_client: u32,
-    /// Bytes a second that one client may post; 0 for no limit. Past it, work waits.
-    pub bytes_per_second: u64,
-    /// The same for requests.
-    pub operations_per_second: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self {
-            pinned_per_user: 256 << 30,
-            pinned_total: 1 << 40,
-            memory_per_client: 128 << 30,
-            regions_per_client: 16384,
-            qps_per_client: 16384,
-            requests_per_client: 1 << 20,
-            bytes_per_second: 0,
-            operations_per_second: 0,
-        }
+        Self { regions_per_client: 16384, qps_per_client: 16384, requests_per_client: 1 << 20 }
     }
 }
 
@@ -80,16 +61,13 @@ pub struct Settings {
     pub workers: u16,
     /// Bytes of staging for the whole daemon; `None` where registering locks no memory.
     pub staging_budget: Option<u64>,
-    /// Quotas.
-    pub limits: Limits,
 }
 
 impl Settings {
-    /// The size of one client's staging area. Only what is in use takes memory.
+    /// The size of one client's staging area: two pools and the relay's buffer. Only what is in use takes memory.
     pub fn staging_size(&self) -> u64 {
         let segment = u64::from(self.segment_size);
-        let whole_message = u64::from(self.max_message).next_multiple_of(segment);
-        2 * (self.pool_size.max(segment).next_multiple_of(segment) + whole_message)
+        2 * self.pool_size.max(segment).next_multiple_of(segment) + segment
     }
 }
 
@@ -113,7 +91,6 @@ impl Default for Settings {
             peer_timeout: Duration::from_secs(30),
             workers: 1,
             staging_budget: None,
-            limits: Limits::default(),
         }
     }
 }
@@ -127,6 +104,8 @@ pub struct Identity {
     pub principal: Principal,
     /// Its own, at [`Level::Client`](crate::Level::Client).
     pub budget: Budget,
+    /// Those of its tenant.
+    pub limits: Limits,
     /// Its process, or 0 if not known.
     pub pid: u32,
     /// What it calls itself. Untrusted text.

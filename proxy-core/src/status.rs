@@ -1,5 +1,7 @@
 //! A worker's state, for `status` and the metrics. The field names are part of `status --json`.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
 macro_rules! counters {
@@ -34,6 +36,8 @@ counters! {
     receives: "Receives that succeeded",
     failed_requests: "Work requests and receives that failed, flushes aside",
     flushed_requests: "Work requests and receives that were flushed",
+    datagrams_in: "Datagrams handed to clients",
+    datagrams_out: "Datagrams taken from clients",
     ring_entries_in: "WR entries received",
     ring_entries_out: "WR entries sent",
     paused_before_rtu: "Connections that held inbound work until the RTU",
@@ -51,6 +55,10 @@ counters! {
 pub struct ClientStatus {
     pub id: u64,
     pub uid: u32,
+    /// Its user's name; empty if that has none.
+    pub user: String,
+    /// Empty for the default tenant.
+    pub tenant: String,
     pub pid: u32,
     pub name: String,
     pub link: String,
@@ -75,7 +83,12 @@ pub struct ConnectionStatus {
     /// Its client's `id`.
     pub client: u64,
     pub qp: u32,
+    /// The queue pair's number.
+    pub number: u32,
     pub peer: String,
+    /// The peer's user, by name or else by number, and its tenant, if its daemon vouches for them.
+    pub peer_user: Option<String>,
+    pub peer_tenant: Option<String>,
     pub dialect: String,
     /// `connecting`, `accepting`, `connected` or `disconnecting`.
     pub state: String,
@@ -87,6 +100,11 @@ pub struct ConnectionStatus {
     pub stalls: u64,
     /// What it waits for now, or last waited for; empty if it never did.
     pub stall_reason: String,
+    /// For how long it has had work and not moved; 0 while it moves or is idle.
+    pub stalled_ms: u64,
+    /// Of its TCP streams, if it has any.
+    pub rtt_us: Option<u32>,
+    pub retransmissions: Option<u32>,
 }
 
 /// Everything that a worker can show.
@@ -97,4 +115,14 @@ pub struct Snapshot {
     pub connections: Vec<ConnectionStatus>,
     /// Since the start, closed clients included.
     pub counters: Counters,
+    /// The same by tenant.
+    pub tenants: BTreeMap<String, Counters>,
+}
+
+impl Snapshot {
+    /// Adds to the totals, and to those of `tenant`.
+    pub fn count(&mut self, tenant: &str, counters: Counters) {
+        self.counters += counters;
+        *self.tenants.entry(tenant.into()).or_default() += counters;
+    }
 }

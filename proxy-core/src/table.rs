@@ -1,5 +1,7 @@
 //! Objects behind generation-checked 32-bit handles, which is all the room that MIX has.
 
+use mix_proto::model::{Error, ErrorCode};
+
 const INDEX_BITS: u32 = 20;
 const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
 const GENERATION: u32 = 1 << INDEX_BITS;
@@ -25,6 +27,20 @@ impl<T> Table<T> {
     /// Whether `insert` may be called.
     pub fn has_room(&self) -> bool {
         !self.free.is_empty() || self.slots.len() <= INDEX_MASK as usize
+    }
+
+    /// Refuses one more of `what` where the client has as many as it may.
+    pub fn check_room(&self, limit: u32, what: &str) -> Result<(), Error> {
+        if self.len < limit && self.has_room() {
+            return Ok(());
+        }
+        let text = format!("the daemon's limit of {limit} {what} per client is reached");
+        Err(Error::new(ErrorCode::Limit, text))
+    }
+
+    /// The handle that `insert` will give next.
+    pub fn next_handle(&self) -> u32 {
+        self.free.last().copied().unwrap_or(GENERATION | self.slots.len() as u32)
     }
 
     pub fn insert(&mut self, make: impl FnOnce(u32) -> T) -> u32 {
@@ -61,10 +77,18 @@ impl<T> Table<T> {
         self.slots.iter().filter_map(|(_, value)| value.as_ref())
     }
 
+    pub fn handles(&self) -> Vec<u32> {
+        self.slots.iter().filter(|(_, value)| value.is_some()).map(|(handle, _)| *handle).collect()
+    }
+
     /// Empties it for good.
     pub fn take_all(&mut self) -> impl Iterator<Item = T> + use<T> {
         std::mem::take(self).slots.into_iter().filter_map(|(_, value)| value)
     }
+}
+
+pub fn unknown_handle(what: &str, handle: u32) -> Error {
+    Error::new(ErrorCode::Invalid, format!("this client has no {what} {handle:#x}"))
 }
 
 #[cfg(test)]

@@ -1,4 +1,6 @@
-//! What an engine reports about its connection: bytes, stalls, and the fault that ends it.
+//! What the engines report about their connection: bytes, stalls, and the fault that ends it.
+
+use std::time::Instant;
 
 use mix_proto::model::Status;
 
@@ -9,10 +11,13 @@ use crate::status::Counters;
 pub enum Stall {
     Rtu,
     Receive,
+    PeerReceive,
     Staging,
     SendQueue,
     PeerRing,
     Reads,
+    Rate,
+    TenantShare,
 }
 
 impl Stall {
@@ -20,27 +25,50 @@ impl Stall {
         match self {
             Self::Rtu => "awaiting the RTU",
             Self::Receive => "no receive posted",
+            Self::PeerReceive => "the peer has no receive posted",
             Self::Staging => "staging full",
             Self::SendQueue => "send queue full",
             Self::PeerRing => "peer's ring full",
             Self::Reads => "too many reads pending",
+            Self::Rate => "rate limit",
+            Self::TenantShare => "other tenants' turn",
         }
     }
 }
 
 /// One connection's figures.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Traffic {
     pub bytes_in: u64,
     pub bytes_out: u64,
     pub stalls: u64,
     pub last_stall: Option<Stall>,
-    /// Rises whenever a piece is finished.
+    /// Rises whenever a fragment is finished.
     pub progress: u64,
+    /// When that was last so, or when work came after a rest.
+    pub moved_at: Instant,
+    /// When an engine wants to run again, even if nothing happens.
+    pub retry_at: Option<Instant>,
+    /// The value of `progress` at the last stall.
     stalled_at: Option<u64>,
 }
 
 impl Traffic {
+    pub fn new(now: Instant) -> Self {
+        let (last_stall, retry_at, stalled_at) = Default::default();
+        let (bytes_in, bytes_out, stalls, progress) = Default::default();
+        Self {
+            bytes_in,
+            bytes_out,
+            stalls,
+            last_stall,
+            progress,
+            moved_at: now,
+            retry_at,
+            stalled_at,
+        }
+    }
+
     /// Counts a stall, once for as long as nothing moves.
     pub fn stall(&mut self, counters: &mut Counters, stall: Stall) {
         self.last_stall = Some(stall);
@@ -50,9 +78,20 @@ impl Traffic {
         }
     }
 
+    /// The stall that nothing has moved since.
+    pub fn current_stall(&self) -> Option<Stall> {
+        self.last_stall.filter(|_| self.stalled_at == Some(self.progress))
+    }
+
+    /// The same, and has the engines run again at `retry`.
+    pub fn stall_until(&mut self, counters: &mut Counters, stall: Stall, retry: Option<Instant>) {
+        self.stall(counters, stall);
+        self.retry_at = self.retry_at.into_iter().chain(retry).min();
+    }
+
     #[inline]
-    pub fn moved(&mut self, counters: &mut Counters, inbound: bool, bytes: u64) {
-        self.progress += 1;
+    pub fn moved(&mut self, counters: &mut Counters, now: Instant, inbound: bool, bytes: u64) {
+        (self.progress, self.moved_at) = (self.progress + 1, now);
         if inbound {
             self.bytes_in += bytes;
             counters.bytes_in += bytes;
@@ -63,12 +102,62 @@ impl Traffic {
     }
 }
 
+/// Why an engine cannot make its next fragment.
+pub enum Blocked {
+    /// Something of its own must finish first.
+    Busy,
+    /// It is driven again when that changes, or at the time given.
+    Stalled(Stall, Option<Instant>),
+    Failed(Fault),
+}
+
+/// What was being done when a connection failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    TakingRequest,
+    CheckingRequest,
+    CheckingReceive,
+    StagingRequest,
+    Copying,
+    Fabric,
+    ReadingAnswer,
+    PeerProxyIn,
+    ProxyIn,
+    RefusingPeer,
+    CopyingForPeer,
+    Receiving,
+    Deregistering,
+    AwaitingPeer,
+    Draining,
+}
+
+impl std::fmt::Display for Stage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(match self {
+            Self::TakingRequest => "taking the request",
+            Self::CheckingRequest => "checking the request",
+            Self::CheckingReceive => "checking a receive",
+            Self::StagingRequest => "staging the request",
+            Self::Copying => "copying the client's memory",
+            Self::Fabric => "the fabric",
+            Self::ReadingAnswer => "reading the peer's WC entry",
+            Self::PeerProxyIn => "the peer's proxy-in",
+            Self::ProxyIn => "proxy-in",
+            Self::RefusingPeer => "proxy-in, refusing the peer's request",
+            Self::CopyingForPeer => "proxy-in, copying the client's memory",
+            Self::Receiving => "receiving",
+            Self::Deregistering => "deregistering a region",
+            Self::AwaitingPeer => "reaching the peer's queue pair",
+            Self::Draining => "draining",
+        })
+    }
+}
+
 /// What ends a connection.
 #[derive(Clone, Debug)]
 pub struct Fault {
-    /// Where it happened.
-    pub stage: &'static str,
-    /// `FLUSHED` if the peer is merely leaving.
+    pub stage: Stage,
+    /// `FLUSHED` if no request is to blame.
     pub status: Status,
     pub vendor_error: u32,
     /// More about it, or nothing.
@@ -76,7 +165,7 @@ pub struct Fault {
 }
 
 impl Fault {
-    pub fn new(stage: &'static str, status: Status, detail: impl Into<String>) -> Self {
+    pub fn new(stage: Stage, status: Status, detail: impl Into<String>) -> Self {
         Self { stage, status, vendor_error: 0, detail: detail.into() }
     }
 }

@@ -4,32 +4,63 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Command, Notice, Owner, PortId, PortInfo, Refusal};
+use mcm_proto::{Command, Notice, Owner, Peer, PortId, PortInfo, Purpose, Refusal, RequestId};
 use mix_proto::model::{Error, ErrorCode, Event};
 use slab::Slab;
 
 use crate::client::Client;
-use crate::context::{Env, Parts};
-use crate::status::{Counters, Snapshot};
-use crate::wire::WireToken;
-use crate::{Fabric, Identity, Link, Quotas, Settings, fabric};
+use crate::datagrams::{Carriers, SLOT_OF_CARRIERS};
+use crate::env::{Env, Output, Owned, Platform, PlatformOf};
+use crate::fabric::{self, Fabric};
+use crate::fabric_qp::QpToken;
+use crate::link::Link;
+use crate::settings::{Identity, Limits, Settings};
+use crate::shared::Shared;
+use crate::status::Snapshot;
 
 /// A client that has been quiet this long is no longer polled, so idle ones cost busy ones nothing.
 const DOZE: Duration = Duration::from_millis(2);
 
-type Turn<'a, W> = (&'a mut Client<W>, &'a mut Env<W>);
+/// A worker's clients, and which of them are polled.
+struct Clients<P: Platform> {
+    all: Slab<Box<Client<P>>>,
+    awake: Vec<usize>,
+}
 
-/// What a worker has for the control thread.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[allow(clippy::large_enum_variant)]
-pub enum Output {
-    /// For the connection service.
-    Cm(Command),
-    /// A client is gone, with all that it held.
-    Detached {
-        /// Its [`Identity::id`].
-        client: u64,
-    },
+impl<P: Platform> Clients<P> {
+    /// Gives a client, and has it polled.
+    #[inline]
+    fn wake(&mut self, slot: usize) -> Option<&mut Client<P>> {
+        let client = self.all.get_mut(slot)?;
+        if !std::mem::replace(&mut client.awake, true) {
+            client.link().resume();
+            self.awake.push(slot);
+        }
+        Some(client)
+    }
+
+    /// The same for each that is `picked`.
+    fn wake_each(
+        &mut self,
+        picked: impl Fn(&Client<P>) -> bool,
+        mut act: impl FnMut(&mut Client<P>),
+    ) {
+        let slots: Vec<_> =
+            self.all.iter().filter(|(_, client)| picked(client)).map(|(slot, _)| slot).collect();
+        for slot in slots {
+            if let Some(client) = self.wake(slot) {
+                act(client);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    Serving,
+    /// Listeners take no new connections.
+    Draining,
+    Stopping,
 }
 
 /// Serves clients over one fabric.
@@ -38,14 +69,13 @@ pub enum Output {
 /// [`Worker::poll_output`] gives. When nothing moves and [`Worker::rest`] agrees, sleep until a
 /// descriptor is ready or [`Worker::poll_deadline`] has come.
 pub struct Worker<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> {
-    env: Env<Parts<F, L>>,
-    clients: Slab<Box<Client<Parts<F, L>>>>,
-    /// The slots of the clients that are polled.
-    awake: Vec<usize>,
+    env: Env<PlatformOf<F, L>>,
+    clients: Clients<PlatformOf<F, L>>,
+    carriers: Carriers<PlatformOf<F, L>>,
     events: Vec<fabric::Event>,
     /// The totals of clients that are gone.
-    departed: Counters,
-    stopping: bool,
+    departed: Snapshot,
+    mode: Mode,
 }
 
 impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
@@ -54,44 +84,30 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
         now: Instant,
         index: u16,
         settings: Arc<Settings>,
-        quotas: Arc<Quotas>,
+        shared: Arc<Shared>,
         fabric: Box<F>,
         seed: u64,
     ) -> Self {
-        let (ports, outputs, owners, timers, log) = Default::default();
-        let env = Env {
-            index,
-            now,
-            settings,
-            quotas,
-            fabric,
-            ports,
-            outputs,
-            owners,
-            timers,
-            log,
-            seed,
-            serial: 0,
-        };
-        let (clients, awake, events, departed) = Default::default();
-        Self { env, clients, awake, events, departed, stopping: false }
+        let env = Env::new(now, index, settings, shared, fabric, seed);
+        let clients = Clients { all: Slab::new(), awake: Vec::new() };
+        let (carriers, events, departed) = Default::default();
+        Self { env, clients, carriers, events, departed, mode: Mode::Serving }
     }
 
     /// Takes a client on, and returns its slot: a small number, used again after it has gone.
     pub fn attach(&mut self, now: Instant, identity: Identity, link: Box<L>) -> usize {
         self.env.now = now;
-        let slot = self.clients.vacant_key();
-        self.clients.insert(Box::new(Client::new(now, slot, identity, link)));
-        self.wake(slot);
-        if self.stopping {
-            self.clients[slot].shut_down(&mut self.env);
+        let slot = self.clients.all.vacant_key();
+        self.clients.all.insert(Box::new(Client::new(&self.env, slot, identity, link)));
+        if let Some(client) = self.clients.wake(slot).filter(|_| self.mode == Mode::Stopping) {
+            client.shut_down(&mut self.env);
         }
         slot
     }
 
     /// The link of the client in `slot`.
     pub fn link_mut(&mut self, slot: usize) -> Option<&mut L> {
-        self.clients.get_mut(slot).map(|client| &mut *client.holdings.link)
+        self.clients.all.get_mut(slot).map(|client| client.link())
     }
 
     /// The fabric.
@@ -101,78 +117,119 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
 
     /// How many clients it has.
     pub fn client_count(&self) -> usize {
-        self.clients.len()
+        self.clients.all.len()
     }
 
     /// Has the client in `slot` polled again.
     #[inline]
     pub fn wake(&mut self, slot: usize) {
-        self.woken(slot);
-    }
-
-    #[inline]
-    fn woken(&mut self, slot: usize) -> Option<Turn<'_, Parts<F, L>>> {
-        let client = self.clients.get_mut(slot)?;
-        if !std::mem::replace(&mut client.awake, true) {
-            client.holdings.link.resume();
-            self.awake.push(slot);
-        }
-        Some((client, &mut self.env))
-    }
-
-    fn clients_of(&self, port: PortId) -> Vec<usize> {
-        let on_port = self.clients.iter().filter(|(_, client)| client.port() == Some(port));
-        on_port.map(|(slot, _)| slot).collect()
+        self.clients.wake(slot);
     }
 
     /// Replaces what it knows about the ports, and tells the clients of those that went down or up.
     pub fn set_ports(&mut self, ports: Vec<PortInfo>) {
-        for port in &ports {
-            if self.env.port(port.id).is_some_and(|old| old.active != port.active) {
-                for slot in self.clients_of(port.id) {
-                    self.wake(slot);
-                    self.clients[slot].holdings.link.event(Event::Port { active: port.active });
-                }
+        for &PortInfo { id, active, .. } in &ports {
+            if self.env.port(id).is_some_and(|old| old.active != active) {
+                self.clients.wake_each(
+                    |client| client.port() == Some(id),
+                    |client| client.link().event(Event::Port { active }),
+                );
             }
         }
         self.env.ports = ports;
     }
 
+    /// Changes the limits of a tenant's clients. What they hold stays.
+    pub fn set_limits(&mut self, tenant: &str, limits: &Limits) {
+        for (_, client) in &mut self.clients.all {
+            let identity = &mut client.resources.identity;
+            if identity.principal.tenant == tenant {
+                identity.limits = limits.clone();
+            }
+        }
+    }
+
     /// Closes the clients of a port whose device is gone.
     pub fn port_lost(&mut self, now: Instant, port: PortId) {
-        for slot in self.clients_of(port) {
-            let why =
-                Error::new(ErrorCode::NoDevice, "the device is gone; attach again once it is back");
-            self.dismiss(now, slot, why);
-        }
+        self.env.now = now;
+        let why =
+            Error::new(ErrorCode::NoDevice, "the device is gone; attach again once it is back");
+        self.clients.wake_each(
+            |client| client.port() == Some(port),
+            |client| client.dismiss(&mut self.env, why.clone()),
+        );
     }
 
     /// Closes the client in `slot`, and tells it why.
     pub fn dismiss(&mut self, now: Instant, slot: usize, why: Error) {
         self.env.now = now;
-        self.woken(slot).into_iter().for_each(|(client, env)| client.dismiss(env, why.clone()));
+        if let Some(client) = self.clients.wake(slot) {
+            client.dismiss(&mut self.env, why);
+        }
     }
 
-    /// Takes news from the connection service.
+    /// Disconnects a tenant's clients in order, and closes them.
+    pub fn dismiss_tenant(&mut self, now: Instant, tenant: &str) {
+        self.env.now = now;
+        let is_member = |client: &Client<_>| client.resources.identity.principal.tenant == tenant;
+        self.clients.wake_each(is_member, |client| client.shut_down(&mut self.env));
+    }
+
+    /// Takes a notice of the connection service.
     pub fn handle_notice(&mut self, now: Instant, owner: Owner, notice: Notice) {
         self.env.now = now;
-        let held = self.env.owners.get(&owner.id).copied();
-        match (held.and_then(|(slot, holder)| Some((self.woken(slot)?, holder))), notice) {
-            (Some(((client, env), holder)), notice) => client.notice(env, holder, notice),
-            (None, Notice::Request { request, .. }) => {
+        match (self.env.owners.get(&owner.id).copied(), notice) {
+            (None, Notice::Request { request, peer }) => self.requested_by_number(request, peer),
+            (None, _) => {}
+            (Some(_), Notice::Request { request, .. }) if self.mode != Mode::Serving => {
                 self.env.command(Command::Reject { request, refusal: Refusal::Provider });
             }
-            (None, _) => {}
+            (Some(Owned::Connection(object)), notice) if object.slot == SLOT_OF_CARRIERS => {
+                self.carriers.notice(&mut self.env, object.handle, notice);
+            }
+            (Some(owned @ (Owned::Connection(object) | Owned::Listener(object))), notice) => {
+                if let Some(client) = self.clients.wake(object.slot) {
+                    client.notice(&mut self.env, owned, notice);
+                }
+            }
+        }
+    }
+
+    /// A request that is for no listener. To another tenant, a queue pair does not exist.
+    fn requested_by_number(&mut self, request: RequestId, peer: Peer) {
+        let tenant = peer.offer.principal.as_ref().map(|principal| &principal.tenant);
+        let holder = peer.offer.purpose.number().and_then(|number| self.env.numbers.holder(number));
+        if let Some(qp) = holder
+            && let Some(client) = self.clients.wake(qp.slot)
+            && tenant == Some(&client.resources.identity.principal.tenant)
+        {
+            match (peer.offer.purpose, client.port()) {
+                (Purpose::Pair { .. }, _) => {
+                    return client.pair_requested(&mut self.env, qp.handle, request, peer);
+                }
+                (Purpose::Datagrams { to }, Some(port)) if client.is_datagram_qp(qp.handle) => {
+                    let receiver = (&client.resources.identity, port);
+                    return self.carriers.accept(&mut self.env, receiver, (to, qp), request, &peer);
+                }
+                _ => {}
+            }
+        }
+        self.env.command(Command::Reject { request, refusal: Refusal::Provider });
+    }
+
+    /// Tells its clients that the daemon wants them gone, and refuses new requests to listeners.
+    pub fn drain(&mut self) {
+        if self.mode == Mode::Serving {
+            self.mode = Mode::Draining;
+            self.clients.wake_each(|_| true, |client| client.link().event(Event::Draining));
         }
     }
 
     /// Drains and disconnects every connection, and then closes its clients.
     pub fn shut_down(&mut self, now: Instant) {
-        (self.env.now, self.stopping) = (now, true);
-        for slot in self.clients.iter().map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.wake(slot);
-            self.clients[slot].shut_down(&mut self.env);
-        }
+        (self.env.now, self.mode) = (now, Mode::Stopping);
+        self.clients.wake_each(|_| true, |client| client.shut_down(&mut self.env));
+        self.carriers.close_where(&mut self.env, |_| true);
     }
 
     /// One pass over the fabric, the timers and the clients. Returns whether anything moved.
@@ -185,30 +242,51 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             events.drain(..).for_each(|event| self.fabric_event(event));
             self.events = events;
         }
-        while let Some(&Reverse((_, slot, qp))) =
-            self.env.timers.peek().filter(|due| due.0.0 <= now)
+        while let Some(&Reverse((_, object))) = self.env.timers.peek().filter(|due| due.0.0 <= now)
         {
             self.env.timers.pop();
-            self.woken(slot).into_iter().for_each(|(client, env)| client.alarm(env, qp));
+            if object.slot == SLOT_OF_CARRIERS {
+                self.carriers.schedule(object.handle);
+            } else if let Some(client) = self.clients.wake(object.slot) {
+                client.alarm(&mut self.env, object.handle);
+            }
         }
-        self.awake.retain(|&slot| {
-            let client = &mut self.clients[slot];
-            if client.serve(&mut self.env) {
-                (busy, client.last_active) = (true, now);
+        // Once for what has arrived, and once for what the clients then send.
+        self.drive_carriers();
+        busy |= self.serve_clients();
+        self.drive_carriers();
+        self.env.fabric.flush();
+        busy
+    }
+
+    #[inline]
+    fn drive_carriers(&mut self) {
+        if !self.carriers.is_idle() {
+            self.carriers.drive(&mut self.env, |slot, datagram| {
+                self.clients.wake(slot).is_none_or(|client| client.take_datagram(datagram))
+            });
+        }
+    }
+
+    #[inline]
+    fn serve_clients(&mut self) -> bool {
+        let (Self { env, clients: Clients { all, awake }, carriers, departed, .. }, mut busy) =
+            (self, false);
+        awake.retain(|&slot| {
+            let client = &mut all[slot];
+            if client.serve(env, carriers) {
+                (busy, client.last_active) = (true, env.now);
             }
             if client.is_gone() {
-                let mut client = self.clients.remove(slot);
-                client.bury(&mut self.env);
-                self.departed += client.holdings.counters;
-                self.env
-                    .outputs
-                    .push_back(Output::Detached { client: client.holdings.identity.id });
+                carriers.close_where(env, |qp| qp.is_some_and(|qp| qp.slot == slot));
+                let (identity, counters) = all.remove(slot).destroy(env);
+                departed.count(&identity.principal.tenant, counters);
+                env.outputs.push_back(Output::Detached { client: identity.id });
                 return false;
             }
-            client.awake = now < client.last_active + DOZE || !client.rest(&mut self.env);
+            client.awake = env.now < client.last_active + DOZE || !client.rest(env, carriers);
             client.awake
         });
-        self.env.fabric.flush();
         busy
     }
 
@@ -221,19 +299,21 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             | Received { qp, .. }
             | Immediate { qp, .. }
             | Stopped { qp, .. } => {
-                let token = WireToken::unpack(qp);
-                if let Some((client, env)) = self.woken(token.slot) {
-                    client.fabric_event(env, token, event);
+                let token = QpToken::unpack(qp);
+                if token.object.slot == SLOT_OF_CARRIERS {
+                    self.carriers.fabric_event(&mut self.env, token.object.handle, event);
+                } else if let Some(client) = self.clients.wake(token.object.slot) {
+                    client.fabric_event(&mut self.env, token, event);
                 }
             }
             Registered { token, result } => {
-                if let Some((client, env)) = self.woken(token as usize) {
-                    client.registered(env, result);
+                if let Some(client) = self.clients.wake(token as usize) {
+                    client.registered(&mut self.env, result);
                 }
             }
             Deregistered { token } => {
-                if let Some((client, env)) = self.woken(token as usize) {
-                    client.deregistered(env);
+                if let Some(client) = self.clients.wake(token as usize) {
+                    client.deregistered(&mut self.env);
                 }
             }
         }
@@ -241,12 +321,13 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
 
     /// Arms the links after a pass in which nothing moved. Returns whether the thread may sleep.
     pub fn rest(&mut self) -> bool {
-        self.awake.retain(|&slot| {
-            let client = &mut self.clients[slot];
-            client.awake = client.is_gone() || !client.rest(&mut self.env);
+        let Clients { all, awake } = &mut self.clients;
+        awake.retain(|&slot| {
+            let client = &mut all[slot];
+            client.awake = client.is_gone() || !client.rest(&mut self.env, &self.carriers);
             client.awake
         });
-        self.awake.is_empty()
+        awake.is_empty() && self.carriers.is_idle()
     }
 
     /// When [`Worker::run`] is next due, even if nothing happens.
@@ -261,9 +342,12 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     }
 
     /// Its clients, connections and counters.
-    pub fn snapshot(&self) -> Snapshot {
-        let mut snapshot = Snapshot { counters: self.departed, ..Snapshot::default() };
-        self.clients.iter().for_each(|(_, client)| client.add_to(&self.env, &mut snapshot));
+    pub fn snapshot(&self, now: Instant) -> Snapshot {
+        let mut snapshot = self.departed.clone();
+        self.clients
+            .all
+            .iter()
+            .for_each(|(_, client)| client.add_to(&self.env, now, &mut snapshot));
         snapshot
     }
 }

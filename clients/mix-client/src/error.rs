@@ -105,7 +105,7 @@ impl From<model::Error> for Error {
             ErrorCode::UnservableMemory => ErrorKind::UnservableMemory,
             ErrorCode::ShuttingDown => ErrorKind::ShuttingDown,
             ErrorCode::Denied => ErrorKind::Denied,
-            ErrorCode::Broken => ErrorKind::Broken,
+            ErrorCode::Broken | ErrorCode::Aborted => ErrorKind::Broken,
             _ => ErrorKind::Invalid,
         };
         Self::new(kind, error.message)

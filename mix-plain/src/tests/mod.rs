@@ -232,6 +232,7 @@ impl Bench {
         let opened = |mut path: mix_proto::model::PathOptions| {
             path.mtu = if path.mtu == 0 { self.port.mtu } else { path.mtu };
             Reply::Opened(Box::new(Opened {
+                max_carried: 0,
                 principal: None,
                 port: self.port.clone(),
                 listen: Settings::default().listen,

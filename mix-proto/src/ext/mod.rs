@@ -12,7 +12,9 @@ mod tests;
 mod wire;
 
 pub use greeting::{Extent, Hello, Layout, Role, VERSION, Welcome, control};
-pub use notice::{MAX_NOTICE_WORDS, Notice, encode_completion, encode_event, encode_reply};
+pub use notice::{
+    MAX_NOTICE_WORDS, Notice, encode_completion, encode_delivery, encode_event, encode_reply,
+};
 pub use record::{
     JOB_WORDS, MAX_DATAGRAM_WORDS, MAX_SUBMISSION_WORDS, Scratch, Submission, decode_datagram,
     decode_job, decode_result, encode_datagram, encode_job, encode_post, encode_receive,

@@ -2,19 +2,21 @@
 
 use zerocopy::IntoBytes;
 
-use super::record::{DATAGRAM, MAX_DATAGRAM_WORDS, decode_datagram, first_word, pair, split_first};
+use super::record::{DATAGRAM, decode_datagram, first_word, pair, split_first};
 use super::wire::{Malformed, Parsed, get, put};
 use crate::model::{
-    Completion, CompletionFlags, Datagram, Error, Event, Opcode, Opened, Reply, Status,
+    Completion, CompletionFlags, Datagram, Error, Event, MAX_CARRIED, MAX_DATAGRAM, Opcode, Opened,
+    Reply, Status,
 };
 
 /// The longest record of the notice ring.
-pub const MAX_NOTICE_WORDS: usize = MAX_DATAGRAM_WORDS;
-const _: () = assert!(MAX_NOTICE_WORDS > super::MAX_BODY / 8);
+pub const MAX_NOTICE_WORDS: usize = 6 + MAX_CARRIED / 8;
+const _: () = assert!(MAX_CARRIED >= super::MAX_BODY && MAX_CARRIED >= MAX_DATAGRAM);
 
 const COMPLETION: u8 = 1;
 const REPLY: u8 = 2;
 const EVENT: u8 = 3;
+const DELIVERY: u8 = 4;
 
 /// The record of a completion, and its length: it has the last word only if it has flags.
 #[inline]
@@ -23,6 +25,23 @@ pub fn encode_completion(completion: &Completion) -> ([u64; 5], usize) {
     let words = 4 + usize::from(!flags.is_empty());
     let first = first_word(words, COMPLETION, opcode as u8, qp);
     ([first, id, value, pair(len, status.0.into()), flags.bits().into()], words)
+}
+
+/// Writes the record of a completion that brings its `bytes`, and returns its length.
+#[inline]
+pub fn encode_delivery(
+    completion: &Completion,
+    window: u64,
+    bytes: &[u8],
+    out: &mut [u64],
+) -> usize {
+    let words = 6 + bytes.len().div_ceil(8);
+    out[words - 1] = 0;
+    out[..5].copy_from_slice(&encode_completion(completion).0);
+    out[0] = first_word(words, DELIVERY, completion.opcode as u8, completion.qp);
+    out[5] = window;
+    out[6..].as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
+    words
 }
 
 /// A record whose flags say which message it is, and whose argument counts the body's bytes.
@@ -62,6 +81,7 @@ pub fn encode_event(event: &Event) -> Vec<u64> {
         Event::Disconnected { qp, error } => message!(EVENT, 4, qp, error),
         Event::Port { active } => message!(EVENT, 5, active),
         Event::Closing(error) => message!(EVENT, 6, error),
+        Event::Draining => message!(EVENT, 8),
         Event::Replied { qp, peer } => message!(EVENT, 7, qp, peer),
     }
 }
@@ -72,6 +92,12 @@ pub fn encode_event(event: &Event) -> Vec<u64> {
 pub enum Notice<'a> {
     Datagram(Datagram<'a>),
     Completion(Completion),
+    /// Store `bytes` at the address `window`, as for a copy job. The receive has then completed.
+    Delivery {
+        completion: Completion,
+        window: u64,
+        bytes: &'a [u8],
+    },
     Reply(Result<Reply, Error>),
     Event(Box<Event>),
     /// One of a later version, to be skipped.
@@ -85,14 +111,22 @@ impl<'a> Notice<'a> {
         const SHORT: Malformed = Malformed("a notice is too short");
         let (first, rest) = record.split_first().ok_or(SHORT)?;
         match (split_first(*first), rest) {
-            ((COMPLETION, number, qp), &[id, value, both, ref more @ ..]) => {
+            ((kind @ (COMPLETION | DELIVERY), number, qp), &[id, value, both, ref more @ ..]) => {
                 let flags =
                     CompletionFlags::from_bits_truncate(more.first().map_or(0, |w| *w as u8));
                 let (len, status) = (both as u32, Status((both >> 32) as u8));
                 let opcode = opcode(number)?;
-                Ok(Self::Completion(Completion { id, value, qp, len, opcode, status, flags }))
+                let completion = Completion { id, value, qp, len, opcode, status, flags };
+                match more {
+                    _ if kind == COMPLETION => Ok(Self::Completion(completion)),
+                    &[_, window, ref data @ ..] => {
+                        let bytes = data.as_bytes().get(..len as usize).ok_or(SHORT)?;
+                        Ok(Self::Delivery { completion, window, bytes })
+                    }
+                    _ => Err(SHORT),
+                }
             }
-            ((COMPLETION, ..), _) => Err(SHORT),
+            ((COMPLETION | DELIVERY, ..), _) => Err(SHORT),
             ((DATAGRAM, ..), _) => decode_datagram(record).map(Self::Datagram),
             ((kind @ (REPLY | EVENT), which, len), _) => {
                 let body = &mut rest.as_bytes().get(..len as usize).ok_or(SHORT)?;
@@ -131,6 +165,7 @@ fn event(which: u8, b: &mut &[u8]) -> Parsed<Notice<'static>> {
         5 => Event::Port { active: get(b)? },
         6 => Event::Closing(get(b)?),
         7 => Event::Replied { qp: get(b)?, peer: get(b)? },
+        8 => Event::Draining,
         _ => return Ok(Notice::Unknown),
     })))
 }

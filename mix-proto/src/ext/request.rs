@@ -1,7 +1,7 @@
 //! Requests on the op stream: a MIX 5 header with an op from 64 up and the body's length.
 
 use super::Extent;
-use super::wire::{Malformed, Parsed, Wire, get, put};
+use super::wire::{Malformed, Parsed, Wire, get, get_later, put};
 use crate::model::{Backing, Error, ErrorCode, KeyChoice, Request};
 
 /// The longest body of a request, a reply or an event.
@@ -37,6 +37,7 @@ const MODIFY_QP: u8 = 82;
 const CREATE_ID: u8 = 83;
 const LISTEN_FOR_IDS: u8 = 84;
 const READY: u8 = 85;
+const TAKE_DELIVERIES: u8 = 86;
 
 /// What comes before a request's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,7 +84,8 @@ pub fn encode_request(request: &WireRequest) -> Option<Vec<u8>> {
                 }
             }
         }
-        Request::Deregister { region } => body!(DEREGISTER, region),
+        Request::Deregister { region, force } => body!(DEREGISTER, region, force),
+        Request::TakeDeliveries => TAKE_DELIVERIES,
         Request::CreateSrq { domain, depth } => body!(CREATE_SRQ, domain, depth),
         Request::DestroySrq { srq } => body!(DESTROY_SRQ, srq),
         Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp: None } => {
@@ -141,7 +143,8 @@ fn decode_body(op: u8, b: &mut &[u8]) -> Parsed<Option<WireRequest>> {
         REGISTER_WINDOW | REGISTER_SHARED => {
             fields!(Register domain access addr len, backing: backing(op, b)?, key: KeyChoice::Daemon)
         }
-        DEREGISTER => fields!(Deregister region),
+        DEREGISTER => fields!(Deregister region, force: get_later(b)?),
+        TAKE_DELIVERIES => Request::TakeDeliveries,
         CREATE_SRQ => fields!(CreateSrq domain depth),
         DESTROY_SRQ => fields!(DestroySrq srq),
         CREATE_QP => fields!(CreateQp domain send_depth receive_depth srq, card_qp: None),

@@ -54,7 +54,7 @@ fn requests() -> Vec<WireRequest> {
             memory: vec![Extent { offset: 1, len: 2 }; MAX_PIECES],
             offset: 9,
         }),
-        Request::Deregister { region: 1 },
+        Request::Deregister { region: 1, force: false },
         Request::CreateSrq { domain, depth: 2 },
         Request::DestroySrq { srq: 1 },
         Request::CreateQp { domain, send_depth: 1, receive_depth: 2, srq: Some(3), card_qp: None },
@@ -113,6 +113,7 @@ fn replies_and_events_come_back_whole() {
         ..Default::default()
     };
     let opened = Opened {
+        max_carried: 8192,
         principal: peer().principal,
         port,
         listen: "[::1]:7468".parse().unwrap(),

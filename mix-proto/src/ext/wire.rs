@@ -39,6 +39,11 @@ pub(super) fn get<T: Wire>(input: &mut &[u8]) -> Parsed<T> {
     T::get(input)
 }
 
+/// A field that was added to its message later, and that the other end may not know.
+pub(super) fn get_later<T: Wire + Default>(input: &mut &[u8]) -> Parsed<T> {
+    if input.is_empty() { Ok(T::default()) } else { get(input) }
+}
+
 fn take<'a>(input: &mut &'a [u8], len: usize) -> Parsed<&'a [u8]> {
     input.split_off(..len).ok_or(Malformed("a message ends too early"))
 }
@@ -120,32 +125,33 @@ numbered!(Outcome, Ok(Self::Broken),
     2 PeerRejected, 3 NonPeerRejected, 6 Broken, 7 TimedOut, 8 Unreachable);
 numbered!(ErrorCode, Ok(Self::Invalid),
     1 Invalid, 2 NoDevice, 3 InUse, 4 Busy, 5 Limit, 6 NoResources, 7 Unsupported,
-    8 UnservableMemory, 9 ShuttingDown, 10 Denied, 11 Broken);
+    8 UnservableMemory, 9 ShuttingDown, 10 Denied, 11 Broken, 12 Aborted);
 numbered!(Phase, Ok(Self::Connecting),
     0 Resolving, 1 OpeningSocket, 2 QueryingPort, 3 Connecting, 4 SendingRequest, 5 AwaitingReply,
     6 ReadingReply, 7 ReadingPrivateData, 8 MovingToRtr, 9 MovingToRts, 10 SendingRtu,
     11 Listening, 12 Accepting, 13 ReadingRequest, 14 SendingReply, 15 AwaitingRtu);
 
-/// A struct that travels as a block: its length, then its fields.
+/// A struct that travels as a block: its length, then its fields. Those after `+` were added later,
+/// and those after `;` are not sent.
 macro_rules! block {
-    ($type:ty { $($field:ident),* $(; $($absent:ident),*)? }) => {
+    ($type:ty { $($field:ident),* $(+ $($later:ident),*)? $(; $($absent:ident),*)? }) => {
         impl Wire for $type {
             fn put(&self, out: &mut Vec<u8>) {
                 let mut fields = Vec::new();
                 $(self.$field.put(&mut fields);)*
+                $($(self.$later.put(&mut fields);)*)?
                 put_block(out, &fields);
             }
             fn get(input: &mut &[u8]) -> Parsed<Self> {
                 let fields = &mut get_block(input)?;
-                Ok(Self { $($field: get(fields)?,)* $($($absent: Default::default(),)*)? })
+                Ok(Self { $($field: get(fields)?,)* $($($later: get_later(fields)?,)*)? $($($absent: Default::default(),)*)? })
             }
         }
     };
 }
 
-block!(Error { code, message });
 block!(ConnectError { outcome, phase, peer, cause, private });
-block!(PeerInfo { dialect, addr, service, can_read, can_atomic, private, name, principal; image });
+block!(PeerInfo { dialect, addr, service, can_read, can_atomic, private, name + principal; image });
 block!(Principal { uid, user, tenant; local, plain });
 block!(QpAddr { gid, lid, qpn });
 block!(QpAttributes { peer, access, rnr_retry, rnr_timer });
@@ -177,8 +183,7 @@ block!(DeviceLimits {
     max_reads_out,
     atomics,
     numa_node,
-    firmware,
-    in_order
+    firmware + in_order
 });
 block!(PortInfo {
     id,
@@ -193,8 +198,7 @@ block!(PortInfo {
     ucm_qpn,
     device,
     gids,
-    limits,
-    host
+    limits + host
 });
 block!(Opened {
     max_message,
@@ -205,9 +209,24 @@ block!(Opened {
     max_inline,
     listen,
     path,
-    port,
-    principal
+    port + principal, max_carried
 });
+
+/// The first code is one of those up to `Broken`, which every client knows. The exact one follows.
+impl Wire for Error {
+    fn put(&self, out: &mut Vec<u8>) {
+        let general = if self.code == ErrorCode::Aborted { ErrorCode::Broken } else { self.code };
+        let mut fields = Vec::new();
+        put!(&mut fields, general, self.message, self.code);
+        put_block(out, &fields);
+    }
+    fn get(input: &mut &[u8]) -> Parsed<Self> {
+        let fields = &mut get_block(input)?;
+        let (general, message) = (get(fields)?, get(fields)?);
+        let exact = get(fields).ok().filter(|code| *code != ErrorCode::Invalid);
+        Ok(Self { code: exact.unwrap_or(general), message })
+    }
+}
 
 impl Wire for String {
     fn put(&self, out: &mut Vec<u8>) {

@@ -119,6 +119,9 @@ pub enum Request<M> {
     },
     /// → `Opened`, as things are now.
     Query,
+    /// From now on, a send of up to [`MAX_CARRIED`](super::MAX_CARRIED) bytes into ordinary memory
+    /// may come inside its completion, in place of a copy job.
+    TakeDeliveries,
     /// `Kind::Host` is a direct domain, `Kind::FullOffload` a staged one; the other two are for
     /// cards. → `Handle`
     CreateDomain {
@@ -137,11 +140,12 @@ pub enum Request<M> {
         backing: Backing<M>,
         key: KeyChoice,
     },
-    /// Waits for what peers have in flight. A receive that names the region fails with
-    /// `LOCAL_PROTECTION` when a message claims it. An unfinished request of a send queue that names
-    /// it fails likewise, before the reply, and ends its connection.
+    /// Waits for what peers have in flight. Without `force` it is busy while a posted request names
+    /// the region. With it, such a receive fails with `LOCAL_PROTECTION` when a message claims it;
+    /// a request of a send queue gets 250 ms to finish, then fails likewise and ends its connection.
     Deregister {
         region: u32,
+        force: bool,
     },
     /// → `Handle`
     CreateSrq {
@@ -263,9 +267,10 @@ impl<M> Request<M> {
             self,
             Open { device, port, path, plain },
             Query {},
+            TakeDeliveries {},
             CreateDomain { kind },
             DestroyDomain { domain },
-            Deregister { region },
+            Deregister { region, force },
             CreateSrq { domain, depth },
             DestroySrq { srq },
             CreateQp { domain, send_depth, receive_depth, srq, card_qp },
@@ -315,6 +320,8 @@ pub struct Opened {
     pub max_regions: u32,
     /// The most bytes to send inline.
     pub max_inline: u32,
+    /// The most bytes that may travel inside a request; 0 from a daemon that does not say.
+    pub max_carried: u32,
     /// This client's own user and tenant.
     pub principal: Option<Principal>,
 }
@@ -378,6 +385,8 @@ pub enum Event {
     Disconnected { qp: u32, error: Option<Error> },
     /// The port's link went down or came up.
     Port { active: bool },
+    /// The daemon waits for its clients to leave, and listeners get no more requests.
+    Draining,
     /// The daemon is about to close the link, for this reason.
     Closing(Error),
 }

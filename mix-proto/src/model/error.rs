@@ -26,6 +26,9 @@ pub enum ErrorCode {
     Denied = 10,
     /// The connection failed while in use.
     Broken = 11,
+    /// The peer ended the connection on purpose, without waiting for what was outstanding. For a
+    /// queue pair that connects by number: a request failed, though the peer is still there.
+    Aborted = 12,
 }
 
 /// A refusal, with its cause in words.

@@ -75,7 +75,7 @@ pub enum Atomic {
 #[allow(missing_docs)]
 pub enum Op {
     Send,
-    /// Fails with `LOCAL_OPERATION` where the peer is an original uDAPL daemon or program.
+    /// Fails with `LOCAL_OPERATION` where the peer is a client of an original uDAPL daemon.
     SendImm([u8; 4]),
     Write(Remote),
     /// The immediate is opaque: its bytes are never reordered end to end.

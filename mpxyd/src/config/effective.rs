@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use mcm_proto::{Retries, ServiceSettings};
 use mix_shm::{SYSTEM_SOCKET, user_socket};
-use proxy_core::{Limits, Settings};
+use proxy_core::Settings;
 use proxy_io::fabric::Options;
 use proxy_io::gateway::{Keyring, Keys, Lids};
 
@@ -162,16 +162,6 @@ impl Config {
             peer_timeout: millis(self.peer_timeout_ms),
             workers: self.worker_count(),
             staging_budget,
-            limits: Limits {
-                pinned_per_user: self.max_pinned_per_user,
-                pinned_total: self.max_pinned_total,
-                memory_per_client: self.max_memory_per_client,
-                regions_per_client: self.max_regions_per_client,
-                qps_per_client: self.max_qps_per_client,
-                requests_per_client: self.max_requests_per_client,
-                bytes_per_second: self.max_bytes_per_second,
-                operations_per_second: self.max_operations_per_second,
-            },
         }
     }
 }

@@ -143,7 +143,7 @@ impl Worker {
             Order::Notice(owner, notice) => self.core.handle_notice(now, owner, notice),
             Order::Ports(ports) => self.core.set_ports(ports),
             Order::PortLost(port) => self.core.port_lost(now, port),
-            Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot())),
+            Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot(now))),
             Order::Ping => self.reports.push(Report::Alive),
             Order::ShutDown => self.core.shut_down(now),
             Order::Exit => return ControlFlow::Break(()),

@@ -1,74 +1,34 @@
 //! One client: its turn in the worker's loop, and its end.
 
-mod connections;
-mod resources;
-mod work;
+mod endpoints;
+mod intake;
+mod registration;
+mod reliable;
+mod requests;
 
-use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Kind, Owner, Peer, PortId, Refusal, RequestId};
-use mix_proto::model::{Error, ErrorCode, Event, PathOptions, Reply, Request};
+use mcm_proto::{Command, DisconnectReason, Notice, Peer, PortId, Refusal, RequestId, limited};
+use mix_proto::model::{Datagram, Error, ErrorCode, Event, QpState, Request};
 
-use crate::context::{Alarm, CopyToken, Cx, Env, Holdings, World, limited};
-use crate::fabric::{self, DomainId};
-use crate::qp::Qp;
-use crate::quotas::Pace;
-use crate::regions::{Region, Regions, Store};
+use self::endpoints::Endpoint;
+use self::intake::Intake;
+use self::requests::Objects;
+use crate::channel::Channel;
+use crate::context::{ClientResources, Context, CopyToken};
+use crate::datagrams::{CarrierId, Carriers, Sender};
+use crate::env::{Alarm, Env, ObjectId, Owned, Platform};
+use crate::fabric::{self, Registered};
+use crate::fabric_qp::QpToken;
+use crate::link::{Incoming, Link};
+use crate::settings::Identity;
 use crate::staging::Staging;
-use crate::status::{ClientStatus, Snapshot};
-use crate::table::Table;
-use crate::wire::WireToken;
-use crate::{Fabric, Identity, Incoming, Link};
+use crate::status::{ClientStatus, Counters, Snapshot};
 
 /// What one client may hand in before the next has its turn.
 const TURN: u32 = 256;
 /// How often to look at a client that is held back, in case its link does not wake us.
 const RECHECK: Duration = Duration::from_millis(20);
-
-struct Domain {
-    fabric: DomainId,
-    kind: Kind,
-    /// Its regions, queue pairs and shared queues.
-    users: u32,
-}
-
-struct Listener {
-    owner: Owner,
-    service: u16,
-}
-
-/// A request whose reply waits for something.
-enum Pending<M> {
-    /// The region is complete but for its registration.
-    Register(Box<resources::NewRegion<M>>),
-    /// Waits for peers' pieces, and then for the fabric.
-    Deregister {
-        region: u32,
-        with_fabric: bool,
-        until: Instant,
-    },
-    DestroyQp(u32),
-    Listen(u32),
-}
-
-/// The queue pairs, and which of them have something to do.
-struct Qps<M> {
-    table: Table<Box<Qp<M>>>,
-    ready: VecDeque<u32>,
-}
-
-impl<M> Qps<M> {
-    /// Gives a queue pair, and has it driven in this turn.
-    #[inline]
-    fn touch(&mut self, handle: u32) -> Option<&mut Qp<M>> {
-        let qp = self.table.get_mut(handle)?;
-        if !std::mem::replace(&mut qp.scheduled, true) {
-            self.ready.push_back(handle);
-        }
-        Some(qp)
-    }
-}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -79,19 +39,14 @@ enum Life {
     Closed,
 }
 
-pub struct Client<W: World> {
-    pub holdings: Holdings<W>,
-    /// Its port and path options, once it has opened.
-    opened: Option<(PortId, PathOptions)>,
-    domains: Table<Domain>,
-    qps: Qps<W::Memory>,
-    listeners: Table<Listener>,
-    requests: Table<(RequestId, Peer)>,
-    request_handles: HashMap<RequestId, u32>,
-    pending: Option<Pending<W::Memory>>,
+pub struct Client<P: Platform> {
+    pub resources: ClientResources<P>,
+    objects: Objects<P>,
     /// A queue pair that is over its depth. Nothing more is read until it is not.
     overfull: Option<u32>,
-    paces: [Pace; 2],
+    /// Likewise a carrier that its datagrams have filled, or a rate that they have used up.
+    backlogged: Option<CarrierId>,
+    paused_until: Option<Instant>,
     life: Life,
     alarm: Alarm,
     /// It is on the worker's list of those that are polled.
@@ -99,394 +54,411 @@ pub struct Client<W: World> {
     pub last_active: Instant,
 }
 
-impl<W: World> Client<W> {
-    pub fn new(now: Instant, slot: usize, identity: Identity, link: Box<W::Link>) -> Self {
+fn stopping() -> Error {
+    Error::new(ErrorCode::ShuttingDown, "the daemon is stopping")
+}
+
+impl<P: Platform> Client<P> {
+    pub fn new(env: &Env<P>, slot: usize, identity: Identity, link: Box<P::Link>) -> Self {
+        let resources = ClientResources {
+            slot,
+            plain: false,
+            takes_deliveries: false,
+            tenant: env.shared.fair_share.join(&identity.principal.tenant),
+            paced: false,
+            regions: Default::default(),
+            srqs: Default::default(),
+            staging: Staging::new(&env.settings, link.staging().clone(), identity.budget.clone()),
+            connections: 0,
+            channel: Channel::new(identity.id, link),
+            identity,
+        };
+        let (objects, overfull, backlogged, paused_until, alarm) = Default::default();
+        let (life, awake, last_active) = (Life::Alive, false, env.now);
         Self {
-            holdings: Holdings {
-                slot,
-                identity,
-                link,
-                plain: false,
-                regions: Regions::default(),
-                srqs: Table::default(),
-                staging: Staging::default(),
-                counters: Default::default(),
-                pending: 0,
-                connections: 0,
-            },
-            opened: None,
-            domains: Table::default(),
-            qps: Qps { table: Table::default(), ready: VecDeque::new() },
-            listeners: Table::default(),
-            requests: Table::default(),
-            request_handles: HashMap::new(),
-            pending: None,
-            overfull: None,
-            paces: Default::default(),
-            life: Life::Alive,
-            alarm: Alarm::default(),
-            awake: false,
-            last_active: now,
+            resources,
+            objects,
+            overfull,
+            backlogged,
+            paused_until,
+            life,
+            alarm,
+            awake,
+            last_active,
         }
+    }
+
+    #[inline]
+    fn split<'a>(&'a mut self, env: &'a mut Env<P>) -> (&'a mut Objects<P>, Context<'a, P>) {
+        (&mut self.objects, Context { env, client: &mut self.resources })
+    }
+
+    #[inline]
+    pub fn link(&mut self) -> &mut P::Link {
+        &mut self.resources.channel.link
     }
 
     pub fn port(&self) -> Option<PortId> {
-        self.opened.map(|(port, _)| port)
+        self.objects.port()
     }
 
-    /// Whether nothing of it is left.
+    /// Whether nothing of it is left but its domains.
+    #[inline]
     pub fn is_gone(&self) -> bool {
-        self.life == Life::Closed && self.pending.is_none()
+        self.life == Life::Closed && !self.objects.has_pending()
+    }
+
+    fn set_alarm(&mut self, env: &mut Env<P>, at: Option<Instant>) {
+        if let Some(at) = at {
+            self.alarm.set(env, at, ObjectId { slot: self.resources.slot, handle: 0 });
+        }
     }
 
     /// One turn. Returns whether anything happened.
-    pub fn serve(&mut self, env: &mut Env<W>) -> bool {
+    pub fn serve(&mut self, env: &mut Env<P>, carriers: &mut Carriers<P>) -> bool {
         if self.life == Life::Closed {
             return false;
         }
+        self.resources.paced =
+            self.resources.identity.budget.has_rates() || env.shared.fair_share.is_shared();
         let mut busy = self.collect_copies();
-        busy |= self.read(env);
+        busy |= self.read(env, carriers);
         if self.life == Life::Closed {
             return true;
         }
-        busy |= self.drive(env);
-        if self.pending.is_some() {
-            self.resume_request(env);
+        let (objects, mut cx) = self.split(env);
+        busy |= objects.endpoints.drive(&mut cx);
+        if objects.has_pending() {
+            let again = objects.resume(&mut cx);
+            self.set_alarm(env, again);
         }
-        if self.life == Life::Dismissed && self.holdings.connections == 0 {
-            self.dismiss(env, Error::new(ErrorCode::ShuttingDown, "the daemon is stopping"));
+        if self.life == Life::Dismissed && self.resources.connections == 0 {
+            self.dismiss(env, stopping());
             return true;
         }
-        if let Some(at) = self.holdings.staging.deadline(env.now).filter(|_| busy) {
-            self.alarm.set(env, at, self.holdings.slot, 0);
+        if busy {
+            self.set_alarm(env, self.resources.staging.deadline());
         }
-        self.holdings.link.flush();
+        self.link().flush();
         busy
     }
 
+    #[inline]
     fn collect_copies(&mut self) -> bool {
-        let mut any = false;
-        while let Some((token, result)) = self.holdings.link.copied() {
+        let (ClientResources { staging, channel, .. }, mut any) = (&mut self.resources, false);
+        while let Some((token, result)) = staging.copied(&mut *channel.link) {
             let token = CopyToken::unpack(token);
-            self.qps.touch(token.qp).into_iter().for_each(|qp| qp.copied(token, result));
+            if let Some(reliable) = self.objects.endpoints.touch_reliable(token.qp)
+                && let Some(path) = &mut reliable.qp.path
+            {
+                path.copied(&mut reliable.qp.queues.sends, token, result);
+            }
             any = true;
         }
         any
     }
 
-    fn drive(&mut self, env: &mut Env<W>) -> bool {
-        let mut any = false;
-        loop {
-            while let Some(handle) = self.qps.ready.pop_front() {
-                if let Some(qp) = self.qps.table.get_mut(handle) {
-                    qp.scheduled = false;
-                    qp.drive(&mut Cx { env, client: &mut self.holdings });
-                }
-                any = true;
-            }
-            match self.holdings.staging.next_to_retry() {
-                Some(handle) => drop(self.qps.touch(handle)),
-                None => return any,
-            }
-        }
-    }
-
     /// When to read from the client again, if not now.
     #[inline]
-    fn held_back(&mut self, env: &Env<W>) -> Option<Instant> {
-        let overfull = |handle: &mut u32| {
-            self.qps.table.get(*handle).is_some_and(|qp| work::is_overfull(env, qp))
-        };
-        self.overfull.take_if(|handle| !overfull(handle));
-        let most = env.settings.limits.requests_per_client.saturating_add(TURN);
-        if self.overfull.is_some() || self.holdings.pending > most || self.holdings.link.congested()
-        {
+    fn held_back(&mut self, env: &Env<P>, carriers: &Carriers<P>) -> Option<Instant> {
+        let endpoints = &self.objects.endpoints;
+        self.overfull.take_if(|qp| {
+            !endpoints.reliable(*qp).is_some_and(|reliable| reliable.qp.is_overfull(env))
+        });
+        self.backlogged.take_if(|carrier| !carriers.is_backlogged(env.now, *carrier));
+        self.paused_until.take_if(|until| *until <= env.now);
+        let ClientResources { channel, identity, .. } = &self.resources;
+        let most = identity.limits.requests_per_client.saturating_add(TURN);
+        if self.backlogged.is_some() {
+            return Some(env.now + Duration::from_millis(1));
+        }
+        if self.overfull.is_some() || channel.outstanding > most || channel.link.congested() {
             return Some(env.now + RECHECK);
         }
-        self.paces[0].wait(env.now).max(self.paces[1].wait(env.now))
+        self.paused_until
     }
 
-    fn read(&mut self, env: &mut Env<W>) -> bool {
+    fn read(&mut self, env: &mut Env<P>, carriers: &mut Carriers<P>) -> bool {
         for count in 0..TURN {
-            if let Some(at) = self.held_back(env) {
-                if self.holdings.link.hung_up() {
-                    self.close(env);
+            if let Some(at) = self.held_back(env, carriers) {
+                if self.link().hung_up() {
+                    self.close(env, DisconnectReason::Died);
                 } else {
-                    self.alarm.set(env, at, self.holdings.slot, 0);
+                    self.set_alarm(env, Some(at));
                 }
                 return count > 0;
             }
-            let Holdings { link, regions, srqs, pending, .. } = &mut self.holdings;
-            let intake = &mut work::Intake {
-                qps: &mut self.qps,
+            let ClientResources { channel, regions, srqs, identity, paced, .. } =
+                &mut self.resources;
+            let port = self.objects.port();
+            let mut intake = Intake {
+                endpoints: &mut self.objects.endpoints,
                 regions,
                 srqs,
-                pending,
+                outstanding: &mut channel.outstanding,
+                limit: identity.limits.requests_per_client,
                 overfull: &mut self.overfull,
             };
-            let trouble = match link.next() {
+            let taken = match channel.link.next() {
                 None => return count > 0,
-                Some(Incoming::Post(post)) => intake.post(env, &post, &mut self.paces),
+                Some(Incoming::Post(post)) => intake.post(env, &post),
                 Some(Incoming::Receive(receive)) => intake.receive(env, &receive),
-                Some(Incoming::Datagram(_)) => continue,
+                Some(Incoming::Datagram(datagram)) => {
+                    if let (Some(number), Some(port)) =
+                        (intake.endpoints.datagram_number(datagram.qp), port)
+                    {
+                        let len = datagram.bytes.len() as u64;
+                        self.backlogged =
+                            carriers.send(env, Sender { identity, port, number }, &datagram);
+                        self.paused_until =
+                            paced.then(|| identity.budget.spend(env.now, len, 1)).flatten();
+                        channel.counters.bytes_out += len;
+                        channel.counters.datagrams_out += 1;
+                    }
+                    continue;
+                }
                 Some(Incoming::Request(request)) => {
                     self.request(env, request);
+                    if self.life == Life::Closed {
+                        return true;
+                    }
                     continue;
                 }
                 Some(Incoming::Closed(fault)) => {
                     if let Some(fault) = fault {
-                        let Identity { id, name, .. } = &self.holdings.identity;
-                        limited!(env, client, warn, "dropped client {id} ({name:?}): {fault:?}");
-                        self.holdings.counters.clients_dropped += 1;
+                        let Identity { id, name, .. } = identity;
+                        limited!(
+                            env.log.client,
+                            env.now,
+                            warn,
+                            "dropped client {id} ({name:?}): {fault:?}"
+                        );
+                        channel.counters.clients_dropped += 1;
                     }
-                    self.close(env);
+                    self.close(env, DisconnectReason::Died);
                     return true;
                 }
             };
-            if let Err(trouble) = trouble {
-                self.deal_with(env, *trouble);
+            if let Err(rejected) = taken {
+                let (objects, mut cx) = self.split(env);
+                rejected.apply(&mut cx, &mut objects.endpoints);
             }
         }
         true
     }
 
-    fn request(&mut self, env: &mut Env<W>, request: Request<W::Memory>) {
-        if self.pending.is_some() {
+    fn request(&mut self, env: &mut Env<P>, request: Request<P::Memory>) {
+        if self.objects.has_pending() {
             // Links hold requests back. One that does not has a client that is out of step.
-            return self.dismiss(
-                env,
-                Error::new(ErrorCode::Invalid, "a request came before the last reply"),
-            );
+            let why = Error::new(ErrorCode::Invalid, "a request came before the last reply");
+            return self.dismiss(env, why);
         }
-        // Work that came first is under way before the request can end or flush it.
-        self.drive(env);
-        let reply = self.carry_out(env, request);
-        if let Err(Error { code: ErrorCode::Limit | ErrorCode::NoResources, message }) = &reply {
-            self.holdings.counters.refusals += 1;
-            let Identity { id, name, .. } = &self.holdings.identity;
-            limited!(env, client, warn, "refused client {id} ({name:?}): {message}");
-        }
-        if self.pending.is_none() {
-            self.holdings.link.reply(reply);
-        }
-    }
-
-    /// Where it leaves something pending, the reply is not used.
-    fn carry_out(&mut self, env: &mut Env<W>, request: Request<W::Memory>) -> Result<Reply, Error> {
         let starts = matches!(
             request,
-            Request::Listen { .. } | Request::Connect { .. } | Request::Accept { .. }
+            Request::Listen { .. }
+                | Request::ListenForIds { .. }
+                | Request::Connect { .. }
+                | Request::Accept { .. }
+                | Request::ModifyQp { state: QpState::ReadyToReceive, .. }
         );
-        if starts && self.life == Life::Dismissed {
-            return Err(Error::new(ErrorCode::ShuttingDown, "the daemon is stopping"));
+        let refused = starts && self.life == Life::Dismissed;
+        self.collect_copies();
+        let (objects, mut cx) = self.split(env);
+        // Work that came first is under way before the request can end or flush it.
+        objects.endpoints.drive(&mut cx);
+        let reply = if refused { Err(stopping()) } else { objects.carry_out(&mut cx, request) };
+        if let Err(Error { code: ErrorCode::Limit | ErrorCode::NoResources, message }) = &reply {
+            self.resources.channel.counters.refusals += 1;
+            let Identity { id, name, .. } = &self.resources.identity;
+            limited!(env.log.client, env.now, warn, "refused client {id} ({name:?}): {message}");
         }
-        let done = |()| Reply::Done;
-        match request {
-            Request::Open { device, port, path, plain } => {
-                self.open(env, &device, port, path, plain)
-            }
-            Request::Query => self.query(env),
-            Request::CreateDomain { kind } => self.create_domain(env, kind).map(Reply::Handle),
-            Request::DestroyDomain { domain } => self.destroy_domain(env, domain).map(done),
-            Request::Register { domain, addr, len, access, backing, key } => {
-                self.register(env, domain, (addr, len), access, backing, key)
-            }
-            Request::Deregister { region } => self.deregister(env, region).map(done),
-            Request::CreateSrq { domain, depth } => {
-                self.create_srq(env, domain, depth).map(Reply::Handle)
-            }
-            Request::DestroySrq { srq } => self.destroy_srq(env, srq).map(done),
-            Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp } => self
-                .create_qp(env, domain, (send_depth, receive_depth), srq, card_qp)
-                .map(|handle| Reply::Numbered { handle, number: 0 }),
-            Request::CreateDatagramQp
-            | Request::ModifyQp { .. }
-            | Request::CreateId
-            | Request::ListenForIds { .. } => {
-                Err(Error::new(ErrorCode::Unsupported, "this daemon cannot do that"))
-            }
-            Request::DestroyQp { qp } => {
-                self.with_qp(env, qp, |qp, cx| qp.close(cx))?;
-                self.pending = Some(Pending::DestroyQp(qp));
-                Ok(Reply::Done)
-            }
-            Request::Listen { dialect, service, backlog, domain } => {
-                self.listen(env, dialect, service, backlog, domain).map(done)
-            }
-            Request::Unlisten { listener } => self.unlisten(env, listener).map(done),
-            Request::Connect { qp, dialect, target, service, private, timeout } => self
-                .with_qp(env, qp, |qp, cx| {
-                    qp.connect(cx, dialect, (target, service), private, timeout)
-                })?
-                .map(done),
-            Request::Ready { qp } => self.with_qp(env, qp, |qp, cx| qp.ready(cx)).map(done),
-            Request::Accept { request, qp, private, card_qp } => {
-                self.accept(env, request, qp, private, card_qp).map(done)
-            }
-            Request::Reject { request, user, private } => {
-                let refusal = if user { Refusal::User(private) } else { Refusal::Provider };
-                self.reject(env, request, refusal).map(done)
-            }
-            Request::Disconnect { qp, abrupt } => {
-                self.with_qp(env, qp, |qp, cx| qp.disconnect(cx, abrupt)).map(done)
-            }
+        if !self.objects.has_pending() {
+            self.link().reply(reply);
         }
     }
 
     #[inline]
-    fn with_qp<T>(
+    pub fn fabric_event(&mut self, env: &mut Env<P>, token: QpToken, event: fabric::Event) {
+        let (objects, mut cx) = self.split(env);
+        if let Some(reliable) = objects.endpoints.touch_reliable(token.object.handle)
+            && let Some(path) = &mut reliable.qp.path
+        {
+            path.fabric_event(&mut cx, &mut reliable.qp.queues, token.role, event);
+        }
+    }
+
+    pub fn registered(&mut self, env: &mut Env<P>, result: Result<Registered, Error>) {
+        let closed = self.life == Life::Closed;
+        let (objects, mut cx) = self.split(env);
+        objects.registered(&mut cx, result, closed);
+    }
+
+    pub fn deregistered(&mut self, env: &mut Env<P>) {
+        let (objects, mut cx) = self.split(env);
+        objects.deregistered(&mut cx);
+    }
+
+    /// Takes a notice of the connection service for one of its objects.
+    pub fn notice(&mut self, env: &mut Env<P>, owned: Owned, notice: Notice) {
+        let (objects, mut cx) = self.split(env);
+        match (owned, notice) {
+            (Owned::Connection(object), notice) => match objects.endpoints.touch(object.handle) {
+                Some(Endpoint::Reliable(reliable)) => reliable.notice(&mut cx, notice),
+                Some(Endpoint::Id { id, .. }) => id.notice(&mut cx, notice),
+                Some(Endpoint::Datagram { .. }) | None => {}
+            },
+            (Owned::Listener(object), Notice::Listening(result)) => {
+                objects.listening(&mut cx, object.handle, result)
+            }
+            (Owned::Listener(object), Notice::Request { request, peer }) => {
+                objects.listeners.requested(&mut cx, object.handle, request, peer);
+            }
+            (Owned::Listener(_), Notice::Withdrawn { request }) => {
+                objects.listeners.withdrawn(request)
+            }
+            (Owned::Listener(_), _) => {}
+        }
+    }
+
+    /// Takes a request to join the reliable queue pair `handle` by number.
+    pub fn pair_requested(
         &mut self,
-        env: &mut Env<W>,
+        env: &mut Env<P>,
         handle: u32,
-        act: impl FnOnce(&mut Qp<W::Memory>, &mut Cx<W>) -> T,
-    ) -> Result<T, Error> {
-        let qp = self.qps.touch(handle).ok_or_else(|| unknown("queue pair", handle))?;
-        Ok(act(qp, &mut Cx { env, client: &mut self.holdings }))
-    }
-
-    fn finish_request(&mut self, reply: Result<Reply, Error>) {
-        self.pending = None;
-        if self.life != Life::Closed {
-            self.holdings.link.reply(reply);
-        }
-    }
-
-    #[inline]
-    pub fn fabric_event(&mut self, env: &mut Env<W>, token: WireToken, event: fabric::Event) {
-        if let Some(qp) = self.qps.touch(token.qp) {
-            qp.fabric_event(&mut Cx { env, client: &mut self.holdings }, token.role, event);
-        }
-    }
-
-    /// A timer of a queue pair, or of the client itself for 0, has run out.
-    pub fn alarm(&mut self, env: &mut Env<W>, qp: u32) {
-        if self.qps.touch(qp).is_none() && self.life != Life::Closed {
-            self.holdings.staging.tick(env, self.holdings.link.staging());
-            if let Some(at) = self.holdings.staging.deadline(env.now) {
-                self.alarm.set(env, at, self.holdings.slot, 0);
+        request: RequestId,
+        peer: Peer,
+    ) {
+        match self.objects.endpoints.touch_reliable(handle) {
+            Some(reliable) if self.life == Life::Alive => {
+                reliable.rendezvous.hold(env, request, peer)
             }
+            _ => env.command(Command::Reject { request, refusal: Refusal::Provider }),
+        }
+    }
+
+    pub fn is_datagram_qp(&self, handle: u32) -> bool {
+        self.objects.endpoints.datagram_number(handle).is_some()
+    }
+
+    /// Hands it a datagram, unless it is too far behind in reading.
+    pub fn take_datagram(&mut self, datagram: &Datagram) -> bool {
+        let channel = &mut self.resources.channel;
+        if channel.link.congested() {
+            return false;
+        }
+        channel.counters.bytes_in += datagram.bytes.len() as u64;
+        channel.counters.datagrams_in += 1;
+        channel.link.datagram(datagram);
+        true
+    }
+
+    /// A timer of an endpoint, or of the client itself for 0, has run out.
+    pub fn alarm(&mut self, env: &mut Env<P>, handle: u32) {
+        if self.objects.endpoints.touch(handle).is_none() && self.life != Life::Closed {
+            self.resources.staging.tick(env);
+            self.set_alarm(env, self.resources.staging.deadline());
         }
     }
 
     /// Arms its link, and returns whether it can be left alone until it is woken.
-    pub fn rest(&mut self, env: &mut Env<W>) -> bool {
+    pub fn rest(&mut self, env: &mut Env<P>, carriers: &Carriers<P>) -> bool {
         if self.life == Life::Closed {
             return true;
         }
-        let quiet = self.holdings.link.rest();
+        let quiet = self.link().rest();
         // What waits in the link of a client that is held back is no reason to spin.
-        let until = self.held_back(env);
-        until.into_iter().for_each(|at| self.alarm.set(env, at, self.holdings.slot, 0));
+        let until = self.held_back(env, carriers);
+        self.set_alarm(env, until);
         let may = (quiet || (until.is_some() && !self.collect_copies()))
-            && self.qps.ready.is_empty()
-            && !self.holdings.link.hung_up();
+            && self.objects.endpoints.is_idle()
+            && self.resources.srqs.due.is_empty()
+            && !self.link().hung_up();
         if !may {
-            self.holdings.link.resume();
+            self.link().resume();
         }
         may
     }
 
     /// Disconnects everything in order; `serve` then closes it.
-    pub fn shut_down(&mut self, env: &mut Env<W>) {
+    pub fn shut_down(&mut self, env: &mut Env<P>) {
         if self.life == Life::Alive {
             self.life = Life::Dismissed;
-            self.turn_peers_away(env);
-            for handle in self.qps.table.values().map(|qp| qp.handle).collect::<Vec<_>>() {
-                drop(self.with_qp(env, handle, |qp, cx| qp.disconnect(cx, false)));
-            }
+            let (objects, mut cx) = self.split(env);
+            objects.shut_down(&mut cx, stopping());
         }
     }
 
     /// Closes it, and tells it why.
-    pub fn dismiss(&mut self, env: &mut Env<W>, why: Error) {
+    pub fn dismiss(&mut self, env: &mut Env<P>, why: Error) {
         if self.life != Life::Closed {
-            self.close(env);
-            self.holdings.link.event(Event::Closing(why));
-            self.holdings.link.flush();
+            let stopping = why.code == ErrorCode::ShuttingDown;
+            self.close(
+                env,
+                if stopping { DisconnectReason::Stopping } else { DisconnectReason::Broken },
+            );
+            self.link().event(Event::Closing(why));
+            self.link().flush();
         }
     }
 
-    fn close(&mut self, env: &mut Env<W>) {
+    fn close(&mut self, env: &mut Env<P>, reason: DisconnectReason) {
         self.life = Life::Closed;
-        self.turn_peers_away(env);
-        for qp in self.qps.table.take_all() {
-            qp.destroy(&mut Cx { env, client: &mut self.holdings });
-        }
-        for srq in self.holdings.srqs.take_all().filter_map(|srq| srq.fabric) {
-            env.fabric.destroy_srq(srq);
-        }
-        let with_fabric = match self.pending {
-            Some(Pending::Deregister { region, with_fabric: true, .. }) => Some(region),
-            _ => None,
-        };
-        with_fabric.into_iter().for_each(|region| self.forget_region(env, region));
-        for Region { store, len, .. } in self.holdings.regions.table.take_all() {
-            if let Store::Shared { fabric, .. } = store {
-                env.fabric.begin_deregister(resources::NOBODY, fabric.id);
-                env.quotas.unpin(self.holdings.identity.principal.uid, len);
-            }
-        }
-        self.pending
-            .take_if(|pending| with_fabric.is_none() && !matches!(pending, Pending::Register(_)));
+        let (objects, mut cx) = self.split(env);
+        objects.close(&mut cx, reason);
         if env.settings.log_counters {
-            let Identity { id, name, .. } = &self.holdings.identity;
-            let counted = self.holdings.counters.each().filter(|(.., value)| *value > 0);
+            let Identity { id, name, .. } = &self.resources.identity;
+            let counted = self.resources.channel.counters.each().filter(|(.., value)| *value > 0);
             let list: Vec<_> =
                 counted.map(|(name, _, value)| format!("{name} = {value}")).collect();
             tracing::info!(target: "counters", "counters of client {id} ({name:?}): {}", list.join(", "));
         }
     }
 
-    /// Frees what `close` had to leave.
-    pub fn bury(&mut self, env: &mut Env<W>) {
-        for domain in self.domains.take_all() {
-            self.holdings.staging.forget(env, self.holdings.link.staging(), domain.fabric);
-            env.fabric.destroy_domain(domain.fabric);
+    /// Frees the rest of a client that is gone, and returns who it was and what it moved.
+    pub fn destroy(mut self, env: &mut Env<P>) -> (Identity, Counters) {
+        let (objects, mut cx) = self.split(env);
+        objects.destroy_domains(&mut cx);
+        let (Identity { id, name, pid, principal, .. }, moved) =
+            (&self.resources.identity, self.resources.channel.counters);
+        if moved.bytes_in + moved.bytes_out > 0 {
+            let (uid, Counters { bytes_in, bytes_out, .. }) = (principal.uid, moved);
+            tracing::info!(target: "life", "client {id} ({name:?}, user {uid}, process {pid}) has left: {bytes_in} bytes in, {bytes_out} bytes out");
         }
+        env.shared.fair_share.leave(self.resources.tenant);
+        (self.resources.identity, self.resources.channel.counters)
     }
 
-    pub fn add_to(&self, env: &Env<W>, snapshot: &mut Snapshot) {
-        let Holdings { identity, regions, .. } = &self.holdings;
-        let mut counters = self.holdings.counters;
-        for qp in self.qps.table.values() {
-            let (bytes_in, bytes_out) = qp.unaided_bytes(env);
+    pub fn add_to(&self, env: &Env<P>, now: Instant, snapshot: &mut Snapshot) {
+        let ClientResources { identity, regions, channel, staging, .. } = &self.resources;
+        let (mut counters, endpoints) = (channel.counters, &self.objects.endpoints.table);
+        for endpoint in endpoints.values() {
+            let Endpoint::Reliable(reliable) = endpoint else { continue };
+            let Some(path) = &reliable.qp.path else { continue };
+            let (bytes_in, bytes_out) = path.unaided_bytes(env, &reliable.qp.config);
             counters.bytes_in += bytes_in;
             counters.bytes_out += bytes_out;
-            snapshot.connections.extend(qp.status(env, identity.id));
+            snapshot.connections.extend(reliable.status(env, now, identity.id));
         }
-        snapshot.counters += counters;
+        snapshot.count(&identity.principal.tenant, counters);
         let port = self.port().and_then(|port| env.port(port));
         snapshot.clients.push(ClientStatus {
             id: identity.id,
             uid: identity.principal.uid,
+            user: identity.principal.user.clone(),
+            tenant: identity.principal.tenant.clone(),
             pid: identity.pid,
             name: identity.name.clone(),
             link: identity.link.into(),
             worker: env.index,
             device: port.map(|port| port.device.clone()).unwrap_or_default(),
             regions: regions.table.len(),
-            queue_pairs: self.qps.table.len(),
-            listening: self.listeners.values().map(|listener| listener.service).collect(),
-            shared_bytes: regions.shared_bytes,
-            staging_bytes: self.holdings.staging.bytes(),
-            pending_requests: self.holdings.pending,
+            queue_pairs: endpoints.len(),
+            listening: self.objects.listeners.services(),
+            shared_bytes: regions.shared_bytes(),
+            staging_bytes: staging.bytes(),
+            pending_requests: channel.outstanding,
             bytes_in: counters.bytes_in,
             bytes_out: counters.bytes_out,
         });
     }
-}
-
-fn unknown(what: &str, handle: u32) -> Error {
-    Error::new(ErrorCode::Invalid, format!("this client has no {what} {handle:#x}"))
-}
-
-/// Refuses one more of `what` where the client has as many as it may.
-fn check_room<T>(table: &Table<T>, limit: u32, what: &str) -> Result<(), Error> {
-    if table.len() < limit && table.has_room() {
-        return Ok(());
-    }
-    Err(Error::new(
-        ErrorCode::Limit,
-        format!("the daemon's limit of {limit} {what} per client is reached"),
-    ))
 }

@@ -1,84 +1,47 @@
 //! Proxy-in: serves the entries that a peer writes into our WR ring.
 //!
-//! Entries are cut into pieces, each with one destination. A piece is pulled from the peer, placed
-//! in the client, pushed back if it is a read, and then retired: its receive completes and the peer
-//! gets its answer. Every stage keeps ring order.
+//! Entries are split into fragments, each with one destination. A fragment is pulled from the peer,
+//! placed in the client, pushed back if it is a read, and then retired: its receive completes and
+//! the peer gets its answer. Every stage keeps ring order.
 //!
-//! Nothing moves before the RTU. Until then an entry is only counted, and stays in the ring: the
-//! [`Engine`] that would serve it does not exist, since it cannot be made without the peer's WC
-//! ring.
+//! Nothing moves before the RTU. Until then an entry is only counted, and stays in the ring:
+//! [`ProxyIn`] does not exist, since it cannot be made without the peer's WC ring.
 
-mod cut;
-mod place;
+mod answers;
+mod checker;
 
 use std::collections::VecDeque;
 
-use mcm_proto::ring::{Doorbell, Flags, PeerRing, WR_INLINE, WcEntry};
-use mix_proto::model::{Atomic, Op, Remote, Status};
+use mcm_proto::ring::{Flags, PeerRing, WcEntry};
+use mix_proto::model::{Access, Atomic, CopyKind, MAX_CARRIED, Op, QpAttributes, Remote, Status};
 use zerocopy::IntoBytes;
 
-use crate::context::{CopyToken, Cx, World};
+use self::answers::AnswerRing;
+use self::checker::{Checker, Entry, Target, refuse};
+use crate::context::{Context, CopyToken};
+use crate::env::Platform;
 use crate::fabric::{Payload, Work};
-use crate::receives::Receives;
+use crate::fabric_qp::{FabricQp, Poster};
+use crate::link::Link;
+use crate::memory::Memory;
+use crate::pacer::Pacer;
+use crate::receive_queue::ReceiveQueue;
 use crate::regions::Span;
 use crate::rings::Rings;
-use crate::staging::{Lease, Share, Side};
-use crate::traffic::{Fault, Stall, Traffic};
-use crate::wire::{Poster, Wire};
-use crate::{Link, Memory};
+use crate::staging::{Lease, Need, Share, Shortage};
+use crate::traffic::{Blocked, Fault, Stage, Stall, Traffic};
 
-/// One connection's WR ring.
-#[derive(Default)]
-pub struct ProxyIn {
+/// Fragments in the pipeline. Few enough that a pass over them stays in the cache.
+const PIPELINE: usize = 128;
+
+/// The parts of the queue pair that proxy-in works with.
+pub struct Inbound<'a, P: Platform> {
+    pub rings: &'a Rings<P::Memory>,
     /// Entries that have arrived. Entry n, from 0, is in slot n + 1.
-    arrived: u32,
-    /// `Some` once the gate is open. It never closes again.
-    pub engine: Option<Box<Engine>>,
-}
-
-impl ProxyIn {
-    /// Notes the entry in `slot` of a ring with `end + 1` slots.
-    #[inline]
-    pub fn arrive(&mut self, slot: u16, end: u16) -> Result<(), Fault> {
-        let retired = self.engine.as_ref().map_or(0, |engine| engine.retired_entries);
-        let expected = self.arrived.wrapping_add(1) as u16 & end;
-        if slot != expected || self.arrived.wrapping_sub(retired) >= end.into() {
-            let detail =
-                format!("the peer wrote WR slot {slot} out of turn; the next is {expected}");
-            return Err(Fault::new("proxy-in", Status::BAD_RESPONSE, detail));
-        }
-        self.arrived = self.arrived.wrapping_add(1);
-        Ok(())
-    }
-
-    /// Entries that have arrived and are not finished.
-    pub fn backlog(&self) -> u32 {
-        self.arrived.wrapping_sub(self.engine.as_ref().map_or(0, |engine| engine.retired_entries))
-    }
-
-    /// Does all that can be done now. A fault is returned once, after the peer has been told.
-    #[inline]
-    pub fn run<W: World>(&mut self, cx: &mut Cx<W>, at: &mut Surroundings<W>) -> Result<(), Fault> {
-        let Some(engine) = self.engine.as_mut().filter(|e| e.retired_entries != self.arrived)
-        else {
-            return Ok(());
-        };
-        loop {
-            engine.cut(cx, at, self.arrived);
-            engine.place(cx);
-            engine.push(cx, at);
-            if !engine.retire(cx, at) {
-                return engine.answered_fault.take().map_or(Ok(()), Err);
-            }
-        }
-    }
-}
-
-/// The parts of the connection that proxy-in works with.
-pub struct Surroundings<'a, W: World> {
-    pub rings: &'a Rings<W::Memory>,
-    pub wire: &'a mut Wire,
-    pub receives: &'a mut Receives,
+    pub arrived: u32,
+    pub qp: &'a mut FabricQp,
+    pub receives: &'a mut ReceiveQueue,
+    pub attributes: &'a QpAttributes,
     pub traffic: &'a mut Traffic,
 }
 
@@ -90,14 +53,31 @@ enum Action {
     Pull(Span),
     /// The data is in staging, or will be once the fabric has read it.
     Place(Span),
-    /// The data came in the entry, and goes to shared memory.
-    Store(Span, [u8; WR_INLINE]),
+    /// The data is at this offset of the rings' memory, and goes to shared memory.
+    Store(Span, u64),
+    /// The same, but it is a whole message that goes to the client with its completion.
+    Carry(Span, u64),
     /// Serves a read: the data goes to this place in the peer.
     Push(Span, Remote),
     Atomic(Span, Atomic),
 }
 
-struct Piece {
+impl Action {
+    #[inline]
+    fn span(self) -> Option<Span> {
+        match self {
+            Self::Nothing => None,
+            Self::Pull(span)
+            | Self::Place(span)
+            | Self::Store(span, _)
+            | Self::Carry(span, _)
+            | Self::Push(span, _)
+            | Self::Atomic(span, _) => Some(span),
+        }
+    }
+}
+
+struct Fragment {
     action: Action,
     lease: Option<Lease>,
     /// It may go on once this many of our fabric requests are done.
@@ -113,40 +93,52 @@ struct Piece {
     answer: WcEntry,
 }
 
-impl Piece {
+impl Fragment {
+    /// One that does nothing, and ends its entry with `status`.
     #[inline]
-    fn span(&self) -> Option<Span> {
-        match self.action {
-            Action::Nothing => None,
-            Action::Pull(span)
-            | Action::Place(span)
-            | Action::Store(span, _)
-            | Action::Push(span, _)
-            | Action::Atomic(span, _) => Some(span),
+    fn new(entry: &Entry, status: Status) -> Self {
+        Self {
+            action: Action::Nothing,
+            lease: None,
+            after: 0,
+            copying: false,
+            first: entry.done == 0 && entry.wr.flags().contains(Flags::FIRST),
+            last: false,
+            ends_entry: true,
+            receives: entry.started && entry.uses_receive(),
+            status,
+            answer: WcEntry::answering(&entry.wr, entry.slot),
         }
     }
 }
 
-/// Proxy-in with its gate open.
-pub struct Engine {
-    qp: u32,
-    domain: u32,
+/// Which new entries are served. The others are answered as flushed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Serving {
+    All,
+    /// Those up to the first that finds no receive: the client is leaving, and posts no more.
+    WithoutWaiting,
+    None,
+    /// Nor is anything more placed, since a copy has failed.
+    Halted,
+}
+
+pub struct ProxyIn {
+    handle: u32,
     /// The peer is one of ours.
     extended: bool,
-    wc_ring: PeerRing,
-    wc_head: u16,
-    wc_tail: u16,
-    decoded_entries: u32,
-    retired_entries: u32,
-    current: Option<cut::Entry>,
-    /// Bytes so far of a request that spans entries.
-    message: Option<cut::Message>,
-    pieces: VecDeque<Piece>,
-    /// The number of the front piece.
-    first_piece: u32,
+    checker: Checker,
+    answers: AnswerRing,
+    /// Entries that have been taken from the ring, and that are finished.
+    taken: u32,
+    pub retired: u32,
+    current: Option<Entry>,
+    fragments: VecDeque<Fragment>,
+    /// The number of the front fragment.
+    first_fragment: u32,
     placed: usize,
     pushed: usize,
-    /// Pieces that are not pulled straight into place.
+    /// Fragments that are not pulled straight into place.
     indirect: u32,
     copies: u32,
     /// Our fabric requests so far, and how many of them are done.
@@ -155,37 +147,27 @@ pub struct Engine {
     /// The values of `posted` after each read that is on the wire.
     pulls: VecDeque<u64>,
     share: Share,
-    /// No new entry is served; each is answered as flushed.
-    refusing: bool,
-    /// A copy has failed, so nothing more is placed.
-    halted: bool,
-    /// The status of the entry being retired, once a piece has failed.
+    pub pacer: Pacer,
+    serving: Serving,
+    /// The status of the entry being retired, once a fragment has failed.
     failed: Option<Status>,
+    /// The first fault, until and after the peer has been told.
     fault: Option<Fault>,
     answered_fault: Option<Fault>,
 }
 
-impl Engine {
-    pub fn open(
-        qp: u32,
-        domain: u32,
-        share: Share,
-        wc_ring: PeerRing,
-        extended: bool,
-    ) -> Box<Self> {
-        Box::new(Self {
-            qp,
-            domain,
+impl ProxyIn {
+    pub fn new(handle: u32, domain: u32, share: Share, wc_ring: PeerRing, extended: bool) -> Self {
+        Self {
+            handle,
             extended,
-            wc_ring,
-            wc_head: 0,
-            wc_tail: 0,
-            decoded_entries: 0,
-            retired_entries: 0,
+            checker: Checker::new(domain, extended),
+            answers: AnswerRing::new(wc_ring),
+            taken: 0,
+            retired: 0,
             current: None,
-            message: None,
-            pieces: VecDeque::new(),
-            first_piece: 0,
+            fragments: VecDeque::new(),
+            first_fragment: 0,
             placed: 0,
             pushed: 0,
             indirect: 0,
@@ -194,23 +176,22 @@ impl Engine {
             done: 0,
             pulls: VecDeque::new(),
             share,
-            refusing: false,
-            halted: false,
+            pacer: Pacer::default(),
+            serving: Serving::All,
             failed: None,
             fault: None,
             answered_fault: None,
-        })
+        }
     }
 
-    /// Stops serving new entries.
-    pub fn refuse<W: World>(&mut self, cx: &mut Cx<W>) {
-        self.refusing = true;
-        cx.client.staging.leave(cx.env, &mut self.share, Side::In);
+    /// Serves less from now on, never more.
+    pub fn restrict(&mut self, serving: Serving) {
+        self.serving = self.serving.max(serving);
     }
 
     /// Whether it uses no client memory, and will use none without a new entry or receive.
     pub fn is_idle(&self) -> bool {
-        self.pieces.iter().all(|piece| piece.span().is_none() && !piece.receives)
+        self.fragments.iter().all(|f| f.action.span().is_none() && !f.receives)
     }
 
     /// Whether a peer that cannot wait for its answers has them all.
@@ -219,11 +200,404 @@ impl Engine {
     }
 
     pub fn visits(&self, region: u32) -> bool {
-        self.pieces.iter().filter_map(Piece::span).any(|span| span.region == region)
+        self.fragments.iter().filter_map(|f| f.action.span()).any(|span| span.region == region)
     }
 
     pub fn is_copying(&self) -> bool {
         self.copies > 0
+    }
+
+    /// Does all that can be done now. A fault is returned once, after the peer has been told.
+    #[inline]
+    pub fn run<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Inbound<P>,
+    ) -> Result<(), Fault> {
+        if self.retired == at.arrived {
+            return Ok(());
+        }
+        loop {
+            self.split(cx, at);
+            self.place(cx, at.rings);
+            self.push(cx, at);
+            if !self.retire(cx, at) {
+                return self.answered_fault.take().map_or(Ok(()), Err);
+            }
+        }
+    }
+
+    #[inline]
+    fn split<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Inbound<P>) {
+        let mut current = self.current.take();
+        while self.fragments.len() < PIPELINE && (current.is_some() || self.taken != at.arrived) {
+            let entry = current.get_or_insert_with(|| {
+                self.taken = self.taken.wrapping_add(1);
+                let slot = self.taken as u16 & at.rings.end;
+                let wr = at.rings.wr(slot);
+                self.answers.note_tail(wr.wc_tail.get());
+                Entry { wr, slot, done: 0, started: false }
+            });
+            let fragment = if self.serving >= Serving::None {
+                at.receives.leave_line(&mut cx.client.srqs);
+                Fragment { receives: false, ..Fragment::new(entry, Status::FLUSHED) }
+            } else {
+                match self.next_fragment(cx, at, entry) {
+                    Ok(fragment) => fragment,
+                    Err(Blocked::Busy) => break,
+                    Err(Blocked::Stalled(Stall::Receive, _))
+                        if self.serving == Serving::WithoutWaiting
+                            && at.receives.is_exhausted(&cx.client.srqs) =>
+                    {
+                        self.serving = Serving::None;
+                        continue;
+                    }
+                    Err(Blocked::Stalled(stall, retry)) => {
+                        at.traffic.stall_until(&mut cx.client.channel.counters, stall, retry);
+                        break;
+                    }
+                    Err(Blocked::Failed(fault)) => {
+                        at.receives.leave_line(&mut cx.client.srqs);
+                        self.refuse_entry(entry, fault)
+                    }
+                }
+            };
+            if fragment.ends_entry {
+                current = None;
+            }
+            if let Some(span) = fragment.action.span() {
+                cx.client.regions.count_visit(span, 1);
+            }
+            self.indirect += u32::from(!matches!(fragment.action, Action::Pull(_)));
+            self.fragments.push_back(fragment);
+        }
+        self.current = current;
+    }
+
+    #[cold]
+    fn refuse_entry(&mut self, entry: &Entry, fault: Fault) -> Fragment {
+        // An original peer knows only one way to be refused.
+        let status = if self.extended { fault.status } else { Status::REMOTE_ACCESS };
+        // A sender that runs out of patience fails alone, as on an adapter.
+        if status != Status::RNR_RETRIES_EXCEEDED {
+            self.fault =
+                Some(Fault::new(fault.stage, status, format!("{}; {entry}", fault.detail)));
+        }
+        self.restrict(Serving::None);
+        Fragment::new(entry, status)
+    }
+
+    #[inline]
+    fn next_fragment<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Inbound<P>,
+        entry: &mut Entry,
+    ) -> Result<Fragment, Blocked> {
+        let target = self.checker.next_target(cx, at.receives, at.attributes, entry)?;
+        let mut fragment = Fragment::new(entry, Status::SUCCESS);
+        fragment.action = match target {
+            Target::Nothing => Action::Nothing,
+            Target::Atomic(span, atomic) => {
+                Action::Atomic(self.stage(cx, span, &mut fragment)?, atomic)
+            }
+            Target::Read(span) => {
+                self.pacer.admit_inbound(cx, span.len, true)?;
+                Action::Push(self.stage(cx, span, &mut fragment)?, entry.peer_memory().0)
+            }
+            Target::Write(span) if entry.wr.flags().intersects(Flags::INLINE | Flags::EAGER) => {
+                self.take_from_rings(cx, at, entry, span, &mut fragment)?
+            }
+            Target::Write(span) => self.pull(cx, at, entry.peer_memory().0, span, &mut fragment)?,
+        };
+        if let (Target::Read(_) | Target::Write(_), Some(span)) = (target, fragment.action.span()) {
+            self.pacer.used(span.len);
+            entry.done += span.len;
+            fragment.ends_entry = entry.done == fragment.answer.len.get();
+            if let Some(receive) = at.receives.claimed.back_mut().filter(|_| entry.is_send()) {
+                receive.len += span.len;
+            }
+        }
+        fragment.last = fragment.ends_entry && entry.wr.flags().contains(Flags::LAST);
+        Ok(fragment)
+    }
+
+    /// Gives a fragment staging if its memory is ordinary, and returns as much of `span` as fits.
+    #[inline]
+    fn stage<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        span: Span,
+        fragment: &mut Fragment,
+    ) -> Result<Span, Blocked> {
+        if span.is_shared() {
+            return Ok(span);
+        }
+        let need = Need { len: span.len, whole: false, grant: Access::empty() };
+        match cx.client.staging.take(cx.env, &mut self.share, need) {
+            Ok(lease) => Ok(Span { len: fragment.lease.insert(lease).len, ..span }),
+            Err(Shortage::Busy) => Err(Blocked::Stalled(Stall::Staging, None)),
+            Err(Shortage::Until(at)) => Err(Blocked::Stalled(Stall::Staging, Some(at))),
+            Err(Shortage::Refused(error)) => refuse(Status::REMOTE_OPERATION, error.message),
+        }
+    }
+
+    /// Plans for data that came with its entry, inside it or in the eager buffer.
+    #[inline]
+    fn take_from_rings<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &Inbound<P>,
+        entry: &Entry,
+        span: Span,
+        fragment: &mut Fragment,
+    ) -> Result<Action, Blocked> {
+        let flags = entry.wr.flags();
+        let offset = match flags.contains(Flags::INLINE) {
+            true => Some(at.rings.inline_offset(entry.slot) + u64::from(entry.done)),
+            false => at.rings.eager_offset(entry.peer_memory().0.addr, span.len),
+        };
+        let Some(offset) = offset else {
+            return refuse(Status::REMOTE_INVALID_REQUEST, "its data is not in the eager buffer");
+        };
+        if span.is_shared() {
+            return Ok(Action::Store(span, offset));
+        }
+        let whole_send = entry.is_send()
+            && flags.contains(Flags::FIRST | Flags::LAST)
+            && span.len == fragment.answer.len.get()
+            && span.len as usize <= MAX_CARRIED;
+        if whole_send && cx.client.takes_deliveries {
+            return Ok(Action::Carry(span, offset));
+        }
+        let span = self.stage(cx, span, fragment)?;
+        if let Some(lease) = fragment.lease {
+            let staged = cx.client.staging.memory(lease);
+            staged.place_from(lease.offset, &at.rings.memory, offset, span.len as usize);
+        }
+        Ok(Action::Place(span))
+    }
+
+    /// Starts to read a fragment's data from the peer.
+    #[inline]
+    fn pull<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Inbound<P>,
+        source: Remote,
+        span: Span,
+        fragment: &mut Fragment,
+    ) -> Result<Action, Blocked> {
+        if self.pulls.len() >= cx.env.settings.max_pending_reads.max(1) as usize {
+            return Err(Blocked::Stalled(Stall::Reads, None));
+        }
+        if !at.qp.has_room(1) {
+            return Err(Blocked::Stalled(Stall::SendQueue, None));
+        }
+        if span.is_shared() && self.indirect > 0 {
+            // The fabric would place it ahead of earlier fragments that we place ourselves.
+            return Err(Blocked::Busy);
+        }
+        self.pacer.admit_inbound(cx, span.len, false)?;
+        let span = self.stage(cx, span, fragment)?;
+        let sge = fragment.lease.map(|lease| cx.client.staging.sge(lease)).or(span.sge());
+        fragment.after =
+            self.post(cx, at.qp, Op::Read(source), Payload::Sges(sge.as_slice()), false);
+        self.pulls.push_back(fragment.after);
+        Ok(if span.is_shared() { Action::Pull(span) } else { Action::Place(span) })
+    }
+
+    /// Places every fragment whose data is here and whose turn has come.
+    ///
+    /// Programs poll a write's last byte, so it must not show before anything earlier. What we
+    /// store ourselves waits for all running copies. On a link whose copies can overtake each
+    /// other, only the middle fragments of one request overlap.
+    #[inline]
+    fn place<P: Platform>(&mut self, cx: &mut Context<P>, rings: &Rings<P::Memory>) {
+        let in_order = cx.client.channel.link.copies_in_order();
+        while let Some(fragment) = self.fragments.get(self.placed).filter(|f| f.after <= self.done)
+        {
+            let middle =
+                matches!(fragment.action, Action::Place(_)) && !fragment.first && !fragment.last;
+            let follows_its_own =
+                || self.placed.checked_sub(1).is_none_or(|at| !self.fragments[at].last);
+            let may_overlap =
+                fragment.lease.is_some() && (in_order || (middle && follows_its_own()));
+            if self.copies > 0 && !may_overlap {
+                return;
+            }
+            let number = self.first_fragment.wrapping_add(self.placed as u32);
+            let token = CopyToken { qp: self.handle, inbound: true, fragment: number };
+            let fragment = &mut self.fragments[self.placed];
+            self.placed += 1;
+            if self.serving == Serving::Halted {
+                fragment.status = Status::FLUSHED;
+                continue;
+            }
+            let kind = match fragment.action {
+                Action::Place(_) if fragment.last => CopyKind::PlaceLast,
+                Action::Place(_) => CopyKind::Place,
+                Action::Push(..) => CopyKind::Fetch,
+                Action::Atomic(span, atomic) => {
+                    if let Some((memory, offset)) = cx.client.regions.memory(span) {
+                        fragment.answer.value = memory.atomic(offset, atomic).into();
+                    }
+                    CopyKind::Atomic(atomic)
+                }
+                Action::Store(span, from) => {
+                    if let Some((memory, offset)) = cx.client.regions.memory(span) {
+                        memory.place_from(offset, &rings.memory, from, span.len as usize);
+                    }
+                    continue;
+                }
+                Action::Nothing | Action::Pull(_) | Action::Carry(..) => continue,
+            };
+            if let (Some(lease), Some(span)) = (fragment.lease, fragment.action.span()) {
+                fragment.copying = cx.transfer(kind, span, lease, token);
+                self.copies += u32::from(fragment.copying);
+            }
+        }
+    }
+
+    /// Writes the data of reads to the peer.
+    #[inline]
+    fn push<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Inbound<P>) {
+        while self.pushed < self.placed {
+            let fragment = &self.fragments[self.pushed];
+            if let (Action::Push(span, target), Status::SUCCESS) =
+                (fragment.action, fragment.status)
+            {
+                if fragment.copying {
+                    return;
+                }
+                if !at.qp.has_room(1) {
+                    return at.traffic.stall(&mut cx.client.channel.counters, Stall::SendQueue);
+                }
+                let sge = fragment.lease.map(|lease| cx.client.staging.sge(lease)).or(span.sge());
+                self.fragments[self.pushed].after =
+                    self.post(cx, at.qp, Op::Write(target), Payload::Sges(sge.as_slice()), false);
+            }
+            self.pushed += 1;
+        }
+    }
+
+    /// Finishes the fragments at the front, and returns whether there were any.
+    #[inline]
+    fn retire<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Inbound<P>) -> bool {
+        let before = self.first_fragment;
+        // Our own peers take one WC entry for a whole run of plain successes.
+        let mut run = None;
+        while let Some(fragment) = self.fragments.front().filter(|_| self.pushed > 0) {
+            if fragment.copying || fragment.after > self.done {
+                break;
+            }
+            let status = self.failed.unwrap_or(fragment.status);
+            let first_failure =
+                !status.is_ok() && (status != Status::FLUSHED || self.failed.is_none());
+            let wanted = Flags::from_bits_truncate(fragment.answer.flags.get()).wants_answer();
+            let due = fragment.ends_entry && (wanted || first_failure);
+            if due && (self.answers.is_full() || !at.qp.has_room(1)) {
+                let stall = if self.answers.is_full() { Stall::PeerRing } else { Stall::SendQueue };
+                at.traffic.stall(&mut cx.client.channel.counters, stall);
+                break;
+            }
+            let (mut answer, ends_entry) = (fragment.answer, fragment.ends_entry);
+            let atomic = matches!(fragment.action, Action::Atomic(..));
+            if let Some(lease) = fragment.lease.filter(|_| atomic) {
+                let mut value = [0; 8];
+                cx.client.staging.memory(lease).read(lease.offset, &mut value);
+                answer.value = u64::from_ne_bytes(value).into();
+            }
+            if status.is_ok() {
+                Self::succeed(cx, at, fragment);
+            } else {
+                if first_failure
+                    && status != Status::FLUSHED
+                    && fragment.receives
+                    && let Some(receive) =
+                        at.receives.claimed.front_mut().filter(|r| r.status.is_ok())
+                {
+                    receive.status = Status::LOCAL_PROTECTION;
+                }
+                self.failed = Some(if ends_entry { Status::FLUSHED } else { status });
+            }
+            self.drop_front(cx);
+            self.retired = self.retired.wrapping_add(ends_entry.into());
+            if due && self.extended && status.is_ok() && !atomic {
+                run = Some(answer);
+            } else if due {
+                run = None;
+                answer.status = u32::from(status.0).into();
+                self.answer(cx, at.qp, &answer);
+                if !status.is_ok() && self.answered_fault.is_none() {
+                    self.answered_fault = self.fault.take();
+                }
+            }
+        }
+        if let Some(answer) = run {
+            self.answer(cx, at.qp, &answer);
+        }
+        self.first_fragment != before
+    }
+
+    /// Counts a fragment that has done its work, and completes its receive if it is the last.
+    #[inline]
+    fn succeed<P: Platform>(cx: &mut Context<P>, at: &mut Inbound<P>, fragment: &Fragment) {
+        let (inbound, bytes) = match fragment.action {
+            Action::Push(span, _) => (false, span.len),
+            Action::Atomic(..) => (true, 0),
+            action => (true, action.span().map_or(0, |span| span.len)),
+        };
+        at.traffic.moved(&mut cx.client.channel.counters, cx.env.now, inbound, bytes.into());
+        if let Action::Carry(span, from) = fragment.action {
+            let bytes = &mut cx.env.scratch[..span.len as usize];
+            at.rings.memory.read(from, bytes);
+            at.receives.deliver_oldest(cx.client, span.at, bytes);
+        } else if fragment.receives && fragment.last {
+            at.receives.complete_oldest(cx.client);
+        }
+    }
+
+    #[inline]
+    fn answer<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut FabricQp, entry: &WcEntry) {
+        let op = self.answers.next_slot();
+        self.post(cx, qp, op, Payload::Inline(entry.as_bytes()), self.extended);
+    }
+
+    /// Posts a request, and returns how many must be done for it to be.
+    #[inline]
+    fn post<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut FabricQp,
+        op: Op,
+        payload: Payload,
+        lazy: bool,
+    ) -> u64 {
+        qp.post(
+            &mut *cx.env.fabric,
+            Poster::ProxyIn,
+            &Work { op, payload, solicited: false, lazy },
+        );
+        self.posted += 1;
+        self.posted
+    }
+
+    #[inline]
+    fn drop_front<P: Platform>(&mut self, cx: &mut Context<P>) {
+        let Some(fragment) = self.fragments.front() else { return };
+        if let Some(lease) = fragment.lease {
+            cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
+        }
+        if let Some(span) = fragment.action.span() {
+            cx.client.regions.count_visit(span, -1);
+            self.pacer.finished(cx, span.len);
+        }
+        self.indirect -= u32::from(!matches!(fragment.action, Action::Pull(_)));
+        self.fragments.pop_front();
+        self.first_fragment = self.first_fragment.wrapping_add(1);
+        self.placed = self.placed.saturating_sub(1);
+        self.pushed = self.pushed.saturating_sub(1);
     }
 
     #[inline]
@@ -233,150 +607,33 @@ impl Engine {
     }
 
     pub fn copied(&mut self, token: CopyToken, result: Result<(), i32>) {
-        let index = token.index(self.first_piece);
-        let Some(piece) = self.pieces.get_mut(index).filter(|piece| piece.copying) else { return };
-        piece.copying = false;
+        let index = token.index(self.first_fragment);
+        let Some(fragment) = self.fragments.get_mut(index).filter(|f| f.copying) else { return };
+        fragment.copying = false;
         self.copies -= 1;
         if let Err(errno) = result {
-            piece.status = Status::REMOTE_ACCESS;
-            piece.answer.vendor_error = errno.unsigned_abs().into();
-            let fault = Fault::new("proxy-in, copying the client's memory", piece.status, "");
+            fragment.status = Status::REMOTE_ACCESS;
+            fragment.answer.vendor_error = errno.unsigned_abs().into();
+            let fault = Fault::new(Stage::CopyingForPeer, fragment.status, "");
             self.fault.get_or_insert(Fault { vendor_error: errno.unsigned_abs(), ..fault });
-            (self.refusing, self.halted) = (true, true);
+            self.serving = Serving::Halted;
         }
-    }
-
-    #[inline]
-    fn post<W: World>(
-        &mut self,
-        cx: &mut Cx<W>,
-        wire: &mut Wire,
-        op: Op,
-        payload: Payload,
-        lazy: bool,
-    ) -> u64 {
-        wire.post(
-            &mut *cx.env.fabric,
-            Poster::ProxyIn,
-            &Work { op, payload, solicited: false, lazy },
-        );
-        self.posted += 1;
-        self.posted
-    }
-
-    /// Learns how far the peer has read its WC ring. A tail past what we wrote is ignored.
-    #[inline]
-    fn note_wc_tail(&mut self, tail: u32) {
-        let distance = |to: u16| to.wrapping_sub(self.wc_tail) & self.wc_ring.info().end;
-        if tail <= self.wc_ring.info().end.into() && distance(tail as u16) <= distance(self.wc_head)
-        {
-            self.wc_tail = tail as u16;
-        }
-    }
-
-    fn answer<W: World>(&mut self, cx: &mut Cx<W>, wire: &mut Wire, entry: &WcEntry) {
-        let ring = self.wc_ring;
-        self.wc_head = self.wc_head.wrapping_add(1) & ring.info().end;
-        let target = Remote { addr: ring.slot_addr(self.wc_head), key: ring.info().key };
-        let op = Op::WriteImm(target, Doorbell::Wc(self.wc_head).to_bytes());
-        self.post(cx, wire, op, Payload::Inline(entry.as_bytes()), self.extended);
-    }
-
-    /// Finishes the pieces at the front, and returns whether there were any.
-    #[inline]
-    fn retire<W: World>(&mut self, cx: &mut Cx<W>, at: &mut Surroundings<W>) -> bool {
-        let before = self.first_piece;
-        // Our own peers take one WC entry for a whole run of plain successes.
-        let mut run = None;
-        while let Some(piece) = self.pieces.front().filter(|_| self.pushed > 0) {
-            if piece.copying || piece.after > self.done {
-                break;
-            }
-            let status = self.failed.unwrap_or(piece.status);
-            let first_failure =
-                !status.is_ok() && (status != Status::FLUSHED || self.failed.is_none());
-            let wanted = Flags::from_bits_truncate(piece.answer.flags.get()).wants_answer();
-            let due = piece.ends_entry && (wanted || first_failure);
-            let ring_full = self.wc_head.wrapping_add(1) & self.wc_ring.info().end == self.wc_tail;
-            if due && (ring_full || !at.wire.has_room()) {
-                let stall = if ring_full { Stall::PeerRing } else { Stall::SendQueue };
-                at.traffic.stall(&mut cx.client.counters, stall);
-                break;
-            }
-            let (mut answer, ends_entry) = (piece.answer, piece.ends_entry);
-            let atomic = matches!(piece.action, Action::Atomic(..));
-            if let Some(lease) = piece.lease.filter(|_| atomic) {
-                let mut value = [0; 8];
-                cx.client.link.staging().read(lease.offset, &mut value);
-                answer.value = u64::from_ne_bytes(value).into();
-            }
-            if status.is_ok() {
-                let bytes = piece.span().filter(|_| !atomic).map_or(0, |span| span.len.into());
-                let inbound = !matches!(piece.action, Action::Push(..));
-                at.traffic.moved(&mut cx.client.counters, inbound, bytes);
-                if piece.receives && piece.last {
-                    at.receives.complete_oldest(cx);
-                }
-            } else {
-                if first_failure && status != Status::FLUSHED && piece.receives {
-                    let buffer =
-                        at.receives.taken.front_mut().filter(|buffer| buffer.status.is_ok());
-                    buffer.into_iter().for_each(|buffer| buffer.status = Status::LOCAL_PROTECTION);
-                }
-                self.failed = Some(if ends_entry { Status::FLUSHED } else { status });
-            }
-            self.drop_front(cx);
-            self.retired_entries = self.retired_entries.wrapping_add(ends_entry.into());
-            if due && self.extended && status.is_ok() && !atomic {
-                run = Some(answer);
-            } else if due {
-                run = None;
-                answer.status = u32::from(status.0).into();
-                self.answer(cx, at.wire, &answer);
-                if !status.is_ok() && self.answered_fault.is_none() {
-                    self.answered_fault = self.fault.take();
-                }
-            }
-        }
-        if let Some(answer) = run {
-            self.answer(cx, at.wire, &answer);
-        }
-        self.first_piece != before
-    }
-
-    #[inline]
-    fn drop_front<W: World>(&mut self, cx: &mut Cx<W>) {
-        let Some(piece) = self.pieces.front() else { return };
-        if let Some(lease) = piece.lease {
-            cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
-        }
-        if let Some(span) = piece.span() {
-            cx.client.regions.visit(span.region, -1);
-        }
-        self.indirect -= u32::from(!matches!(piece.action, Action::Pull(_)));
-        self.pieces.pop_front();
-        self.first_piece = self.first_piece.wrapping_add(1);
-        self.placed = self.placed.saturating_sub(1);
-        self.pushed = self.pushed.saturating_sub(1);
     }
 
     /// Its state, for the log.
     pub fn describe(&self) -> String {
+        let (fragments, pulls) = (self.fragments.len(), self.pulls.len());
         format!(
-            "{} inbound segments and {} reads outstanding; peer's WC ring {:x?}, head {}, tail {}",
-            self.pieces.len(),
-            self.pulls.len(),
-            self.wc_ring.info(),
-            self.wc_head,
-            self.wc_tail
+            "{fragments} inbound segments and {pulls} reads outstanding; peer's WC ring {}",
+            self.answers
         )
     }
 
     /// Discards what is left. Neither the fabric nor a copy may still be using it.
-    pub fn close<W: World>(mut self: Box<Self>, cx: &mut Cx<W>) {
-        while !self.pieces.is_empty() {
+    pub fn close<P: Platform>(mut self, cx: &mut Context<P>) {
+        while !self.fragments.is_empty() {
             self.drop_front(cx);
         }
-        self.refuse(cx);
+        self.pacer.close(cx);
     }
 }

@@ -1,271 +1,411 @@
-//! Proxy-out: one queue pair's send queue.
+//! Proxy-out: carries one connection's send queue to the peer.
 //!
-//! Requests are cut into pieces, which pass four cursors in order: cut, transmitted, delivered,
-//! and landed (a read's copy to the client has started). A piece at the front that has passed them
-//! all, and has no copy running, retires; with a request's last piece, the request completes.
+//! Requests are split into fragments, which pass four cursors in order: made, transmitted,
+//! delivered, and landed (a read's copy to the client has started). A fragment at the front that
+//! has passed them all, and has no copy running, retires; with its last, a request completes.
 
-mod cut;
-mod transmit;
+mod eager;
+mod fragment;
+mod route;
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use mcm_proto::ring::{PeerRing, WcEntry};
-use mix_proto::model::{Access, Completion, CopyKind, Data, MAX_INLINE, Op, Post, Status};
+use mcm_proto::ring::WcEntry;
+use mix_proto::model::{Access, CopyKind, Op, Status};
 
-use crate::Link;
-use crate::context::{CopyToken, Cx, World};
-use crate::fabric::DomainId;
-use crate::regions::{Regions, Spans, parts};
-use crate::staging::{Lease, Share, Side};
-use crate::traffic::{Fault, Traffic};
-use crate::wire::Wire;
+use self::eager::EagerBuffer;
+use self::fragment::{EntryHeader, Fragment};
+pub use self::route::Route;
+use self::route::{Conditions, Plan, Transfer};
+use crate::context::{Context, CopyToken};
+use crate::env::Platform;
+use crate::fabric::Fabric;
+use crate::fabric_qp::FabricQp;
+use crate::link::Link;
+use crate::mailbox::MailboxSender;
+use crate::memory::Memory;
+use crate::pacer::Pacer;
+use crate::regions::parts;
+use crate::rings::{self, Rings};
+use crate::send_queue::{SendQueue, WorkRequest};
+use crate::staging::{Need, SMALLEST, Share, Shortage};
+use crate::traffic::{Blocked, Fault, Stage, Stall, Traffic};
 
-/// A work request, checked.
-pub struct Request {
-    id: u64,
-    op: Op,
-    spans: Spans,
-    /// Inline bytes that fit here; longer ones are in [`ProxyOut::inline`].
-    small: [u8; SMALL],
-    len: u32,
-    inline: bool,
-    signaled: bool,
-    fence: bool,
-    solicited: bool,
-    /// It is too long to be staged whole.
-    split: bool,
-    /// Why it cannot succeed, if that is known.
-    status: Status,
-    /// An atomic's result, or a failure's vendor error.
-    value: u64,
-}
-
-const SMALL: usize = 32;
-
-impl Request {
-    fn reads(&self) -> bool {
-        matches!(self.op, Op::Read(_) | Op::Atomic(..))
-    }
-
-    #[inline]
-    fn complete<W: World>(&self, cx: &mut Cx<W>, qp: u32, status: Status) {
-        cx.client.regions.release(&self.spans);
-        let len = match self.op {
-            _ if !status.is_ok() => 0,
-            Op::Atomic(..) => 8,
-            _ => self.len,
-        };
-        let (id, value, opcode) = (self.id, self.value, self.op.opcode());
-        cx.complete(
-            &Completion { id, value, qp, len, opcode, status, flags: Default::default() },
-            self.signaled,
-        );
-    }
-}
-
-/// One fabric request, or one WR entry.
-#[derive(Clone, Copy)]
-struct Piece {
-    /// Its request's number.
-    request: u32,
-    offset: u32,
-    len: u32,
-    last: bool,
-    copies: u8,
-    lease: Option<Lease>,
-}
-
-/// The way to the peer.
-#[derive(Clone, Copy, Debug)]
-pub struct Route {
-    /// The peer's WR ring; `None` on a direct path.
-    pub ring: Option<PeerRing>,
-    /// The number of slots in our WC ring, less one.
-    pub wc_end: u16,
-    /// The peer is one of ours.
-    pub extended: bool,
-    pub can_read: bool,
-    pub can_atomic: bool,
+/// The parts of the queue pair that proxy-out works with.
+pub struct Outbound<'a, P: Platform> {
+    pub queue: &'a mut SendQueue,
+    pub qp: &'a mut FabricQp,
+    pub rings: Option<&'a Rings<P::Memory>>,
+    pub traffic: &'a mut Traffic,
+    pub rnr_retry: u8,
 }
 
 pub struct ProxyOut {
-    qp: u32,
-    requests: VecDeque<Request>,
-    /// The number of the front request.
-    first_request: u32,
-    /// Requests at the front that have completed eagerly.
-    reported: usize,
-    /// The longer inline payloads of requests not yet transmitted, in order.
-    inline: VecDeque<u8>,
-    /// The request being cut, and how far.
-    cutting: usize,
-    cut_bytes: u32,
-    pieces: VecDeque<Piece>,
-    /// The number of the front piece. On a ring, piece n is in slot n + 1.
-    first_piece: u32,
+    handle: u32,
+    route: Route,
+    /// The index of the request being split, and how far.
+    splitting: usize,
+    split_bytes: u32,
+    fragments: VecDeque<Fragment>,
+    /// The number of the front fragment.
+    first_fragment: u32,
     transmitted: usize,
     delivered: usize,
     landed: usize,
-    /// Pieces of reads and atomics, and those among them that pass through staging.
+    /// Fragments of reads and atomics, and those among them that pass through staging.
     reads: u32,
     staged_reads: u32,
+    /// Fragments whose data the peer moves.
+    by_peer: u32,
     copies: u32,
     landing_copies: u32,
     /// The last WC slot handled.
     wc_tail: u16,
+    eager: EagerBuffer,
+    pub mailbox: Option<MailboxSender>,
+    /// Requests that use up a receive: how many have been split, and transmitted.
+    messages_split: u32,
+    messages_sent: u32,
+    /// Since when it has waited for the peer to post a receive, and when it asks next.
+    credit_wait: Option<(Instant, Instant)>,
     share: Share,
-    /// The first failure, which ends the connection once all before it has completed.
+    pub pacer: Pacer,
+    /// The first failure and its request's number. It ends the connection once all before that
+    /// request have completed.
     fault: Option<(u32, Fault)>,
 }
 
 impl ProxyOut {
-    pub fn new(qp: u32, domain: DomainId) -> Self {
+    pub fn new(handle: u32, route: Route, share: Share, mailbox: Option<MailboxSender>) -> Self {
+        let eager_ring = route.ring.filter(|_| route.eager);
         Self {
-            qp,
-            requests: VecDeque::new(),
-            first_request: 0,
-            reported: 0,
-            inline: VecDeque::new(),
-            cutting: 0,
-            cut_bytes: 0,
-            pieces: VecDeque::new(),
-            first_piece: 0,
+            handle,
+            route: Route { mailbox: mailbox.is_some(), ..route },
+            splitting: 0,
+            split_bytes: 0,
+            fragments: VecDeque::new(),
+            first_fragment: 0,
             transmitted: 0,
             delivered: 0,
             landed: 0,
             reads: 0,
             staged_reads: 0,
+            by_peer: 0,
             copies: 0,
             landing_copies: 0,
             wc_tail: 0,
-            share: Share::new(qp, domain),
+            eager: EagerBuffer::new(eager_ring.map_or(0, |ring| rings::eager_len(ring.info().end))),
+            mailbox,
+            messages_split: 0,
+            messages_sent: 0,
+            credit_wait: None,
+            share,
+            pacer: Pacer::default(),
             fault: None,
         }
     }
 
-    pub fn len(&self) -> usize {
-        self.requests.len()
-    }
-
-    /// Whether all that may still succeed has.
-    pub fn is_drained(&self) -> bool {
-        self.pieces.is_empty() && self.requests.front().is_none_or(|r| r.status == Status::FLUSHED)
-    }
-
-    /// Whether a copy is running.
     pub fn is_copying(&self) -> bool {
         self.copies > 0
     }
 
-    /// Checks and queues a request, and returns its length. A `late` one will only be flushed.
+    /// Whether something has gone out that the peer has not confirmed.
+    pub fn awaits_peer(&self) -> bool {
+        self.delivered < self.transmitted
+    }
+
+    /// Does all that can be done now.
     #[inline]
-    pub fn push<M>(
+    pub fn run<P: Platform>(
         &mut self,
-        regions: &mut Regions<M>,
-        domain: u32,
-        max_message: u32,
-        post: &Post,
-        late: bool,
-    ) -> u32 {
-        let &Post { id, op, signaled, fence, solicited, .. } = post;
-        let mut request = Request {
-            id,
-            op,
-            spans: Spans::new(),
-            small: [0; SMALL],
-            len: 0,
-            inline: false,
-            signaled,
-            fence,
-            solicited,
-            split: false,
-            status: Status::SUCCESS,
-            value: 0,
-        };
-        let len = match (op, post.data) {
-            _ if late => Err(Status::FLUSHED),
-            (Op::Atomic(..), _) | (_, Data::Inline([])) => Ok(0),
-            (Op::Read(_), Data::Inline(_)) => Err(Status::LOCAL_OPERATION),
-            (_, Data::Inline(bytes)) if bytes.len() > MAX_INLINE => Err(Status::LOCAL_LENGTH),
-            (_, Data::Inline(bytes)) => {
-                request.inline = true;
-                match request.small.get_mut(..bytes.len()) {
-                    Some(small) => small.copy_from_slice(bytes),
-                    None => self.inline.extend(bytes),
-                }
-                Ok(bytes.len() as u64)
-            }
-            (_, Data::Segments(segments)) => {
-                let need = if request.reads() { Access::LOCAL_WRITE } else { Access::empty() };
-                regions.hold(domain, segments, need, &mut request.spans)
-            }
-        };
-        match len {
-            Ok(len) if len <= max_message.into() => request.len = len as u32,
-            Ok(_) => request.status = Status::LOCAL_LENGTH,
-            Err(status) => request.status = status,
+        cx: &mut Context<P>,
+        at: &mut Outbound<P>,
+    ) -> Result<(), Fault> {
+        if at.queue.requests.is_empty() {
+            return Ok(());
         }
-        let len = request.len;
-        self.requests.push_back(request);
-        len
+        self.settle(cx, at.queue, at.traffic);
+        while self.splitting < at.queue.requests.len() && self.fault.is_none() {
+            match self.make_fragment(cx, at) {
+                Ok(()) => continue,
+                Err(Blocked::Busy) => {}
+                Err(Blocked::Stalled(stall, retry)) => {
+                    at.traffic.stall_until(&mut cx.client.channel.counters, stall, retry);
+                }
+                Err(Blocked::Failed(fault)) => self.fail(at.queue, self.splitting, fault),
+            }
+            break;
+        }
+        self.transmit(cx, at);
+        match &self.fault {
+            Some((number, fault)) if at.queue.index(*number) == 0 => Err(fault.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a request may begin.
+    #[inline]
+    fn check(&self, request: &WorkRequest) -> Result<(), Blocked> {
+        let fail =
+            |status, why| Err(Blocked::Failed(Fault::new(Stage::CheckingRequest, status, why)));
+        match (request.status, self.route.refusal(request.op)) {
+            (Status::FLUSHED, _) => Err(Blocked::Busy),
+            (Status::SUCCESS, None) if request.fence && self.reads > 0 => Err(Blocked::Busy),
+            (Status::SUCCESS, None) => Ok(()),
+            (Status::SUCCESS, Some(why)) => fail(Status::LOCAL_OPERATION, why),
+            (status, _) => fail(status, ""),
+        }
     }
 
     #[inline]
-    fn request_index(&self, piece: &Piece) -> usize {
-        piece.request.wrapping_sub(self.first_request) as usize
+    fn make_fragment<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Outbound<P>,
+    ) -> Result<(), Blocked> {
+        let (request, offset) = (&at.queue.requests[self.splitting], self.split_bytes);
+        if offset == 0 {
+            self.check(request)?;
+        }
+        if self.fragments.len() >= cx.env.settings.tx_depth.max(1) as usize {
+            return Err(Blocked::Stalled(Stall::SendQueue, None));
+        }
+        let plan = self.route.plan(request, offset, || Conditions {
+            segment_size: cx.env.settings.segment_size,
+            cheap_windows: cx.env.fabric.registers_cheaply(),
+            paced: cx.client.paced,
+            // The peer drains its pipeline between eager payloads and those that it reads, so a
+            // stream that has outgrown the buffer stays with reads.
+            eager_room: if self.by_peer == 0 { self.eager.room() } else { 0 },
+        });
+        if !plan.staged && self.staged_reads > 0 && matches!(request.op, Op::Read(_)) {
+            // It would land ahead of an earlier read that is still in staging.
+            return Err(Blocked::Busy);
+        }
+        if plan.staged && plan.whole && u64::from(plan.len) > SMALLEST {
+            self.await_credit(cx, at.qp, at.rings)?;
+        }
+        self.pacer.admit_outbound(cx, plan.len, offset == 0)?;
+        let mut fragment = Fragment {
+            request: at.queue.number(self.splitting),
+            offset,
+            len: plan.len,
+            last: false,
+            copies: 0,
+            transfer: plan.transfer,
+            eager_offset: 0,
+            lease: None,
+            window: None,
+        };
+        if plan.staged || plan.transfer == Transfer::ByPeer {
+            self.provide(cx, request, plan, &mut fragment)?;
+        }
+        match plan.transfer {
+            Transfer::Eager => fragment.eager_offset = self.eager.take(fragment.len),
+            Transfer::ByPeer => self.by_peer += 1,
+            Transfer::Verb | Transfer::Inline => {}
+        }
+        if request.reads() {
+            self.reads += 1;
+            self.staged_reads += u32::from(plan.staged);
+        }
+        self.pacer.used(fragment.len);
+        self.split_bytes += fragment.len;
+        fragment.last = self.split_bytes == request.len;
+        if fragment.last {
+            (self.splitting, self.split_bytes) = (self.splitting + 1, 0);
+            self.messages_split = self.messages_split.wrapping_add(request.needs_receive().into());
+        }
+        self.fragments.push_back(fragment);
+        Ok(())
+    }
+
+    /// Where locked memory is scarce, a whole message is staged only once the peer has a receive.
+    #[cold]
+    fn await_credit<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut FabricQp,
+        rings: Option<&Rings<P::Memory>>,
+    ) -> Result<(), Blocked> {
+        let (Some(mailbox), Some(rings)) = (&mut self.mailbox, rings) else { return Ok(()) };
+        if mailbox.has_credit(self.messages_split) || !self.route.can_read {
+            self.credit_wait = None;
+            return Ok(());
+        }
+        let now = cx.env.now;
+        let (since, next) = self.credit_wait.get_or_insert((now, now));
+        if *next <= now {
+            mailbox.ask(&mut *cx.env.fabric, qp, rings);
+            // Asking ever more seldom adds an eighth to the wait, and costs a long one nothing.
+            *next = now
+                + ((now - *since) / 8)
+                    .clamp(Duration::from_micros(200), Duration::from_millis(250));
+        }
+        Err(Blocked::Stalled(Stall::PeerReceive, Some(*next)))
+    }
+
+    /// Gives a fragment its staging, and the peer a way to just the bytes that it is to move.
+    fn provide<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        request: &WorkRequest,
+        plan: Plan,
+        fragment: &mut Fragment,
+    ) -> Result<(), Blocked> {
+        let failed = |error: mix_proto::model::Error| {
+            Blocked::Failed(Fault::new(Stage::StagingRequest, Status::GENERAL, error.message))
+        };
+        let rights = match plan.transfer {
+            Transfer::ByPeer if request.reads() => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
+            Transfer::ByPeer => Access::REMOTE_READ,
+            _ => Access::empty(),
+        };
+        let (domain, windows) = (self.share.domain(), cx.env.fabric.registers_cheaply());
+        let source = || parts(&request.spans, fragment.offset, plan.len).next();
+        if !plan.staged {
+            let shared = source().and_then(|span| cx.client.regions.memory(span));
+            let (memory, offset) = shared.expect("planned as shared");
+            let window = cx.env.open_window(domain, memory, (offset, plan.len.into()), rights);
+            fragment.window = Some(window.map_err(failed)?);
+            return Ok(());
+        }
+        let atomic = matches!(request.op, Op::Atomic(..));
+        let grant = if windows { Access::empty() } else { rights };
+        let need = Need { len: if atomic { 8 } else { plan.len }, whole: plan.whole, grant };
+        let lease = match cx.client.staging.take(cx.env, &mut self.share, need) {
+            Ok(lease) => lease,
+            Err(Shortage::Busy) => return Err(Blocked::Stalled(Stall::Staging, None)),
+            Err(Shortage::Until(at)) => return Err(Blocked::Stalled(Stall::Staging, Some(at))),
+            Err(Shortage::Refused(error)) => return Err(failed(error)),
+        };
+        if windows && !rights.is_empty() {
+            let (memory, range) =
+                (cx.client.staging.memory(lease), (lease.offset, lease.len.into()));
+            let window = cx.env.open_window(domain, memory, range, rights);
+            let give_back = |_: &_| cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
+            fragment.window = Some(window.inspect_err(give_back).map_err(failed)?);
+        }
+        (fragment.lease, fragment.len) = (Some(lease), plan.len.min(lease.len));
+        if !request.reads() {
+            let (token, mut rest) = (self.copy_token(self.fragments.len()), lease);
+            for span in parts(&request.spans, fragment.offset, fragment.len) {
+                fragment.copies += u8::from(cx.transfer(CopyKind::Fetch, span, rest, token));
+                rest = rest.skip(span.len);
+            }
+            self.copies += u32::from(fragment.copies);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn transmit<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Outbound<P>) {
+        while let Some(fragment) = self.fragments.get(self.transmitted).filter(|f| f.copies == 0) {
+            let index = at.queue.index(fragment.request);
+            if self.fault.as_ref().is_some_and(|(failed, _)| at.queue.index(*failed) <= index) {
+                return;
+            }
+            // One more for what may go ahead of it.
+            if !at.qp.has_room(2) {
+                return at.traffic.stall(&mut cx.client.channel.counters, Stall::SendQueue);
+            }
+            // Keeping within our WC ring too means that the peer never waits for room to answer.
+            let (on_wire, wc_end) = (self.transmitted - self.delivered, self.route.wc_end);
+            if self.route.ring.is_some_and(|ring| on_wire >= ring.info().end.min(wc_end).into()) {
+                return at.traffic.stall(&mut cx.client.channel.counters, Stall::PeerRing);
+            }
+            fragment.stage_carried(cx, at.queue);
+            if let Some(ring) = self.route.ring {
+                let header = EntryHeader {
+                    ring,
+                    number: self.first_fragment.wrapping_add(self.transmitted as u32),
+                    wc_tail: self.wc_tail,
+                    extended: self.route.extended,
+                    rnr_tries: if at.rnr_retry < 7 { u32::from(at.rnr_retry) + 1 } else { 0 },
+                };
+                fragment.post_entry(cx, at.queue, at.qp, &header);
+            } else {
+                let request = &at.queue.requests[index];
+                if let Some(mailbox) = &mut self.mailbox
+                    && fragment.last
+                    && request.needs_receive()
+                {
+                    if fragment.offset > 0 {
+                        mailbox.state_length(
+                            &mut *cx.env.fabric,
+                            at.qp,
+                            self.messages_sent,
+                            request.len,
+                        );
+                    }
+                    self.messages_sent = self.messages_sent.wrapping_add(1);
+                }
+                fragment.post_verb(cx, at.queue, at.qp);
+            }
+            self.transmitted += 1;
+            if cx.env.settings.eager_completion && fragment.last {
+                let request = &at.queue.requests[index];
+                if !request.reads() && !request.spans.iter().any(|span| span.is_shared()) {
+                    at.queue.complete_eagerly(cx.client, index);
+                }
+            }
+        }
     }
 
     fn copy_token(&self, index: usize) -> CopyToken {
-        CopyToken {
-            qp: self.qp,
-            inbound: false,
-            piece: self.first_piece.wrapping_add(index as u32),
-        }
+        let fragment = self.first_fragment.wrapping_add(index as u32);
+        CopyToken { qp: self.handle, inbound: false, fragment }
     }
 
-    /// Marks a request as the one that failed, unless an earlier one has.
-    fn fail(&mut self, index: usize, fault: Fault) {
-        let earlier =
-            |(number, _): &(u32, _)| number.wrapping_sub(self.first_request) as usize <= index;
-        if self.fault.as_ref().is_some_and(earlier) {
+    /// Marks the request at `index` as the one that failed, unless an earlier one has.
+    fn fail(&mut self, queue: &mut SendQueue, index: usize, fault: Fault) {
+        if self.fault.as_ref().is_some_and(|(number, _)| queue.index(*number) <= index) {
             return;
         }
-        if let Some(request) = self.requests.get_mut(index) {
+        let number = queue.number(index);
+        if let Some(request) = queue.requests.get_mut(index) {
             (request.status, request.value) = (fault.status, fault.vendor_error.into());
-            self.fault = Some((self.first_request.wrapping_add(index as u32), fault));
+            self.fault = Some((number, fault));
         }
     }
 
     /// The oldest request on the wire has failed. Returns false if there is none.
-    pub fn fail_undelivered(&mut self, fault: &Fault) -> bool {
-        let oldest = self.pieces.get(self.delivered).filter(|_| self.delivered < self.transmitted);
-        let index = oldest.map(|piece| self.request_index(piece));
-        index.map(|index| self.fail(index, fault.clone())).is_some()
+    pub fn fail_undelivered(&mut self, queue: &mut SendQueue, fault: &Fault) -> bool {
+        if !self.awaits_peer() {
+            return false;
+        }
+        self.fail(queue, queue.index(self.fragments[self.delivered].request), fault.clone());
+        true
     }
 
-    /// The oldest `count` pieces on the wire are at the target. The last found `value` there.
+    /// The oldest `count` fragments on the wire are at the target. The last found `value` there.
     #[inline]
-    pub fn deliver(&mut self, count: usize, value: Option<u64>) {
+    pub fn deliver(&mut self, queue: &mut SendQueue, count: usize, value: Option<u64>) {
         self.delivered = self.transmitted.min(self.delivered + count);
-        let last = self.delivered.checked_sub(1).map(|index| &self.pieces[index]);
-        if let (Some(value), Some(piece)) = (value, last) {
-            let index = self.request_index(piece);
-            if matches!(self.requests[index].op, Op::Atomic(..)) {
-                self.requests[index].value = value;
+        if let (Some(value), Some(last)) = (value, self.delivered.checked_sub(1)) {
+            let index = queue.index(self.fragments[last].request);
+            if matches!(queue.requests[index].op, Op::Atomic(..)) {
+                queue.requests[index].value = value;
             }
         }
     }
 
     /// Takes the peer's WC entry in `slot`.
-    pub fn answered(&mut self, route: &Route, slot: u16, entry: &WcEntry) -> Result<(), Fault> {
-        let stage = "reading the peer's WC entry";
-        let end = u32::from(route.ring.map_or(0, |ring| ring.info().end));
-        let in_order = slot == self.wc_tail.wrapping_add(1) & route.wc_end;
+    pub fn answered(
+        &mut self,
+        queue: &mut SendQueue,
+        slot: u16,
+        entry: &WcEntry,
+    ) -> Result<(), Fault> {
+        let end = u32::from(self.route.ring.map_or(0, |ring| ring.info().end));
+        let in_order = slot == self.wc_tail.wrapping_add(1) & self.route.wc_end;
         self.wc_tail = slot;
-        if self.fault.as_ref().is_some_and(|(_, fault)| fault.stage == PEER_STAGE) {
+        if self.fault.as_ref().is_some_and(|(_, fault)| fault.stage == Stage::PeerProxyIn) {
             return Ok(());
         }
-        let answered = self.first_piece.wrapping_add(self.delivered as u32);
+        // Fragment n is in slot n + 1, so the count of those answered is the last slot answered.
+        let answered = self.first_fragment.wrapping_add(self.delivered as u32);
         let count = (entry.slot.get().wrapping_sub(answered) & end) as usize;
         if !in_order
             || entry.slot.get() > end
@@ -273,110 +413,106 @@ impl ProxyOut {
             || self.delivered + count > self.transmitted
         {
             let detail = format!("WC slot {slot} answers WR slot {}, out of turn", entry.slot);
-            return Err(Fault::new(stage, Status::BAD_RESPONSE, detail));
+            return Err(Fault::new(Stage::ReadingAnswer, Status::BAD_RESPONSE, detail));
         }
         if entry.status.get() == 0 {
-            self.deliver(count, Some(entry.value.get()));
+            self.deliver(queue, count, Some(entry.value.get()));
         } else {
-            self.deliver(count - 1, None);
+            self.deliver(queue, count - 1, None);
             let status = u8::try_from(entry.status.get()).map_or(Status::GENERAL, Status);
             let detail = if status == Status::FLUSHED { "the peer is disconnecting" } else { "" };
-            let vendor_error = entry.vendor_error.get();
-            self.fail_undelivered(&Fault {
-                vendor_error,
-                ..Fault::new(PEER_STAGE, status, detail)
-            });
+            let fault = Fault::new(Stage::PeerProxyIn, status, detail);
+            self.fail_undelivered(
+                queue,
+                &Fault { vendor_error: entry.vendor_error.get(), ..fault },
+            );
         }
         Ok(())
     }
 
-    pub fn copied(&mut self, token: CopyToken, result: Result<(), i32>) {
-        let index = token.index(self.first_piece);
-        let Some(piece) = self.pieces.get_mut(index).filter(|piece| piece.copies > 0) else {
-            return;
-        };
-        piece.copies -= 1;
+    pub fn copied(&mut self, queue: &mut SendQueue, token: CopyToken, result: Result<(), i32>) {
+        let index = token.index(self.first_fragment);
+        let Some(fragment) = self.fragments.get_mut(index).filter(|f| f.copies > 0) else { return };
+        fragment.copies -= 1;
         self.copies -= 1;
         self.landing_copies -= u32::from(index < self.landed);
         if let Err(errno) = result {
-            let fault = Fault::new("copying the client's memory", Status::GENERAL, "");
-            let request = self.request_index(&self.pieces[index]);
-            self.fail(request, Fault { vendor_error: errno.unsigned_abs(), ..fault });
-        }
-    }
-
-    /// Does all that can be done now.
-    #[inline]
-    pub fn run<W: World>(
-        &mut self,
-        cx: &mut Cx<W>,
-        route: &Route,
-        wire: &mut Wire,
-        traffic: &mut Traffic,
-    ) -> Result<(), Fault> {
-        if self.requests.is_empty() {
-            return Ok(());
-        }
-        self.settle(cx, traffic);
-        self.cut(cx, route, traffic);
-        self.transmit(cx, route, wire, traffic);
-        match &self.fault {
-            Some((number, fault)) if *number == self.first_request => Err(fault.clone()),
-            _ => Ok(()),
+            let fault = Fault::new(Stage::Copying, Status::GENERAL, "");
+            let request = queue.index(fragment.request);
+            self.fail(queue, request, Fault { vendor_error: errno.unsigned_abs(), ..fault });
         }
     }
 
     /// Lands and retires what has been delivered.
     #[inline]
-    pub fn settle<W: World>(&mut self, cx: &mut Cx<W>, traffic: &mut Traffic) {
+    pub fn settle<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        queue: &mut SendQueue,
+        traffic: &mut Traffic,
+    ) {
         if self.staged_reads == 0 {
             self.landed = self.delivered;
         }
-        while self.landed < self.delivered && self.land(cx) {
+        while self.landed < self.delivered && self.land(cx, queue) {
             self.landed += 1;
         }
-        while let Some(&piece) = self.pieces.front().filter(|p| self.landed > 0 && p.copies == 0) {
-            let request = &self.requests[0];
-            if !request.status.is_ok() {
-                break;
-            }
-            if let Some(lease) = piece.lease {
-                cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
-            }
-            if request.reads() {
+        while self.landed > 0 && self.fragments[0].copies == 0 && queue.requests[0].status.is_ok() {
+            let Some(fragment) = self.fragments.pop_front() else { return };
+            let reads = queue.requests[0].reads();
+            self.release(cx, &fragment);
+            if reads {
                 self.reads -= 1;
-                self.staged_reads -= u32::from(piece.lease.is_some());
+                self.staged_reads -= u32::from(fragment.lease.is_some());
             }
-            traffic.moved(&mut cx.client.counters, request.reads(), piece.len.into());
-            self.pieces.pop_front();
-            self.first_piece = self.first_piece.wrapping_add(1);
+            traffic.moved(&mut cx.client.channel.counters, cx.env.now, reads, fragment.len.into());
+            self.first_fragment = self.first_fragment.wrapping_add(1);
             self.transmitted -= 1;
             self.delivered -= 1;
             self.landed -= 1;
-            if piece.last {
-                match self.reported.checked_sub(1) {
-                    Some(rest) => self.reported = rest,
-                    None => request.complete(cx, self.qp, Status::SUCCESS),
-                }
-                self.requests.pop_front();
-                self.first_request = self.first_request.wrapping_add(1);
-                self.cutting -= 1;
+            if fragment.last {
+                queue.retire(cx.client);
+                self.splitting -= 1;
             }
         }
     }
 
-    /// Starts the copy of a staged read to the client. False if it must wait for earlier ones.
-    fn land<W: World>(&mut self, cx: &mut Cx<W>) -> bool {
-        let piece = self.pieces[self.landed];
-        let request = &self.requests[self.request_index(&piece)];
-        let Some(lease) = piece.lease.filter(|_| request.reads()) else { return true };
-        let Some(span) = parts(&request.spans, piece.offset, piece.len).next() else { return true };
-        if self.landing_copies > 0 && (span.fabric.is_some() || !cx.client.link.copies_in_order()) {
+    /// Gives back what a fragment holds.
+    #[inline]
+    fn release<P: Platform>(&mut self, cx: &mut Context<P>, fragment: &Fragment) {
+        if let Some(window) = fragment.window {
+            cx.env.fabric.deregister(window.id);
+        }
+        if let Some(lease) = fragment.lease {
+            cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
+        }
+        match fragment.transfer {
+            Transfer::Eager => self.eager.give_back(fragment.eager_offset, fragment.len),
+            Transfer::ByPeer => self.by_peer -= 1,
+            Transfer::Verb | Transfer::Inline => {}
+        }
+        self.pacer.finished(cx, fragment.len);
+    }
+
+    /// Starts the copy of a staged result to the client. False if it must wait for earlier ones.
+    fn land<P: Platform>(&mut self, cx: &mut Context<P>, queue: &SendQueue) -> bool {
+        let fragment = self.fragments[self.landed];
+        let request = &queue.requests[queue.index(fragment.request)];
+        let Some(lease) = fragment.lease.filter(|_| request.reads()) else { return true };
+        let Some(span) = parts(&request.spans, fragment.offset, lease.len).next() else {
+            return true;
+        };
+        if self.landing_copies > 0
+            && (span.is_shared() || !cx.client.channel.link.copies_in_order())
+        {
             return false;
         }
-        let kind = if piece.last { CopyKind::PlaceLast } else { CopyKind::Place };
-        if cx.transfer(kind, span, lease.offset, self.copy_token(self.landed)) {
-            self.pieces[self.landed].copies = 1;
+        if matches!(request.op, Op::Atomic(..)) {
+            cx.client.staging.memory(lease).place(lease.offset, &request.value.to_ne_bytes());
+        }
+        let kind = if fragment.last { CopyKind::PlaceLast } else { CopyKind::Place };
+        if cx.transfer(kind, span, lease, self.copy_token(self.landed)) {
+            self.fragments[self.landed].copies = 1;
             self.copies += 1;
             self.landing_copies += 1;
         }
@@ -384,56 +520,28 @@ impl ProxyOut {
     }
 
     /// Where the oldest unfinished request was going, for the log. Never its payload.
-    pub fn describe(&self, route: &Route) -> String {
+    pub fn describe(&self, queue: &SendQueue) -> String {
         let counts = format!(
             "{} requests and {} segments outstanding, {} on the wire",
-            self.requests.len(),
-            self.pieces.len(),
+            queue.requests.len(),
+            self.fragments.len(),
             self.transmitted - self.delivered
         );
-        let ring = route.ring.map_or("none".into(), |ring| {
-            let slot = self.first_piece.wrapping_add(self.delivered as u32 + 1);
+        let ring = self.route.ring.map_or("none".into(), |ring| {
+            let slot = self.first_fragment.wrapping_add(self.delivered as u32 + 1);
             format!("{:x?}, slot {}", ring.info(), slot & u32::from(ring.info().end))
         });
-        let Some(request) = self.requests.front() else {
-            return format!("{counts}; peer's WR ring {ring}");
-        };
-        let local: Vec<_> = request
-            .spans
-            .iter()
-            .map(|s| format!("region {:#x} at {:#x}", s.region, s.at))
-            .collect();
-        let local = if local.is_empty() { "inline".into() } else { local.join(" and ") };
-        let remote = match request.op {
-            Op::Send | Op::SendImm(_) => "the peer's receive".into(),
-            Op::Write(at) | Op::WriteImm(at, _) | Op::Read(at) | Op::Atomic(at, _) => {
-                format!("{:#x} with key {:#x}", at.addr, at.key)
-            }
-        };
-        let (source, destination) = if request.reads() { (remote, local) } else { (local, remote) };
-        let (opcode, len) = (request.op.opcode(), request.len);
-        format!(
-            "{counts}; peer's WR ring {ring}; {opcode:?} of {len} bytes, source {source}, destination {destination}"
-        )
+        match queue.requests.front() {
+            Some(request) => format!("{counts}; peer's WR ring {ring}; {request}"),
+            None => format!("{counts}; peer's WR ring {ring}"),
+        }
     }
 
-    /// Stops waiting for staging.
-    pub fn leave_staging<W: World>(&mut self, cx: &mut Cx<W>) {
-        cx.client.staging.leave(cx.env, &mut self.share, Side::Out);
-    }
-
-    /// Ends every request. Neither the fabric nor a copy may still be using them.
-    pub fn flush<W: World>(&mut self, cx: &mut Cx<W>, domain: DomainId) {
-        for lease in self.pieces.iter().filter_map(|piece| piece.lease) {
-            cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
+    /// Discards what is left. Neither the fabric nor a copy may still be using it.
+    pub fn close<P: Platform>(mut self, cx: &mut Context<P>) {
+        for fragment in std::mem::take(&mut self.fragments) {
+            self.release(cx, &fragment);
         }
-        self.leave_staging(cx);
-        for request in self.requests.iter().skip(self.reported) {
-            let status = if request.status.is_ok() { Status::FLUSHED } else { request.status };
-            request.complete(cx, self.qp, status);
-        }
-        *self = Self::new(self.qp, domain);
+        self.pacer.close(cx);
     }
 }
-
-const PEER_STAGE: &str = "the peer's proxy-in";

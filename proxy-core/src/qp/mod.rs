@@ -1,253 +1,194 @@
-//! A client's queue pair and its connection.
+//! A reliable queue pair: its number, its state, its queues, and the data path while it has one.
 //!
-//! News from the client, the fabric and the connection service only changes state here and puts
-//! the queue pair on its client's list. [`Qp::drive`] then does all that has become possible.
+//! It knows nothing of handshakes. A [`Connection`](crate::cm::Connection) drives it through
+//! [`QueuePair::prepare`], [`QueuePair::pair`] and [`DataPath::open`].
 
-mod ending;
-mod news;
-mod setup;
+mod data_path;
+mod transport;
 
-use std::time::Instant;
+use mcm_proto::Peer;
+use mix_proto::model::{Error, MAX_DIRECT_SEGMENTS, Post, QpAttributes, QpState, Receive, Status};
 
-use mcm_proto::{ConnectError, Dialect, Kind, Owner, PortId, QpAddr};
-use mix_proto::model::{Error, PathOptions, PeerInfo};
+pub use self::data_path::{DataPath, Failure};
+use self::data_path::{Gate, Queues};
+use self::transport::Transport;
+pub use self::transport::{LocalEnd, Needs, QpConfig, peer_serves};
+use crate::budget::Receipt;
+use crate::context::Context;
+use crate::domain::Landing;
+use crate::env::{Env, Platform};
+use crate::fabric::PathError;
+use crate::memory::Memory;
+use crate::posted_receive::PostedReceive;
+use crate::receive_queue::ReceiveQueue;
+use crate::regions::RegionTable;
+use crate::send_queue::SendQueue;
+use crate::traffic::{Fault, Stage};
 
-use crate::Fabric;
-use crate::context::{Alarm, Cx, Env, World};
-use crate::fabric::DomainId;
-use crate::proxy_in::{ProxyIn, Surroundings};
-use crate::proxy_out::{ProxyOut, Route};
-use crate::receives::Receives;
-use crate::rings::Rings;
-use crate::status::ConnectionStatus;
-use crate::traffic::{Fault, Traffic};
-use crate::wire::{Role, Wire};
-pub use setup::{check_dialect, check_private, peer_info};
-
-/// What a queue pair inherits from its domain and its client.
-#[derive(Clone, Copy, Debug)]
-pub struct Home {
-    pub domain: u32,
-    pub fabric: DomainId,
-    pub kind: Kind,
-    pub port: PortId,
-    pub path: PathOptions,
+pub struct QueuePair<M> {
+    pub config: QpConfig,
+    pub number: u32,
+    pub state: QpState,
+    pub attributes: QpAttributes,
+    pub queues: Queues,
+    pub path: Option<Box<DataPath<M>>>,
+    /// Its connection is ending, so what is posted now comes too late.
+    pub draining: bool,
+    /// What it holds of the daemon's memory, which grows with its queues.
+    memory: Receipt,
 }
 
-pub struct Qp<M> {
-    pub handle: u32,
-    pub home: Home,
-    /// An MSS client's own receive queue pair.
-    pub card_qp: Option<QpAddr>,
-    pub send_depth: u32,
-    pub out: ProxyOut,
-    pub receives: Receives,
-    connection: Option<Box<Connection<M>>>,
-    /// Its last connection has ended, so what is posted now is flushed.
-    ended: bool,
-    /// It is on its client's list.
-    pub scheduled: bool,
-    alarm: Alarm,
-}
+impl<M: Memory> QueuePair<M> {
+    /// What one holds before its queues grow, its connection's record and engines included.
+    pub const FOOTPRINT: u64 = 4096;
 
-struct Connection<M> {
-    owner: Owner,
-    dialect: Dialect,
-    active: bool,
-    stage: Stage,
-    /// How logs name the peer.
-    name: String,
-    /// What the client is told at establishment.
-    peer: Option<PeerInfo>,
-    /// By [`Role`].
-    wires: [Option<Wire>; 2],
-    rings: Option<Rings<M>>,
-    /// Set once the queue pairs are connected.
-    paths: Option<Paths>,
-    /// Where inbound data passes through our WR ring.
-    inbound: ProxyIn,
-    /// The RTU has been sent or received. Until then nothing moves.
-    open: bool,
-    paused: bool,
-    /// A fault that the engines have not seen.
-    fault: Option<Fault>,
-    /// The fabric has lost the peer, whose own word may still come before this time.
-    lost: Option<(Instant, Fault)>,
-    /// The client disconnected while its RTU was on the way out.
-    leave_when_open: bool,
-    /// What will be reported as the cause of the end.
-    error: Option<Error>,
-    traffic: Traffic,
-}
-
-/// How the two directions run.
-#[derive(Clone, Copy, Debug)]
-struct Paths {
-    out: Role,
-    route: Route,
-    /// `None` where a card receives by itself.
-    inbound: Option<Role>,
-    peer_kind: Kind,
-    /// The peer's WC ring as stated in its REQ or REP.
-    wc_ring: Option<mcm_proto::RingInfo>,
-    mtu: u8,
-}
-
-enum Stage {
-    /// The REQ is out.
-    Connecting,
-    /// A plain client has been shown the REP.
-    Replied,
-    /// Our REP or RTU is on its way.
-    Completing,
-    Connected,
-    /// Finishing accepted work before the DREQ, or before the DREP if the peer `asked`.
-    Draining {
-        asked: bool,
-        progress: u64,
-        since: Instant,
-    },
-    /// The DREQ is out. The queue pairs live on until this time, for the peer to drain.
-    Leaving(Instant),
-    /// Waiting until neither the fabric nor a copy uses the client's memory.
-    Stopping(Option<Handshake>),
-}
-
-/// A failed handshake, and the reject that caused it.
-type Handshake = Box<(ConnectError, Option<Box<[u8; 256]>>)>;
-
-impl<M: crate::Memory> Qp<M> {
     pub fn new(
-        handle: u32,
-        home: Home,
-        card_qp: Option<QpAddr>,
-        send_depth: u32,
-        receives: Receives,
+        config: QpConfig,
+        number: u32,
+        sends: SendQueue,
+        receives: ReceiveQueue,
+        memory: Receipt,
     ) -> Self {
+        let (attributes, queues) = (QpAttributes::default(), Queues { sends, receives });
         Self {
-            handle,
-            home,
-            card_qp,
-            send_depth,
-            out: ProxyOut::new(handle, home.fabric),
-            receives,
-            connection: None,
-            ended: false,
-            scheduled: false,
-            alarm: Alarm::default(),
+            config,
+            number,
+            state: QpState::Init,
+            attributes,
+            queues,
+            path: None,
+            draining: false,
+            memory,
         }
     }
 
-    pub fn has_connection(&self) -> bool {
-        self.connection.is_some()
-    }
-
-    /// Whether proxy-in, still running, has a piece in flight on a region.
-    pub fn visits(&self, region: u32) -> bool {
-        let running = self.connection.as_ref().filter(|c| !matches!(c.stage, Stage::Stopping(_)));
-        running.and_then(|c| c.inbound.engine.as_ref()).is_some_and(|engine| engine.visits(region))
-    }
-
-    /// Whether new work comes too late to be carried out.
     #[inline]
-    pub fn is_closing(&self) -> bool {
-        self.connection.as_ref().map_or(self.ended, |connection| {
-            connection.leave_when_open
-                || matches!(
-                    connection.stage,
-                    Stage::Draining { .. } | Stage::Leaving(_) | Stage::Stopping(_)
-                )
-        })
+    fn is_late(&self) -> bool {
+        self.draining || self.state == QpState::Error
     }
 
-    /// Does all that can be done now.
+    /// Queues a request. An error ends the connection.
     #[inline]
-    pub fn drive<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>) {
-        let Some(connection) = &self.connection else {
-            if self.ended {
-                self.flush(cx);
-            }
-            return;
+    pub fn post<P: Platform>(
+        &mut self,
+        env: &Env<P>,
+        regions: &mut RegionTable<M>,
+        post: &Post,
+    ) -> Result<(), Fault> {
+        if let Some(path) = self.path.as_mut().filter(|_| self.queues.sends.requests.is_empty()) {
+            path.traffic.moved_at = env.now;
+        }
+        let (domain, late) = (self.config.domain.handle, self.is_late());
+        self.queues.sends.push(regions, domain, env.settings.max_message, post, late);
+        self.charge()
+    }
+
+    /// Queues a receive, likewise.
+    #[inline]
+    pub fn post_receive(
+        &mut self,
+        regions: &mut RegionTable<M>,
+        receive: &Receive,
+    ) -> Result<(), Fault> {
+        let (domain, late, receives) =
+            (self.config.domain, self.is_late(), &mut self.queues.receives);
+        let direct = (domain.landing == Landing::Direct).then_some(MAX_DIRECT_SEGMENTS);
+        let mut posted = PostedReceive::new(regions, domain.handle, direct, receive);
+        let mut why = match posted.status {
+            Status::LOCAL_OPERATION => "it has too many segments for this domain",
+            _ => "its memory is not in a region that this domain can receive into",
         };
-        if !matches!(connection.stage, Stage::Stopping(_)) {
-            self.move_data(cx);
+        if receives.srq.is_some() || domain.landing == Landing::External {
+            (posted.status, why) =
+                (Status::LOCAL_OPERATION, "the queue pair has no receive queue of its own");
+        } else if receives.len() >= receives.depth as usize && !late {
+            (posted.status, why) = (Status::LOCAL_OPERATION, "the receive queue is full");
         }
-        let quiet = |c: &Connection<M>| matches!(c.stage, Stage::Connected) && c.lost.is_none();
-        if !self.connection.as_deref().is_some_and(quiet) {
-            self.wind_down(cx);
+        let status = posted.status;
+        receives.push(posted);
+        if !status.is_ok() {
+            return Err(Fault::new(Stage::CheckingReceive, status, why));
+        }
+        self.charge()
+    }
+
+    /// Pays for the queues' growth. They grow by doubling, so this seldom takes a lock.
+    #[inline]
+    fn charge(&mut self) -> Result<(), Fault> {
+        let heap = (self.queues.sends.heap_bytes() + self.queues.receives.heap_bytes()) as u64;
+        match (Self::FOOTPRINT + heap).saturating_sub(self.memory.amount()) {
+            0 => Ok(()),
+            more => self
+                .memory
+                .grow(more)
+                .map_err(|error| Fault::new(Stage::TakingRequest, Status::GENERAL, error.message)),
         }
     }
 
+    /// Whether its client has gone so far past a queue's depth that it must wait. One that keeps to
+    /// the depth never has, even with eager completion, which lets it run `tx_depth` ahead.
     #[inline]
-    fn move_data<W: World<Memory = M>>(&mut self, cx: &mut Cx<W>) {
-        let Some(connection) = self.connection.as_deref_mut() else { return };
-        let Some(paths) = &connection.paths else { return };
-        let mut refused = Ok(());
-        if let Some(wire) = paths.inbound.and_then(|role| connection.wires[role as usize].as_mut())
+    pub fn is_overfull<P: Platform>(&self, env: &Env<P>) -> bool {
+        let Queues { sends, receives } = &self.queues;
+        sends.requests.len() > (sends.depth + env.settings.tx_depth) as usize
+            || receives.len() > 2 * receives.depth as usize + 16
+    }
+
+    /// Creates the fabric's queue pairs and the rings, for a connection with the named `peer`.
+    pub fn prepare<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+        needs: Needs,
+        peer: String,
+    ) -> Result<&DataPath<M>, Error> {
+        let transport = Transport::create(cx, &self.config, &self.queues.receives, needs)?;
+        Ok(self.path.insert(Box::new(DataPath::new(transport, peer, cx.env.now))))
+    }
+
+    /// Connects them to the peer's, and returns the agreed MTU.
+    pub fn pair<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+        peer: &Peer,
+        needs: Needs,
+        end: LocalEnd,
+    ) -> Result<u8, PathError> {
+        let path = self.path.as_mut().expect("it is prepared before it is paired");
+        let routes =
+            path.transport.pair(cx, &self.config, &mut self.queues.receives, (peer, needs), end)?;
+        path.gate = Gate::Paired(routes);
+        path.peer.clone_from(&peer.name);
+        Ok(routes.mtu)
+    }
+
+    /// Moves all the data that can move now.
+    #[inline]
+    pub fn run<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) -> Result<(), Failure> {
+        let Some(path) = &mut self.path else { return Ok(()) };
+        let may_send = self.state == QpState::ReadyToSend;
+        path.run(cx, &mut self.queues, (&self.config, &self.attributes), may_send)
+    }
+
+    /// Frees the data path. Unfinished work stays queued.
+    pub fn release<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) {
+        let Some(path) = self.path.take() else { return };
+        let receives = &mut self.queues.receives;
+        // The peer has been told that these arrived.
+        while self.config.domain.landing == Landing::Direct
+            && path.is_open()
+            && !receives.claimed.is_empty()
         {
-            if self.home.kind == Kind::Host {
-                self.receives.hand_over(&mut *cx.env.fabric, wire.id);
-                while connection.open && !self.receives.taken.is_empty() {
-                    self.receives.complete_oldest(cx);
-                }
-            } else if let Some(rings) = &connection.rings {
-                let (receives, traffic) = (&mut self.receives, &mut connection.traffic);
-                refused = connection
-                    .inbound
-                    .run(cx, &mut Surroundings { rings, wire, receives, traffic });
-            }
+            receives.complete_oldest(cx.client);
         }
-        let wire = connection.wires[paths.out as usize].as_mut();
-        let Some(wire) = wire.filter(|_| connection.open) else { return };
-        let sent = self.out.run(cx, &paths.route, wire, &mut connection.traffic);
-        if let Some(fault) = sent.err().or_else(|| connection.fault.take()) {
-            self.fail(cx, &fault);
-        } else if let Err(fault) = refused {
-            self.report(cx, &fault);
-            self.disconnect(cx, false);
-        }
+        receives.take_back();
+        path.close(cx, &self.config);
+        self.draining = false;
     }
 
-    /// Frees what the fabric holds for a connection.
-    fn dismantle<W: World<Memory = M>>(connection: &mut Connection<M>, env: &mut Env<W>) {
-        for wire in connection.wires.iter_mut().filter_map(Option::take) {
-            env.fabric.destroy_qp(wire.id);
-        }
-        if let Some(rings) = connection.rings.take() {
-            rings.destroy(&mut *env.fabric);
-        }
-    }
-
-    /// Bytes in and out that the fabric has moved on its own.
-    pub fn unaided_bytes<W: World>(&self, env: &Env<W>) -> (u64, u64) {
-        let connection = self.connection.as_ref().filter(|_| self.home.kind == Kind::Host);
-        let wire = connection.and_then(|connection| connection.wires[Role::Rx as usize].as_ref());
-        wire.map_or((0, 0), |wire| env.fabric.unaided_bytes(wire.id))
-    }
-
-    pub fn status<W: World>(&self, env: &Env<W>, client: u64) -> Option<ConnectionStatus> {
-        let connection = self.connection.as_ref()?;
-        let state = match connection.stage {
-            Stage::Connected => "connected",
-            Stage::Draining { .. } | Stage::Leaving(_) | Stage::Stopping(_) => "disconnecting",
-            _ if connection.active => "connecting",
-            _ => "accepting",
-        };
-        let name =
-            |rings: Option<bool>| rings.map_or("", |rings| if rings { "rings" } else { "direct" });
-        let (traffic, unaided) = (&connection.traffic, self.unaided_bytes(env));
-        Some(ConnectionStatus {
-            client,
-            qp: self.handle,
-            peer: connection.name.clone(),
-            dialect: connection.dialect.name().into(),
-            state: state.into(),
-            path_out: name(connection.paths.map(|paths| paths.peer_kind.uses_rings())).into(),
-            path_in: name(connection.paths.map(|_| self.home.kind.uses_rings())).into(),
-            bytes_in: traffic.bytes_in + unaided.0,
-            bytes_out: traffic.bytes_out + unaided.1,
-            stalls: traffic.stalls,
-            stall_reason: traffic.last_stall.map_or("", |stall| stall.reason()).into(),
-        })
+    /// Moves to the error state, and ends all work. It has no data path.
+    pub fn flush<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) {
+        self.state = QpState::Error;
+        self.queues.sends.flush(cx.client);
+        self.queues.receives.flush(cx.client);
     }
 }

@@ -143,7 +143,7 @@ impl Net {
     }
 
     /// Bytes that a machine has locked.
-    pub fn registered_bytes(&self, machine: usize) -> u64 {
+    pub fn staging_bytes(&self, machine: usize) -> u64 {
         let here = self.regions.values().filter(|(seat, _)| self.seats[*seat].machine == machine);
         here.map(|(_, region)| region.len).sum()
     }

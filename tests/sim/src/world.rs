@@ -13,7 +13,9 @@ use mcm_proto::{
 };
 use mix_proto::model::Status;
 use proxy_core::status::{Counters, Snapshot};
-use proxy_core::{Budget, Caps, Identity, Level, Output, Quotas, Resource, Settings, Worker};
+use proxy_core::{
+    Budget, Caps, Identity, Level, Limits, Output, Resource, Settings, Shared, Worker,
+};
 use soft_proto::pipes::LaneId;
 
 use crate::fabric::SimFabric;
@@ -37,10 +39,13 @@ pub struct Thread {
 pub struct Daemon {
     pub port: PortInfo,
     pub settings: Arc<Settings>,
-    pub quotas: Arc<Quotas>,
+    pub shared: Arc<Shared>,
     pub service: Service,
     pub threads: Vec<Thread>,
     pub budget: Budget,
+    /// What clients that attach from now on get.
+    pub client_caps: Caps,
+    pub client_limits: Limits,
     pub alive: bool,
     /// None of its threads runs, as after SIGSTOP. Its adapter and its sockets go on.
     pub stopped: bool,
@@ -170,7 +175,7 @@ impl World {
         let workers = WORKERS as u16;
         let pipes = (medium == Medium::Soft).then(|| Pipes::new(&mut rng));
         let daemon = |(machine, settings): (usize, &Settings)| {
-            let (port, quotas) = (port_of(machine), Arc::new(Quotas::new(settings)));
+            let (port, shared) = (port_of(machine), Arc::new(Shared::new(settings)));
             let settings = Arc::new(Settings { workers, ..settings.clone() });
             let mut service = Service::new(
                 ServiceSettings { workers, ..ServiceSettings::default() },
@@ -187,7 +192,7 @@ impl World {
                     None => Box::new(SimFabric::new(&net, machine)),
                 };
                 let mut worker =
-                    Worker::new(now, index, settings.clone(), quotas.clone(), fabric, rng.u64(..));
+                    Worker::new(now, index, settings.clone(), shared.clone(), fabric, rng.u64(..));
                 worker.set_ports(vec![port.clone()]);
                 let (commands, notices) = Default::default();
                 Thread { worker, fabric_due: None, asleep: true, commands, notices, passes: 0 }
@@ -195,8 +200,10 @@ impl World {
             let threads = (0..workers).map(thread).collect();
             Daemon {
                 port,
+                client_caps: Caps::NONE,
+                client_limits: Limits::default(),
                 settings,
-                quotas,
+                shared,
                 service,
                 threads,
                 budget: Budget::default(),
@@ -234,7 +241,10 @@ impl World {
             name: "sim".into(),
             link: "local",
             principal: Principal { tenant: tenant.into(), local: true, ..Principal::default() },
-            budget: self.daemons[daemon].budget.child(Level::Client, Caps::NONE),
+            budget: self.daemons[daemon]
+                .budget
+                .child(Level::Client, self.daemons[daemon].client_caps),
+            limits: self.daemons[daemon].client_limits.clone(),
             ..Identity::default()
         };
         let at = &mut self.daemons[daemon].threads[thread];
@@ -312,7 +322,9 @@ impl World {
 
     pub fn snapshot(&self, daemon: usize) -> Snapshot {
         let mut all = Snapshot::default();
-        for one in self.daemons[daemon].threads.iter().map(|thread| thread.worker.snapshot()) {
+        for one in
+            self.daemons[daemon].threads.iter().map(|thread| thread.worker.snapshot(self.now))
+        {
             all.clients.extend(one.clients);
             all.connections.extend(one.connections);
             all.counters += one.counters;
@@ -572,7 +584,7 @@ impl World {
         assert_eq!(streams, 0, "streams have leaked");
         for (index, daemon) in self.daemons.iter().enumerate().filter(|(_, daemon)| daemon.alive) {
             assert_eq!(self.net.borrow().objects(index), 0, "fabric objects have leaked");
-            assert_eq!(daemon.quotas.registered_bytes(), 0, "memory has leaked");
+            assert_eq!(daemon.shared.staging_bytes(), 0, "memory has leaked");
             for resource in Resource::ALL {
                 assert_eq!(daemon.budget.held(resource), 0, "{} have leaked", resource.unit());
             }

@@ -200,8 +200,7 @@ pub(super) unsafe fn adopt(
 /// With `force`, requests that name the region fail. Without, they make it `Busy`.
 pub(super) fn deregister(link: &Link, region: u32, force: bool) -> Result<()> {
     let turn = link.turn()?;
-    let _ = force;
-    turn.free(&Request::Deregister { region })?;
+    turn.free(&Request::Deregister { region, force })?;
     let region = link.objects.regions.remove(region);
     // Adopted pages move back, and mappings go, without holding up other requests.
     drop(turn);

@@ -72,6 +72,7 @@ impl Notices {
                 Notice::Datagram(datagram) => {
                     objects.land(&datagram, self.our_gid).unwrap_or_default()
                 }
+                Notice::Delivery { .. } => return Err(Malformed("a delivery came unasked")),
                 Notice::Reply(reply) => {
                     call.lock().answer(reply, objects)?;
                     // Its effect may have changed any object.

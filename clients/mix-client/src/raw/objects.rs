@@ -244,7 +244,7 @@ impl Objects {
                 Some(mut qp) => self.report(&mut qp, event),
                 None => Topics::NONE,
             },
-            Event::Port { .. } | Event::Closing(_) => {
+            Event::Port { .. } | Event::Draining | Event::Closing(_) => {
                 self.deliver(self.port_queue.load(Relaxed), Entry::new(Item::Event(event)))
             }
         }

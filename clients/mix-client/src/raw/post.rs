@@ -86,8 +86,8 @@ fn length(data: Data<'_>) -> u64 {
 
 /// The most bytes that the daemon takes within a request.
 #[inline]
-fn carried(_: &Opened) -> usize {
-    MAX_INLINE
+fn carried(opened: &Opened) -> usize {
+    MAX_INLINE.max(opened.max_carried as usize)
 }
 
 /// Refuses what cannot work.

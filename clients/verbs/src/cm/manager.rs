@@ -147,7 +147,7 @@ impl Routes {
                 }
                 return;
             }
-            Event::Port { .. } => return,
+            Event::Port { .. } | Event::Draining => return,
         };
         if let Some(connection) = self.connections.get(id) {
             connection.route.tell(news);

@@ -25,6 +25,7 @@ impl Control {
             id: 0,
             principal: mcm_proto::Principal { uid, ..Default::default() },
             budget: Default::default(),
+            limits: Default::default(),
             pid,
             name: hello.name,
             link: "local",

@@ -88,6 +88,7 @@ impl Control {
                 id: 0,
                 principal: mcm_proto::Principal { uid, plain: true, ..Default::default() },
                 budget: Default::default(),
+                limits: Default::default(),
                 pid: 0,
                 name: format!("node {node}"),
                 link: "scif",

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Instant;
 
 use mio::Poll;
-use proxy_core::{Quotas, Settings};
+use proxy_core::{Settings, Shared};
 use proxy_io::Network;
 
 use crate::config::Config;
@@ -25,20 +25,20 @@ impl Workers {
         network: &mut dyn Network,
         reports: &Outbox<Report>,
     ) -> io::Result<Self> {
-        let quotas = Arc::new(Quotas::new(settings));
+        let shared = Arc::new(Shared::new(settings));
         let ports = network.ports();
         let plan = affinity::Plan::new(config, &ports);
         let start = |index| {
             let poll = Poll::new()?;
             let (outbox, orders) = mail::channel(poll.registry(), worker::MAIL)?;
             let fabric = network.worker(index, poll.registry())?;
-            let (settings, quotas, ports) = (settings.clone(), quotas.clone(), ports.clone());
+            let (settings, shared, ports) = (settings.clone(), shared.clone(), ports.clone());
             let (reports, always_poll) = (reports.another(), config.mcm_op_poll);
             let (cpus, seed) = (plan.cpus(index), getrandom::u64().map_err(io::Error::other)?);
             thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 // First, so that the worker's memory is on its own NUMA node.
                 affinity::pin(&cpus);
-                let mut core = Core::new(Instant::now(), index, settings, quotas, fabric, seed);
+                let mut core = Core::new(Instant::now(), index, settings, shared, fabric, seed);
                 core.set_ports(ports);
                 if let Err(error) = (Worker { core, poll, orders, reports, always_poll }).run() {
                     tracing::error!("the event loop failed: {error}");

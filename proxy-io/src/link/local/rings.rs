@@ -5,8 +5,8 @@ use std::io;
 
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{
-    MAX_DATAGRAM_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control,
-    encode_completion, encode_datagram, encode_event, encode_reply, record_words,
+    MAX_NOTICE_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control,
+    encode_completion, encode_datagram, encode_delivery, encode_event, encode_reply, record_words,
 };
 use mix_proto::model::{Completion, CopyJob, Datagram, Error, Event, Reply};
 use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
@@ -36,6 +36,8 @@ pub(super) struct RingLink {
     released: bool,
     record: [u64; MAX_SUBMISSION_WORDS],
     scratch: Scratch,
+    /// Empty until it is needed.
+    long_notice: Vec<u64>,
 }
 
 impl RingLink {
@@ -53,6 +55,7 @@ impl RingLink {
             released: false,
             record: [0; MAX_SUBMISSION_WORDS],
             scratch: Scratch::default(),
+            long_notice: Vec::new(),
         }
     }
 
@@ -74,6 +77,16 @@ impl RingLink {
         if !self.backlog.is_empty() || self.notices.push(record) != Ok(true) {
             self.backlog.extend(record);
         }
+    }
+
+    /// The same for a record that `encode` writes, returning its length.
+    #[inline]
+    fn notify_long(&mut self, encode: impl FnOnce(&mut [u64]) -> usize) {
+        let mut record = std::mem::take(&mut self.long_notice);
+        record.resize(MAX_NOTICE_WORDS, 0);
+        let len = encode(&mut record);
+        self.notify(&record[..len]);
+        self.long_notice = record;
     }
 
     #[cold]
@@ -157,9 +170,12 @@ impl Link for RingLink {
     }
 
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        let mut record = [0; MAX_DATAGRAM_WORDS];
-        let len = encode_datagram(datagram, &mut record);
-        self.notify(&record[..len]);
+        self.notify_long(|record| encode_datagram(datagram, record));
+    }
+
+    #[inline]
+    fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
+        self.notify_long(|record| encode_delivery(completion, window, bytes, record));
     }
 
     fn congested(&self) -> bool {

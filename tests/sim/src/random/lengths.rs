@@ -29,7 +29,7 @@ pub fn run(rng: &mut Rng) -> Tally {
         plan.push(verb, pick(rng, &[3, 16 << 10, (16 << 10) + 3, any]));
     }
     let mut connection = Connection::new(world, clients, [plan, Plan::default()]);
-    let locked = world.net.borrow().registered_bytes(0);
+    let locked = world.net.borrow().staging_bytes(0);
     world.net.borrow_mut().memlock = Some(locked + lockable);
     connection.post(world);
     world.run_steps(pick(rng, &[0, 300]));

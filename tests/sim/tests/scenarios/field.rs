@@ -103,7 +103,7 @@ fn f05_connections_that_finish_newest_first_give_the_whole_pool_back() {
         assert!(b.area.holds(0, &pattern(id as u64, 4096)));
     }
     world.run_for(Duration::from_secs(1));
-    assert_eq!(world.daemons[0].quotas.registered_bytes(), 0);
+    assert_eq!(world.daemons[0].shared.staging_bytes(), 0);
 }
 
 #[test]

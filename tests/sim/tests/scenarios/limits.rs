@@ -1,4 +1,4 @@
-//! Quotas, rates, locked memory, and what shared memory saves.
+//! Shared, rates, locked memory, and what shared memory saves.
 
 use std::time::Duration;
 
@@ -6,10 +6,18 @@ use mcm_proto::Kind;
 use mix_proto::model::{Access, ErrorCode, Event, Op, Request, Status};
 use mpxy_sim::endpoint::{Setup, pattern};
 use mpxy_sim::link::{Heard, Work};
-use mpxy_sim::world::World;
-use proxy_core::{Limits, Settings};
+use mpxy_sim::world::{Daemon, World};
+use proxy_core::{Caps, Level, Limits, Resource, Settings};
 
 use crate::{End, MIB, cards, endings};
+
+/// Two connected clients, the first on a daemon that `limit` has changed.
+fn limited(limit: impl FnOnce(&mut Daemon)) -> (World, End, End) {
+    let mut world = World::new(1, &[Settings::default(), Settings::default()]);
+    limit(&mut world.daemons[0]);
+    let (a, b) = End::pair(&mut world, [Setup::of(Kind::FullOffload); 2]);
+    (world, a, b)
+}
 
 #[test]
 fn shared_memory_is_never_staged() {
@@ -36,19 +44,23 @@ fn shared_memory_is_never_staged() {
 
 #[test]
 fn each_memory_limit_refuses_and_recovers() {
-    let limits = Limits::default();
-    for (limits, words) in [
-        (Limits { memory_per_client: 10_000, ..limits.clone() }, "per client is 10000"),
-        (Limits { pinned_per_user: 10_000, ..limits.clone() }, "per user is 10000"),
-        (Limits { pinned_total: 10_000, ..limits.clone() }, "in all is 10000"),
-        (Limits { regions_per_client: 1, ..limits }, "1 regions per client"),
-    ] {
-        let mut world = World::new(1, &[Settings { limits, ..Settings::default() }]);
+    const TIGHT: Caps = Caps::NONE.with(Resource::Pinned, 10_000);
+    let cases: [(fn(&mut Daemon), _); 4] = [
+        (|daemon| daemon.client_caps = TIGHT, "per client is 10000"),
+        (|daemon| daemon.budget = daemon.budget.child(Level::User, TIGHT), "per user is 10000"),
+        (|daemon| daemon.budget.set_caps(TIGHT), "in all is 10000"),
+        (|daemon| daemon.client_limits.regions_per_client = 1, "1 regions per client"),
+    ];
+    for (limit, words) in cases {
+        let mut world = World::new(1, &[Settings::default()]);
+        limit(&mut world.daemons[0]);
         let client = world.open(0, Setup::of(Kind::Host));
         let first = client.register(&mut world, true, 8192);
         let error = client.try_register(&mut world, true, 8192, Access::all()).err().unwrap();
         assert!(error.code == ErrorCode::Limit && error.message.contains(words), "{error}");
-        world.request(client.id, Request::Deregister { region: first.region }).unwrap();
+        world
+            .request(client.id, Request::Deregister { region: first.region, force: false })
+            .unwrap();
         client.register(&mut world, true, 8192);
         assert_eq!(world.counters(0).refusals, 1);
     }
@@ -56,9 +68,8 @@ fn each_memory_limit_refuses_and_recovers() {
 
 #[test]
 fn too_many_pending_requests_end_the_connection_with_the_reason() {
-    let (mut world, a, _) = cards(&Settings {
-        limits: Limits { requests_per_client: 10, ..Limits::default() },
-        ..Settings::default()
+    let (mut world, a, _) = limited(|daemon| {
+        daemon.client_limits = Limits { requests_per_client: 10, ..Limits::default() }
     });
     (0..11).for_each(|id| a.client.post(&world, a.qp, Work::inline(id, Op::Send, b"x")));
     let Event::Disconnected { error: Some(error), .. } = a.client.event(&mut world) else {
@@ -70,11 +81,8 @@ fn too_many_pending_requests_end_the_connection_with_the_reason() {
 
 #[test]
 fn rates_slow_a_client_down() {
-    for limits in [
-        Limits { bytes_per_second: 100_000, ..Limits::default() },
-        Limits { operations_per_second: 100, ..Limits::default() },
-    ] {
-        let (mut world, a, b) = cards(&Settings { limits, ..Settings::default() });
+    for caps in [Caps::NONE.with_rates(100_000, 0), Caps::NONE.with_rates(0, 100)] {
+        let (mut world, a, b) = limited(|daemon| daemon.client_caps = caps);
         let start = world.now;
         (0..200).for_each(|id| drop(a.post(&world, id, Op::Write(b.area.remote(0)), 0, 1000)));
         (0..200).for_each(|id| _ = a.succeeds(&mut world, id));
@@ -108,7 +116,8 @@ fn many_clients_share_a_small_locked_memory_limit() {
 
 #[test]
 fn what_cannot_be_staged_whole_is_split_or_fails_with_the_cause() {
-    let mut world = World::new(1, &[Settings::default(), Settings::default()]);
+    let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
+    let mut world = World::new(1, &[locking, Settings::default()]);
     let (a, b) = End::pair(&mut world, [Setup::of(Kind::FullOffload), Setup::of(Kind::Host)]);
     world.net.borrow_mut().memlock = Some(1 << 20);
     (1..=2).for_each(|id| b.receive(&world, id, 0, 2 * MIB));
@@ -150,5 +159,8 @@ fn a_daemon_that_stops_drains_first() {
             && matches!(heard[2], Heard::Event(Event::Closing(_)))
     );
     assert!(b.area.holds(0, &data) && world.channel(a.client.id).closed);
-    assert_eq!(b.client.event(&mut world), Event::Disconnected { qp: b.qp, error: None });
+    let Event::Disconnected { error: Some(error), .. } = b.client.event(&mut world) else {
+        panic!()
+    };
+    assert!(error.message.contains("the peer's daemon is stopping"), "{error}");
 }

@@ -201,13 +201,16 @@ fn deregistration_waits_for_a_peers_write_and_refuses_while_posted() {
     let (mut world, a, b) = cards(&Settings::default());
     a.receive(&world, 9, 0, 8);
     assert_eq!(
-        world.request(a.client.id, Request::Deregister { region: a.area.region }).unwrap_err().code,
+        world
+            .request(a.client.id, Request::Deregister { region: a.area.region, force: false })
+            .unwrap_err()
+            .code,
         ErrorCode::Busy
     );
     world.channel(b.client.id).frozen = true;
     a.post(&world, 1, Op::Write(b.area.remote(0)), 0, 1000);
     world.settle();
-    world.ask(b.client.id, Request::Deregister { region: b.area.region });
+    world.ask(b.client.id, Request::Deregister { region: b.area.region, force: false });
     world.settle();
     assert_eq!(b.client.heard(&world), []);
     world.channel(b.client.id).frozen = false;
@@ -226,7 +229,9 @@ fn a_peer_cannot_hold_a_deregistration_up_for_ever() {
     (0..2).for_each(|_| card.host.post(opcode::WRITE, card.area.remote(0), &[1]));
     card.world.settle();
     let start = card.world.now;
-    card.world.request(card.client.id, Request::Deregister { region: card.area.region }).unwrap();
+    card.world
+        .request(card.client.id, Request::Deregister { region: card.area.region, force: false })
+        .unwrap();
     assert_eq!((card.world.now - start).as_secs(), 10);
     assert_eq!(card.world.counters(0).connections_broken, 1);
 }

@@ -282,7 +282,7 @@ impl Run {
                 let region = side.target.region;
                 self.ask(
                     client.id,
-                    Request::Deregister { region },
+                    Request::Deregister { region, force: false },
                     Asked::Deregister(index, which),
                 );
             }

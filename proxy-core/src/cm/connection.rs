@@ -1,0 +1,675 @@
+//! One connection of a queue pair, from its handshake to its end.
+//!
+//! An orderly end drains, tells the peer, serves the peer until it has drained too, stops the fabric
+//! and waits until nothing uses the client's memory. Any other end goes straight to stopping.
+
+use std::time::{Duration, Instant};
+
+use mcm_proto::{
+    Command, ConnectError, Dialect, DisconnectReason, Notice, Offer, Outcome, Owner, Peer, Phase,
+    Principal, PrivateData, Purpose, RequestId, RingInfo, Target, limited,
+};
+use mix_proto::model::{Error, ErrorCode, Event, PeerInfo, QpState, Status};
+
+use super::drain::ProgressWatch;
+use super::peers::{check_dialect, check_private, departure, peer_info};
+use crate::context::Context;
+use crate::env::{Owned, Platform};
+use crate::fabric::PathError;
+use crate::link::Link;
+use crate::proxy_in::Serving;
+use crate::qp::{Failure, LocalEnd, Needs, QueuePair};
+use crate::traffic::{Fault, Stage};
+
+/// How long our requests get once a peer that serves no more has said that it is leaving.
+const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(500);
+/// An original peer sends its DREQ without draining, so entries may still be on their way.
+const STRAGGLERS: Duration = Duration::from_millis(50);
+/// A peer that leaves on purpose may close its queue pair before its DREQ reaches us.
+const FAREWELL: Duration = Duration::from_millis(250);
+/// The same where mistaking that for a death would flush receives: time for a second DREQ.
+const FAREWELL_BY_NUMBER: Duration = Duration::from_millis(1500);
+/// An adapter would have sent what a program posts just before it destroys its queue pair.
+const LAST_REQUESTS: Duration = Duration::from_millis(50);
+/// The connection service stops waiting for a DREP at some time after this.
+const PROMPT_DREP: Duration = Duration::from_secs(2);
+
+/// Whom to call, and how.
+pub struct Dial {
+    pub dialect: Dialect,
+    pub target: Target,
+    pub service: u16,
+    pub purpose: Purpose,
+    pub private: PrivateData,
+    pub timeout: Option<Duration>,
+}
+
+/// How a connection has ended.
+pub enum Ending {
+    /// In the handshake, with the reject that caused that, if one did.
+    Refused(ConnectError, Option<Box<[u8; 256]>>),
+    /// Our client asked for it. Its work may have been cut short if it asked for that too.
+    Asked,
+    /// The peer's program asked for it, or failed a request of its own. The error says how, unless
+    /// that was in order.
+    PeerLeft(Option<Error>),
+    Broken(Error),
+}
+
+/// What a connection needs next.
+pub enum Step {
+    /// To be driven when something happens, or at this time.
+    Wait(Option<Instant>),
+    /// Nothing: it is over, and the queue pair has no data path. Unfinished work is still queued.
+    Ended(Box<Ending>),
+}
+
+enum State {
+    /// The REQ is out.
+    Connecting,
+    /// A plain client has been shown the REP.
+    Replied {
+        peer: Box<PeerInfo>,
+        mtu: u8,
+    },
+    /// Our REP or RTU is on its way. The client may have asked to leave meanwhile.
+    Completing {
+        peer: Box<PeerInfo>,
+        leave: Option<DisconnectReason>,
+    },
+    Established,
+    /// Finishing our work before the DREQ.
+    Draining {
+        reason: DisconnectReason,
+        watch: ProgressWatch,
+    },
+    /// The DREQ is out. The peer is served until it has drained too.
+    Leaving {
+        watch: ProgressWatch,
+    },
+    /// The peer's DREQ is in. Finishing our work and its own before the DREP.
+    PeerLeaving {
+        peer_serves: bool,
+        watch: ProgressWatch,
+    },
+    /// An abrupt end by number, which gives work that is nearly done until then.
+    Closing {
+        until: Instant,
+    },
+    /// Waiting until neither the fabric nor a copy uses the client's memory.
+    Stopping,
+}
+
+pub struct Connection {
+    owner: Owner,
+    pub dialect: Dialect,
+    /// We sent the REQ.
+    pub active: bool,
+    /// Its queue pair's program moves that through the verbs states, and not we.
+    pub by_number: bool,
+    pub peer_principal: Option<Principal>,
+    state: State,
+    /// The first cause of its end.
+    ending: Option<Box<Ending>>,
+}
+
+type Qp<P> = QueuePair<<P as Platform>::Memory>;
+
+fn peer_name<P: Platform>(qp: &Qp<P>) -> &str {
+    qp.path.as_ref().map_or("the peer", |path| &path.peer)
+}
+
+impl Connection {
+    fn new<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        dialect: Dialect,
+        purpose: Purpose,
+        state: State,
+    ) -> Self {
+        let owner = cx.env.new_owner(Owned::Connection(cx.object(qp.config.handle)));
+        let (active, by_number) = (matches!(state, State::Connecting), purpose != Purpose::Service);
+        if !by_number {
+            qp.state = if active { QpState::Init } else { QpState::ReadyToReceive };
+        }
+        cx.client.connections += 1;
+        Self { owner, dialect, active, by_number, peer_principal: None, state, ending: None }
+    }
+
+    /// Sends a REQ for a queue pair that has no data path.
+    pub fn connect<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        dial: Dial,
+    ) -> Result<Self, Error> {
+        let Dial { dialect, target, service, purpose, private, timeout } = dial;
+        let config = qp.config;
+        check_dialect(dialect, config.domain.landing)?;
+        check_private(dialect, purpose, &private)?;
+        let port = cx.env.active_port(config.port)?;
+        let host = match target {
+            Target::Ip(addr) => addr.to_string(),
+            Target::Raw(_) if dialect == Dialect::Scm => {
+                return Err(Error::new(
+                    ErrorCode::Invalid,
+                    "an scm peer is named by its IP address",
+                ));
+            }
+            Target::Raw(addr) => format!("lid {} qp {:#x}", addr.qp.lid, addr.qp.qpn),
+        };
+        let (needs, name) = match purpose.number() {
+            Some(number) => (Needs::STAGED, format!("{host} queue pair {number:#x}")),
+            None => (
+                Needs::of(cx.env, config.domain.landing, dialect, None),
+                format!("{host} service {service}"),
+            ),
+        };
+        let end = LocalEnd { port: &port, gid: port.route(dialect).gid, active: true };
+        let offer = qp.prepare(cx, needs, name)?.transport.offer(cx, &config, dialect, end);
+        let connection = Self::new(cx, qp, dialect, purpose, State::Connecting);
+        let (owner, port, offer) = (connection.owner, port.id, Offer { private, purpose, ..offer });
+        cx.env.command(Command::Connect { owner, port, dialect, target, service, offer, timeout });
+        Ok(connection)
+    }
+
+    /// Sends a REP, likewise. After an error the request is still to be rejected.
+    pub fn accept<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        (request, peer): (RequestId, &Peer),
+        private: PrivateData,
+    ) -> Result<Self, Error> {
+        let (config, dialect, purpose) = (qp.config, peer.dialect, peer.offer.purpose);
+        check_dialect(dialect, config.domain.landing)?;
+        check_private(dialect, purpose, &private)?;
+        let port = cx.env.active_port(config.port)?;
+        let needs = Needs::of(cx.env, config.domain.landing, dialect, Some(&peer.offer));
+        let end = LocalEnd { port: &port, gid: port.gid_towards(peer.offer.tx.gid), active: false };
+        let offer =
+            qp.prepare(cx, needs, peer.name.clone())?.transport.offer(cx, &config, dialect, end);
+        let mtu = Self::pair_or_release(cx, qp, peer, needs, end)?;
+        let state =
+            State::Completing { peer: peer_info(peer, Some(&port), cx.client.plain), leave: None };
+        let connection = Self::new(cx, qp, dialect, purpose, state);
+        let offer = Offer { private, purpose, mtu, ..offer };
+        cx.env.command(Command::Accept { owner: connection.owner, request, offer });
+        Ok(connection)
+    }
+
+    /// Connects a staged queue pair to itself, which takes no handshake.
+    pub fn to_itself<P: Platform>(cx: &mut Context<P>, qp: &mut Qp<P>) -> Result<Self, Error> {
+        let (config, dialect) = (qp.config, Dialect::Mcm);
+        let (port, name) = (cx.env.active_port(config.port)?, "itself".to_owned());
+        let end = LocalEnd { port: &port, gid: port.gid, active: true };
+        let offer =
+            qp.prepare(cx, Needs::ITSELF, name.clone())?.transport.offer(cx, &config, dialect, end);
+        let peer =
+            Peer { dialect, route: port.route(dialect), service: 0, name, offer, image: None };
+        Self::pair_or_release(cx, qp, &peer, Needs::ITSELF, end)?;
+        let state = State::Completing { peer: peer_info(&peer, Some(&port), false), leave: None };
+        let mut connection =
+            Self::new(cx, qp, dialect, Purpose::Pair { from: qp.number, to: qp.number }, state);
+        cx.env.forget(connection.owner);
+        connection.establish(cx, qp, None);
+        Ok(connection)
+    }
+
+    fn pair_or_release<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        peer: &Peer,
+        needs: Needs,
+        end: LocalEnd,
+    ) -> Result<u8, Error> {
+        qp.pair(cx, peer, needs, end).map_err(|PathError { phase, cause }| {
+            let error = Self::log_broken(cx, qp, phase, cause);
+            qp.release(cx);
+            Error::new(ErrorCode::Broken, error.to_string())
+        })
+    }
+
+    fn log_broken<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &Qp<P>,
+        phase: Phase,
+        cause: String,
+    ) -> ConnectError {
+        let (outcome, peer, private) =
+            (Outcome::Broken, peer_name::<P>(qp).into(), PrivateData::new());
+        let error = ConnectError { outcome, phase, peer, cause, private };
+        limited!(cx.env.log.failure, cx.env.now, warn, "{error}");
+        error
+    }
+
+    /// Takes a notice of the connection service.
+    pub fn notice<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, notice: Notice) {
+        if matches!(notice, Notice::Failed { .. } | Notice::Disconnected) {
+            cx.env.forget(self.owner);
+        }
+        match (notice, &mut self.state) {
+            (Notice::Reply { peer }, State::Connecting) => self.replied(cx, qp, &peer),
+            (Notice::Established { wc_ring }, _) => self.establish(cx, qp, wc_ring),
+            (Notice::Failed { error, image }, _) => {
+                self.end(cx, qp, Ending::Refused(error, image), DisconnectReason::Broken);
+            }
+            // The peer may still be draining, in which case the fabric will tell us of its end.
+            (Notice::Disconnected, State::Leaving { watch })
+                if watch.began + PROMPT_DREP <= cx.env.now => {}
+            (Notice::Disconnected, _) => {
+                self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Orderly)
+            }
+            (Notice::DisconnectRequested(reason), _) => self.peer_leaves(cx, qp, reason),
+            _ => {}
+        }
+    }
+
+    fn replied<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, peer: &Peer) {
+        let port = cx.env.port(qp.config.port).cloned();
+        let needs = Needs::of(cx.env, qp.config.domain.landing, peer.dialect, Some(&peer.offer));
+        let paired = match &port {
+            Some(port) => qp.pair(
+                cx,
+                peer,
+                needs,
+                LocalEnd { port, gid: port.route(peer.dialect).gid, active: true },
+            ),
+            None => Err(PathError { phase: Phase::QueryingPort, cause: "the port is gone".into() }),
+        };
+        let mtu = match paired {
+            Ok(mtu) => mtu,
+            Err(PathError { phase, cause }) => {
+                return cx.env.command(Command::Fail { owner: self.owner, phase, cause });
+            }
+        };
+        let peer = peer_info(peer, port.as_ref(), cx.client.plain);
+        self.state = State::Replied { peer: peer.clone(), mtu };
+        if cx.client.plain {
+            cx.client.channel.link.event(Event::Replied { qp: qp.config.handle, peer: *peer });
+        } else {
+            self.ready(cx);
+        }
+    }
+
+    /// Has the RTU sent, if that is what the connection waits for.
+    pub fn ready<P: Platform>(&mut self, cx: &mut Context<P>) {
+        self.state = match std::mem::replace(&mut self.state, State::Stopping) {
+            State::Replied { peer, mtu } => {
+                cx.env.command(Command::Ready { owner: self.owner, mtu });
+                State::Completing { peer, leave: None }
+            }
+            other => other,
+        };
+    }
+
+    fn establish<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        in_rtu: Option<RingInfo>,
+    ) {
+        let (State::Completing { peer, leave }, Some(path)) = (&self.state, &mut qp.path) else {
+            return;
+        };
+        if let Err(error) = path.open(cx.env, &qp.config, in_rtu) {
+            return self.abandon(cx, qp, Phase::AwaitingRtu, error.to_string());
+        }
+        tracing::info!("client {} is connected to {}", cx.client.identity.id, path.peer);
+        let (peer, leave) = (PeerInfo::clone(peer), *leave);
+        (self.state, self.peer_principal) = (State::Established, peer.principal.clone());
+        if !self.by_number {
+            qp.state = QpState::ReadyToSend;
+        }
+        cx.client.channel.counters.connections_established += 1;
+        cx.client.channel.link.event(Event::Established { qp: qp.config.handle, peer });
+        if let Some(reason) = leave {
+            self.drain(cx, qp, reason);
+        }
+    }
+
+    /// Ends it in order: what has been posted is carried out first.
+    pub fn drain<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        reason: DisconnectReason,
+    ) {
+        match (&mut self.state, &qp.path) {
+            (State::Established, Some(path)) => {
+                self.state = State::Draining { reason, watch: ProgressWatch::new(cx.env, path) };
+            }
+            (State::Completing { leave, .. }, _) if self.active => *leave = leave.or(Some(reason)),
+            (State::Connecting | State::Replied { .. } | State::Completing { .. }, _) => {
+                // No drain is possible, and the peer may think itself connected already.
+                let cut = reason == DisconnectReason::Orderly && !qp.queues.sends.is_drained();
+                return self.end(
+                    cx,
+                    qp,
+                    Self::own_ending(reason),
+                    if cut { DisconnectReason::Abrupt } else { reason },
+                );
+            }
+            _ => {}
+        }
+        qp.draining = true;
+    }
+
+    /// What our own client is told of an end for our own `reason`.
+    fn own_ending(reason: DisconnectReason) -> Ending {
+        match reason {
+            DisconnectReason::Stopping => {
+                Ending::Broken(Error::new(ErrorCode::ShuttingDown, "the daemon is stopping"))
+            }
+            _ => Ending::Asked,
+        }
+    }
+
+    /// Ends it without waiting for what has been posted.
+    pub fn abort<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) {
+        match self.state {
+            State::Established if self.by_number => {
+                (self.state, qp.draining) =
+                    (State::Closing { until: cx.env.now + LAST_REQUESTS }, true);
+                self.ending.get_or_insert(Box::new(Ending::Asked));
+            }
+            State::Closing { .. } => {}
+            _ => self.end(cx, qp, Ending::Asked, DisconnectReason::Abrupt),
+        }
+    }
+
+    fn peer_leaves<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        reason: DisconnectReason,
+    ) {
+        let ending = match (reason, departure(reason, peer_name::<P>(qp))) {
+            (DisconnectReason::Died | DisconnectReason::Stopping, Some(error)) => {
+                Ending::Broken(error)
+            }
+            (_, error) => Ending::PeerLeft(error),
+        };
+        let (State::Established | State::Draining { .. }, Some(path)) = (&self.state, &qp.path)
+        else {
+            return self.end(cx, qp, ending, DisconnectReason::Orderly);
+        };
+        let ours = path.routes().is_some_and(|routes| routes.route.extended);
+        let peer_serves =
+            ours && matches!(reason, DisconnectReason::Orderly | DisconnectReason::Stopping);
+        self.state = State::PeerLeaving { peer_serves, watch: ProgressWatch::new(cx.env, path) };
+        self.note(ending);
+        qp.draining = true;
+    }
+
+    /// Keeps `ending` unless an earlier one says as much. Whatever is wrong outranks an orderly end.
+    fn note(&mut self, ending: Ending) {
+        let outranks = match self.ending.as_deref() {
+            None => true,
+            Some(Ending::PeerLeft(None)) => !matches!(ending, Ending::PeerLeft(None)),
+            Some(Ending::Asked) => matches!(ending, Ending::Broken(_)),
+            Some(_) => false,
+        };
+        if outranks && !matches!(self.state, State::Stopping) {
+            self.ending = Some(Box::new(ending));
+        }
+    }
+
+    /// Logs a fault, and keeps it as the cause of the end.
+    fn report<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>, fault: &Fault) {
+        let (Some(path), false) =
+            (&qp.path, matches!(self.ending.as_deref(), Some(Ending::Broken(_))))
+        else {
+            return;
+        };
+        let (client, env) = (&cx.client.identity, &mut *cx.env);
+        let text = format!("the connection with {} failed in {fault}", path.peer);
+        limited!(
+            env.log.failure,
+            env.now,
+            error,
+            "client {} ({:?}): {text}; vendor error {:#x}; {}",
+            client.id,
+            client.name,
+            fault.vendor_error,
+            path.describe(&qp.queues.sends)
+        );
+        if !matches!(self.state, State::Stopping) {
+            cx.client.channel.counters.connections_broken += u64::from(path.is_open());
+            // By number, a failed request is the queue pair's own affair, and no loss of the peer.
+            let lost = matches!(fault.stage, Stage::Fabric | Stage::AwaitingPeer);
+            let code = if self.by_number && !lost { ErrorCode::Aborted } else { ErrorCode::Broken };
+            self.ending = Some(Box::new(Ending::Broken(Error::new(code, text))));
+        }
+    }
+
+    /// Ends it for a fault.
+    pub fn fail<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, fault: &Fault) {
+        // A request that the peer flushes means only that the peer is leaving.
+        if (fault.stage, fault.status) != (Stage::PeerProxyIn, Status::FLUSHED) {
+            self.report(cx, qp, fault);
+        }
+        self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Broken);
+    }
+
+    /// Fails a handshake from our side.
+    fn abandon<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        phase: Phase,
+        cause: String,
+    ) {
+        let error = Self::log_broken(cx, qp, phase, cause);
+        self.end(cx, qp, Ending::Refused(error, None), DisconnectReason::Broken);
+    }
+
+    /// Tells the peer `reason`, unless it has been told, and stops the fabric.
+    fn end<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        ending: Ending,
+        reason: DisconnectReason,
+    ) {
+        self.note(ending);
+        if matches!(std::mem::replace(&mut self.state, State::Stopping), State::Stopping) {
+            return;
+        }
+        cx.env.release(self.owner, reason);
+        qp.queues.receives.leave_line(&mut cx.client.srqs);
+        qp.draining = true;
+        if let Some(path) = &mut qp.path {
+            path.stop(cx.env);
+        }
+    }
+
+    /// Does all that can be done now.
+    #[inline]
+    pub fn drive<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Step {
+        if !matches!(self.state, State::Stopping) {
+            match qp.run(cx) {
+                Ok(()) => {}
+                Err(Failure::Fatal(fault)) => self.fail(cx, qp, &fault),
+                Err(Failure::Refused(fault)) => {
+                    self.report(cx, qp, &fault);
+                    self.drain(cx, qp, DisconnectReason::Broken);
+                }
+            }
+        }
+        let Some(path) = &mut qp.path else { return self.finish(cx, qp) };
+        let retry = path.traffic.retry_at.take();
+        if matches!(self.state, State::Established) && path.lost.is_none() {
+            return Step::Wait(retry);
+        }
+        let deadline = self.wind_down(cx, qp);
+        let settled = matches!(self.state, State::Stopping)
+            && qp.path.as_mut().is_none_or(|path| path.settle(cx, &mut qp.queues.sends));
+        if settled {
+            self.finish(cx, qp)
+        } else {
+            Step::Wait(deadline.into_iter().chain(retry).min())
+        }
+    }
+
+    /// Takes a connection that is not simply up one step further. Returns when to look again.
+    fn wind_down<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Option<Instant> {
+        let path = qp.path.as_deref_mut()?;
+        let (now, patience) = (cx.env.now, cx.env.settings.drain_timeout);
+        let drained = qp.queues.sends.is_drained();
+        let deadline = match (&mut self.state, &path.lost) {
+            (State::Stopping, _) => return None,
+            (State::Closing { until }, _) => {
+                Some(*until).filter(|until| now < *until && (!drained || path.is_placing()))
+            }
+            (State::Leaving { .. } | State::PeerLeaving { .. }, Some((at, _))) => {
+                Some(*at + FAREWELL).filter(|until| now < *until && path.is_placing())
+            }
+            (_, Some((at, fault))) => {
+                let until =
+                    *at + if self.by_number && drained { FAREWELL_BY_NUMBER } else { FAREWELL };
+                if until <= now {
+                    let fault = fault.clone();
+                    self.give_up(cx, qp, fault);
+                }
+                return Some(until).filter(|until| now < *until);
+            }
+            (&mut State::Draining { reason, ref mut watch }, None) => {
+                if !drained && let Some(deadline) = watch.deadline(cx.env, path, patience) {
+                    return Some(deadline);
+                }
+                return self.leave(cx, qp, reason);
+            }
+            (State::Leaving { watch }, None) => {
+                // Plain clients spin until their receives are flushed, so that does not wait for the DREP.
+                if cx.client.plain && path.proxy_in().is_some_and(|inbound| inbound.is_idle()) {
+                    qp.queues.receives.flush(cx.client);
+                }
+                watch.deadline(cx.env, path, patience)
+            }
+            (State::PeerLeaving { peer_serves, watch }, None) => {
+                let ours = path.routes().is_some_and(|routes| routes.route.extended);
+                let original = !ours && self.dialect == Dialect::Mcm;
+                let answering = path
+                    .proxy_in()
+                    .is_some_and(|inbound| path.backlog() > 0 || !inbound.has_answered());
+                if (answering || !drained) && (*peer_serves || !ours) {
+                    let brief = !*peer_serves && !answering;
+                    watch.deadline(
+                        cx.env,
+                        path,
+                        if brief { patience.min(LAST_ACKNOWLEDGEMENTS) } else { patience },
+                    )
+                } else if answering || !drained {
+                    watch.quiet_at(now, path, patience.min(LAST_ACKNOWLEDGEMENTS))
+                } else {
+                    watch.quiet_at(now, path, STRAGGLERS).filter(|_| original)
+                }
+            }
+            (
+                State::Connecting
+                | State::Replied { .. }
+                | State::Completing { .. }
+                | State::Established,
+                None,
+            ) => return None,
+        };
+        if deadline.is_none() {
+            self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt);
+        }
+        deadline
+    }
+
+    /// Sends the DREQ, at the end of our drain.
+    fn leave<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        reason: DisconnectReason,
+    ) -> Option<Instant> {
+        let patience = cx.env.settings.drain_timeout;
+        if !qp.queues.sends.is_drained() {
+            let detail =
+                format!("nothing moved for {} ms (drain_timeout_ms)", patience.as_millis());
+            self.report(cx, qp, &Fault::new(Stage::Draining, Status::FLUSHED, detail));
+            let reason = if reason == DisconnectReason::Stopping {
+                reason
+            } else {
+                DisconnectReason::Broken
+            };
+            self.end(cx, qp, Ending::Asked, reason);
+            return None;
+        }
+        self.note(Self::own_ending(reason));
+        let path = qp.path.as_deref_mut()?;
+        // An original peer does not drain, and a plain client's receives are flushed at once.
+        let drains = !cx.client.plain && path.routes().is_some_and(|routes| routes.route.extended);
+        path.restrict(if drains { Serving::WithoutWaiting } else { Serving::None });
+        self.state = State::Leaving { watch: ProgressWatch::new(cx.env, path) };
+        cx.env.command(Command::Disconnect { owner: self.owner, reason });
+        // At once, since an entry may be waiting for a receive that will now never come.
+        Some(cx.env.now)
+    }
+
+    /// The fabric has lost the peer, and the peer has not said why.
+    fn give_up<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, fault: Fault) {
+        if !qp.path.as_ref().is_some_and(|path| path.is_open()) {
+            let phase = if self.active { Phase::SendingRtu } else { Phase::AwaitingRtu };
+            return self.abandon(cx, qp, phase, fault.detail);
+        }
+        self.report(cx, qp, &fault);
+        if let Some(path) = &mut qp.path {
+            path.fail_undelivered(
+                &mut qp.queues.sends,
+                &Fault { status: Status::RETRIES_EXCEEDED, ..fault },
+            );
+        }
+        self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Broken);
+    }
+
+    fn finish<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Step {
+        tracing::info!(
+            "client {} is disconnected from {}",
+            cx.client.identity.id,
+            peer_name::<P>(qp)
+        );
+        let cut_short = qp.queues.sends.unfinished();
+        let ending = match self.ending.take().map_or(Ending::Asked, |ending| *ending) {
+            Ending::PeerLeft(None) if cut_short > 0 => {
+                let text = format!(
+                    "{} disconnected before {cut_short} requests were carried out",
+                    peer_name::<P>(qp)
+                );
+                Ending::PeerLeft(Some(Error::new(ErrorCode::Aborted, text)))
+            }
+            ending => ending,
+        };
+        qp.release(cx);
+        cx.client.connections -= 1;
+        Step::Ended(Box::new(ending))
+    }
+
+    /// Frees everything at once, for a client that is gone.
+    pub fn destroy<P: Platform>(
+        self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        reason: DisconnectReason,
+    ) {
+        cx.env.release(self.owner, reason);
+        qp.release(cx);
+        cx.client.connections -= 1;
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        matches!(self.state, State::Stopping)
+    }
+
+    /// For `status`.
+    pub fn state_name(&self) -> &'static str {
+        match self.state {
+            State::Established => "connected",
+            State::Completing { .. } if !self.active => "accepting",
+            State::Connecting | State::Replied { .. } | State::Completing { .. } => "connecting",
+            _ => "disconnecting",
+        }
+    }
+}

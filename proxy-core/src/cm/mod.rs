@@ -1,0 +1,15 @@
+//! Connection management, as a worker sees it: what its clients' objects ask of the connection
+//! service, and what they do with its answers.
+
+mod bare_id;
+mod connection;
+mod drain;
+mod listeners;
+mod peers;
+mod rendezvous;
+
+pub use bare_id::BareId;
+pub use connection::{Connection, Dial, Ending, Step};
+pub use listeners::{Listen, Listeners};
+pub use peers::{HostName, check_dialect};
+pub use rendezvous::Rendezvous;
