@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use mix_proto::model::{Atomic, Op, Remote, Status};
+use mix_proto::model::{Atomic, CompletionFlags, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{Event, Payload, Receives, Registration, Work};
 
@@ -116,6 +116,25 @@ pub fn an_immediate_follows_its_data_and_leaves_the_receive_alone(subject: Subje
     );
     assert_eq!(rig.expect_receive(B), (9, 70_000, Some([1, 2, 3, 4])));
     assert!(target.bytes(0, 70_000) == data && target.bytes(79_000, 8) == [0; 8]);
+}
+
+pub fn a_send_may_carry_an_immediate_and_be_solicited(subject: Subject) {
+    let mut rig = Rig::new(subject);
+    let (a, b) = rig.connect();
+    let (source, target) = (rig.a().area(128 << 10), rig.b().area(128 << 10));
+    for (seed, len) in [(1, 0), (2, 9), (3, 100_001)] {
+        let (data, sges) = (pattern(seed, len as usize), [source.sge(0, len)]);
+        source.memory.place(0, &data);
+        rig.b().fabric.post_receive(b, 1, &[target.sge(0, 128 << 10)]);
+        let payload = if len == 0 { NOTHING } else { Payload::Sges(&sges) };
+        let op = Op::SendImm([seed, 0, 0, 9]);
+        rig.a().fabric.post(a, &Work { op, payload, solicited: true, lazy: false });
+        let (status, immediate) = (Status::SUCCESS, Some([seed, 0, 0, 9]));
+        let flags = CompletionFlags::IMMEDIATE | CompletionFlags::SOLICITED;
+        assert_eq!(rig.next(B), Event::Received { qp: 1, id: 1, status, len, immediate, flags });
+        assert!(target.bytes(0, data.len()) == data, "a send of {len}");
+        rig.expect_done(A, 1);
+    }
 }
 
 pub fn a_queue_for_immediates_restocks_itself(subject: Subject) {

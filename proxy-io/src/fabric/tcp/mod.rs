@@ -10,7 +10,7 @@ mod kernel;
 mod listener;
 mod loopback;
 mod mailbox;
-mod records;
+pub mod records;
 mod site;
 mod socket;
 mod stream;

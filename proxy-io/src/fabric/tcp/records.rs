@@ -72,6 +72,7 @@ fn forged() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
+/// Both directions of an encrypted stream. The socket that it is given may refuse with `WouldBlock`.
 pub struct Records {
     cipher: TransportState,
     /// Records to write, records that have been read, and the plaintext of the last one opened.
@@ -83,6 +84,7 @@ pub struct Records {
 }
 
 impl Records {
+    /// Takes over from the handshake.
     pub fn new(cipher: TransportState) -> Self {
         let (sealed, arrived, opened) = Default::default();
         Self { cipher, sealed, arrived, opened, cramped: false }
@@ -130,6 +132,7 @@ impl Records {
         Ok(taken)
     }
 
+    /// Writes the records that have been made.
     pub fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
         while !self.sealed.waiting.is_empty() {
             match socket.write(self.sealed.waiting())? {
@@ -218,6 +221,7 @@ impl Records {
         Ok((done, false))
     }
 
+    /// Gives back the room that past traffic took.
     pub fn trim(&mut self) {
         self.cramped = false;
         for buffer in [&mut self.sealed, &mut self.arrived, &mut self.opened] {
