@@ -138,7 +138,9 @@ impl Connection {
     fn fill<M: Memory>(&mut self, cx: &mut Context<M>, resting: bool) -> Step {
         while self.output.has_room() {
             let request = self.requester.has_frame() && !self.responder.is_refusing();
-            if self.responder.has_response() && (self.respond_next || !request) {
+            let response =
+                self.responder.has_response() && self.responder.paused_until(cx.now).is_none();
+            if response && (self.respond_next || !request) {
                 self.responder.put_next(cx, &mut self.output);
             } else if request {
                 self.before_request(cx);

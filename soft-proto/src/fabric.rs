@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use mcm_proto::{Phase, PortId};
 use mix_proto::model::{Error, ErrorCode};
+use proxy_core::Budget;
 use proxy_core::Fabric;
 use proxy_core::fabric::{
     DomainId, Event, Path, PathError, QpCost, QpId, QpSpec, Receives, RegionId, Registered,
@@ -17,7 +18,7 @@ use crate::context::Context;
 use crate::output::BATCH;
 use crate::queue_pair::{Env, QueuePair};
 use crate::regions::{Regions, Sges};
-use crate::schedule::{BULK_FROM, Schedule};
+use crate::schedule::{BULK_FROM, KEEP_ALIVE_PERIOD, Schedule};
 use crate::shared_queue::{REVIEW_PERIOD, Receive, SharedQueues};
 use crate::stop::Stop;
 use crate::timers::Timer;
@@ -31,8 +32,6 @@ pub const MAX_WORKERS: u16 = 1 << (u32::BITS - NUMBER_BITS);
 pub const MAX_QPS: u32 = 1 << 20;
 /// What one pass takes of the transport's events.
 const EVENTS_PER_PASS: usize = 512;
-/// How often the queue pairs that wait for a turn are kept alive.
-const KEEP_ALIVE_PERIOD: Duration = Duration::from_millis(200);
 
 /// The index of the worker that has the queue pair with this number.
 pub fn worker_of(number: u32) -> u16 {
@@ -123,6 +122,7 @@ impl<T: Transport> SoftFabric<T> {
             }
             match timers.next_expired(now) {
                 Some(Timer::State(slot)) => self.with_qp(slot, QueuePair::expire),
+                Some(Timer::Pause(slot)) => self.with_qp(slot, QueuePair::resume),
                 Some(Timer::Loans) => self.recall_loans(),
                 Some(Timer::Review(srq)) => self.review(SrqId(srq)),
                 Some(Timer::Sweep) => self.sweep(),
@@ -430,8 +430,12 @@ impl<T: Transport> Fabric for SoftFabric<T> {
         self.transport.cost(path)
     }
 
+    fn pace_reads(&mut self, qp: QpId, budget: Budget) {
+        self.with_qp(qp.0 as usize, |qp, _| qp.connection.responder.pace_reads(budget));
+    }
+
     fn stream_status(&self, qp: QpId) -> Option<StreamStatus> {
-        self.qps.get(qp.0 as usize)?.status()
+        self.qps.get(qp.0 as usize)?.status(self.env.cx.now)
     }
 
     fn flush(&mut self) {

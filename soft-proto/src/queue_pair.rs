@@ -10,7 +10,7 @@ use proxy_core::fabric::{Event, Path, QpSpec, StreamStatus};
 use crate::connection::Connection;
 use crate::context::Context;
 use crate::output::BATCH;
-use crate::schedule::{BULK_FROM, LATELY, SHORT_TURN, Schedule, Turn};
+use crate::schedule::{BULK_FROM, KEEP_ALIVE_PERIOD, LATELY, SHORT_TURN, Schedule, Turn};
 use crate::stop::{Close, Stop};
 use crate::timers::Timer;
 use crate::transport::{Offer, Readiness, Stream};
@@ -246,6 +246,12 @@ impl<S: Stream> QueuePair<S> {
         } else if self.connection.cannot_send() {
             self.read_soon(env);
         }
+        if let Some(until) = self.connection.responder.paused_until(env.cx.now)
+            && !env.schedule.timers.is_set(Timer::Pause(self.slot))
+        {
+            let pause = (until - env.cx.now).min(KEEP_ALIVE_PERIOD);
+            env.schedule.timers.set(Timer::Pause(self.slot), pause);
+        }
         if turn.unfinished {
             env.schedule.writers.unfinished(self.slot);
         }
@@ -282,6 +288,14 @@ impl<S: Stream> QueuePair<S> {
         }
     }
 
+    /// Goes on after a pause for a rate limit. If that lasts longer, it shows that it is alive.
+    pub fn resume(&mut self, env: &mut Env<S::Memory>) {
+        if self.connection.responder.paused_until(env.cx.now).is_some() {
+            self.connection.responder.acks.force();
+        }
+        env.schedule.writers.ready(self.slot);
+    }
+
     /// Looks at it after traffic. If its peer has been silent for longer than `limit` it stops. If
     /// it has gone idle it gives its buffers back, and is left to the kernel's keep-alive.
     pub fn sweep(&mut self, env: &mut Env<S::Memory>, limit: Duration) {
@@ -315,7 +329,7 @@ impl<S: Stream> QueuePair<S> {
         }
     }
 
-    pub fn status(&self) -> Option<StreamStatus> {
+    pub fn status(&self, now: Instant) -> Option<StreamStatus> {
         let stalled = |why| Some(StreamStatus { stall: Some(why), ..StreamStatus::default() });
         let mut status = match &self.state {
             State::Awaiting { .. } => return stalled("the peer has not opened its TCP stream"),
@@ -324,7 +338,9 @@ impl<S: Stream> QueuePair<S> {
             _ => return None,
         };
         let requester = &self.connection.requester;
-        if self.traffic.idle && requester.awaits_answer() {
+        if self.connection.responder.paused_until(now).is_some() {
+            status.stall.get_or_insert("a rate limit holds back what the peer reads");
+        } else if self.traffic.idle && requester.awaits_answer() {
             status.stall.get_or_insert("the peer's daemon does not answer; is it stopped?");
         } else if requester.lacks_credit() {
             status.stall.get_or_insert("the peer has posted no receive");

@@ -1,8 +1,10 @@
 //! The peer's requests: checking them, carrying them out and answering them.
 
 use std::collections::VecDeque;
+use std::time::Instant;
 
 use mix_proto::model::{Access, Atomic, CompletionFlags, Op, Remote, Status};
+use proxy_core::Budget;
 use proxy_core::Memory;
 use proxy_core::fabric::{DomainId, Event, QpSpec};
 
@@ -16,6 +18,9 @@ use crate::regions::{sge_at, total_len};
 use crate::shared_queue::Receive;
 use crate::stop::{Close, Step, Stop};
 use crate::transport::Span;
+
+/// Bytes of a response between two looks at a rate limit. They leave before they are paid for.
+const PACED_CHUNK: u32 = 64 << 10;
 
 /// A send or write that has begun to arrive.
 struct Message {
@@ -54,6 +59,9 @@ pub struct Responder {
     pub acks: Acks,
     /// Bytes that the peer has written, and read, without using a receive.
     unaided: (u64, u64),
+    /// Whose rates the peer's reads count against, and until when they have used those up.
+    read_budget: Option<Budget>,
+    paused_until: Option<Instant>,
 }
 
 impl Responder {
@@ -66,6 +74,8 @@ impl Responder {
             credits: ReceiveCredits::new(spec.receives, slot),
             acks: Acks::default(),
             unaided: (0, 0),
+            read_budget: None,
+            paused_until: None,
         }
     }
 
@@ -76,6 +86,17 @@ impl Responder {
     #[inline]
     pub fn has_response(&self) -> bool {
         !self.responses.is_empty()
+    }
+
+    pub fn pace_reads(&mut self, budget: Budget) {
+        self.read_budget = Some(budget);
+    }
+
+    /// Until when the next response waits for a rate limit, if it does.
+    #[inline]
+    pub fn paused_until(&self, now: Instant) -> Option<Instant> {
+        let until = self.paused_until.filter(|until| *until > now)?;
+        matches!(self.responses.front(), Some(Response::Data(..))).then_some(until)
     }
 
     #[inline]
@@ -408,7 +429,8 @@ impl Responder {
             Response::Rewind => output.put_bare(Frame::Rewind),
             Response::Data(_, 0) => output.put_bare(Frame::Response),
             Response::Data(remote, left) => {
-                let len = left.min(CHUNK);
+                let budget = self.read_budget.as_ref().filter(|budget| budget.has_rates());
+                let len = left.min(if budget.is_some() { PACED_CHUNK } else { CHUNK });
                 let source = cx.regions.remote(self.domain, remote, len, Access::REMOTE_READ);
                 let Some((sge, span)) = source else {
                     self.drop_responses();
@@ -417,6 +439,7 @@ impl Responder {
                 if output.put(Frame::Response, sge, span) {
                     cx.regions.lend(sge.region);
                 }
+                self.paused_until = budget.and_then(|budget| budget.spend(cx.now, len.into(), 0));
                 self.unaided.1 += u64::from(len);
                 if len < left {
                     self.responses[0] = Response::Data(remote.plus(len.into()), left - len);

@@ -14,6 +14,9 @@ pub const BULK_FROM: usize = 16 << 10;
 /// How long a turn says something about those to come.
 pub const LATELY: Duration = Duration::from_millis(100);
 
+/// How often a queue pair that only waits for its turn or for a rate limit is kept alive.
+pub const KEEP_ALIVE_PERIOD: Duration = Duration::from_millis(200);
+
 /// When each of a worker's queue pairs, known by its slot, is next looked at.
 #[derive(Default)]
 pub struct Schedule {

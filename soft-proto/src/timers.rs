@@ -9,6 +9,8 @@ use std::time::{Duration, Instant};
 pub enum Timer {
     /// The present state of the queue pair in this slot.
     State(usize),
+    /// The pause that a rate limit gives the responses of the queue pair in this slot.
+    Pause(usize),
     /// The next look at the loans of deregistered regions.
     Loans,
     /// The next review of the shared queue with this id.

@@ -5,6 +5,7 @@ use std::time::Duration;
 use mix_proto::model::Op;
 use proxy_core::Fabric;
 use proxy_core::fabric::{Event, Path, Payload, Receives};
+use proxy_core::{Budget, Caps};
 
 use crate::rig::{DEPTH, PEER_TIMEOUT, Rig, path};
 
@@ -61,6 +62,30 @@ fn a_connection_that_waits_for_its_turn_at_either_end_does_not_look_stuck() {
         }
     }
     assert_eq!(rig.workers[1].done(), 0);
+}
+
+#[test]
+fn reads_share_a_rate_limit_which_is_named_and_is_no_lack_of_progress() {
+    const LEN: u32 = 500_000;
+    let mut rig = Rig::new(3);
+    let budget = Budget::new(Caps::NONE.with_rates(100_000, 0));
+    let source = rig.workers[0].area(LEN.into());
+    let qps = [1, 2].map(|from| {
+        let (near, far) = rig.connect(from, Receives::Own(DEPTH));
+        rig.workers[0].fabric.pace_reads(far, budget.clone());
+        let sges = [rig.workers[from].area(LEN.into()).sge(0, LEN)];
+        rig.workers[from].post(near, Op::Read(source.at(0)), Payload::Sges(&sges));
+        (near, far)
+    });
+    for _ in 0..16 {
+        let before = rig.workers[1].fabric.progress(qps[0].0);
+        rig.wait(Duration::from_millis(500));
+        assert_ne!(rig.workers[1].fabric.progress(qps[0].0), before);
+        assert_eq!([rig.workers[1].done(), rig.workers[2].done()], [0, 0]);
+    }
+    assert!(rig.workers[0].stall(qps[0].1).contains("rate limit"));
+    rig.wait(Duration::from_secs(2));
+    assert_eq!([rig.workers[1].done(), rig.workers[2].done()], [1, 1]);
 }
 
 #[test]
