@@ -11,7 +11,7 @@ use proxy_core::Memory;
 
 use crate::link::{Heard, Submission, Work};
 use crate::memory::Bytes;
-use crate::world::World;
+use crate::world::{World, port_of};
 
 /// A registered region, and the memory behind it.
 #[derive(Clone)]
@@ -83,6 +83,12 @@ pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     fastrand::Rng::with_seed(seed).fill(&mut bytes);
     bytes.iter_mut().for_each(|byte| *byte |= 1);
     bytes
+}
+
+/// Asks for a connection to a service of a machine.
+pub fn connect_request(qp: u32, dialect: Dialect, machine: usize, service: u16) -> Request<Bytes> {
+    let target = Target::Raw(Addr::published(port_of(machine).route(dialect), None));
+    Request::Connect { qp, dialect, target, service, private: Default::default(), timeout: None }
 }
 
 impl World {
@@ -211,13 +217,7 @@ impl Client {
 
     /// Asks for a connection to a machine, and does not wait for the reply.
     pub fn connect(&self, world: &World, qp: u32, dialect: Dialect, machine: usize, service: u16) {
-        let target =
-            Target::Raw(Addr::published(crate::world::port_of(machine).route(dialect), None));
-        let private = Default::default();
-        world.ask(
-            self.id,
-            Request::Connect { qp, dialect, target, service, private, timeout: None },
-        );
+        world.ask(self.id, connect_request(qp, dialect, machine, service));
     }
 
     /// Waits for a request, and accepts it.

@@ -72,7 +72,7 @@ impl Fabric for SimFabric {
                 && what.addr % 4096 == what.offset % 4096
                 && net.domains.contains_key(&what.domain.0)
         );
-        let locked = net.staging_bytes(net.seats[self.seat].machine);
+        let locked = net.registered_bytes(net.seats[self.seat].machine);
         if net.memlock.is_some_and(|limit| locked + what.len > limit) {
             return Err(Error::new(ErrorCode::NoResources, "the memlock limit is reached"));
         }
@@ -175,6 +175,11 @@ impl Fabric for SimFabric {
             | Event::Stopped { qp, .. } => qp != token,
             _ => true,
         });
+    }
+
+    fn registers_cheaply(&self) -> bool {
+        let net = self.net.borrow();
+        !net.registers_slowly && net.memlock.is_none()
     }
 
     fn progress(&mut self, qp: QpId) -> u64 {

@@ -152,6 +152,8 @@ pub struct SimLink {
     current: Option<Submission>,
     replying: bool,
     unsent: Vec<Heard>,
+    /// What the client stores at these window addresses as it reads `unsent`.
+    deliveries: Vec<(u64, Vec<u8>)>,
 }
 
 impl SimLink {
@@ -163,6 +165,7 @@ impl SimLink {
             current: None,
             replying: false,
             unsent: Vec::new(),
+            deliveries: Vec::new(),
         }
     }
 }
@@ -225,6 +228,11 @@ impl Link for SimLink {
         self.unsent.push(Heard::Completion(*completion));
     }
 
+    fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
+        self.deliveries.push((window, bytes.to_vec()));
+        self.complete(completion);
+    }
+
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         self.unsent.push(Heard::Datagram(datagram.into()));
     }
@@ -253,7 +261,11 @@ impl Link for SimLink {
     }
 
     fn flush(&mut self) {
-        self.channel.borrow_mut().heard.extend(self.unsent.drain(..));
+        let channel = &mut *self.channel.borrow_mut();
+        for (window, bytes) in self.deliveries.drain(..) {
+            channel.window.place(window, &bytes);
+        }
+        channel.heard.extend(self.unsent.drain(..));
     }
 
     fn rest(&mut self) -> bool {

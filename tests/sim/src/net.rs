@@ -111,6 +111,8 @@ pub struct Net {
     pub qps: BTreeMap<u32, Qp>,
     /// The most bytes that one machine may register.
     pub memlock: Option<u64>,
+    /// Whether registering is slow, as on real adapters, even without a limit.
+    pub registers_slowly: bool,
     /// Bytes a second that each queue pair sends or reads; `None` for no limit.
     pub rate: Option<u64>,
     /// Whether moving a queue pair to RTR fails.
@@ -143,7 +145,7 @@ impl Net {
     }
 
     /// Bytes that a machine has locked.
-    pub fn staging_bytes(&self, machine: usize) -> u64 {
+    pub fn registered_bytes(&self, machine: usize) -> u64 {
         let here = self.regions.values().filter(|(seat, _)| self.seats[*seat].machine == machine);
         here.map(|(_, region)| region.len).sum()
     }

@@ -77,7 +77,7 @@ impl Datagram {
 }
 
 /// What happens to datagrams, in percent.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Weather {
     pub lost: u8,
     pub repeated: u8,
@@ -156,7 +156,12 @@ pub fn port_of(machine: usize) -> PortInfo {
 /// How a program names queue pair `qpn` of a machine: by its GID, or else by its LID.
 pub fn address_of(machine: usize, qpn: u32, by_gid: bool) -> QpAddr {
     let (port, nowhere) = (port_of(machine), QpAddr { qpn, ..QpAddr::default() });
-    if by_gid { QpAddr { gid: port.host, ..nowhere } } else { QpAddr { lid: port.lid, ..nowhere } }
+    // The connection service does not resolve a LID alone yet.
+    if by_gid || port.link_layer == LinkLayer::InfiniBand {
+        QpAddr { gid: port.host, ..nowhere }
+    } else {
+        QpAddr { lid: port.lid, ..nowhere }
+    }
 }
 
 /// A machine's IP address.
@@ -332,10 +337,12 @@ impl World {
         all
     }
 
-    /// What the daemons say about their connections.
+    /// What the daemons say about their connections, and how they are set up.
     pub fn describe(&self) -> String {
         let all = (0..self.daemons.len()).flat_map(|daemon| self.snapshot(daemon).connections);
-        all.map(|connection| format!("{connection:?}\n")).collect()
+        let settings = self.daemons.iter().map(|daemon| format!("{:?}\n", daemon.settings));
+        let medium = format!("software fabric: {}, {:?}\n", self.is_soft(), self.weather);
+        all.map(|connection| format!("{connection:?}\n")).chain(settings).chain([medium]).collect()
     }
 
     pub fn counters(&self, daemon: usize) -> Counters {
@@ -525,8 +532,12 @@ impl World {
                     let extension = (reach != mcm_proto::Reach::Bare).then_some(extension);
                     self.send_extended(dialect, to, &bytes, extension);
                 }
-                Action::Resolve { token, target: Target::Raw(addr), .. } => {
-                    daemon.service.handle_resolved(self.now, token, Ok(addr.qp));
+                Action::Resolve { token, dialect, target: Target::Raw(addr), .. } => {
+                    // A LID alone stands for the daemon that has it.
+                    let daemon_at =
+                        || port_of(usize::from(addr.qp.lid).wrapping_sub(1) % 64).route(dialect);
+                    let route = if addr.qp.qpn == 0 { daemon_at() } else { addr.qp };
+                    daemon.service.handle_resolved(self.now, token, Ok(route));
                 }
                 Action::Resolve { token, dialect, target: Target::Ip(address), .. } => {
                     // An address that no machine has leads to a LID that none has.

@@ -76,37 +76,31 @@ fn mixed() {
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn progress() {
     holds(random::progress::run, |all| vec![all.succeeded, all.stalls]);
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn turns() {
     holds(random::turns::run, |all| vec![all.succeeded]);
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn endings() {
     holds(random::endings::run, |all| vec![all.succeeded, all.failed]);
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn lengths() {
     holds(random::lengths::run, |all| vec![all.succeeded]);
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn datagrams() {
     holds(random::datagrams::run, |all| vec![all.steps]);
 }
 
 #[test]
-#[ignore = "the core does not keep this promise yet"]
 fn ids() {
     holds(random::ids::run, |all| vec![all.steps]);
 }

@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 use mcm_proto::Kind;
+use mix_proto::model::Request;
 use proxy_core::Settings;
 
 use crate::endpoint::{Client, Setup};
@@ -44,6 +45,9 @@ pub fn daemons(
     let mut all: Vec<_> = (0..count).map(|_| settings(rng)).collect();
     all.iter_mut().for_each(adjust);
     let mut world = World::on(medium, rng.u64(..), &all);
+    // Where there is a budget, registering locks memory.
+    let locks = all.iter().any(|settings| settings.staging_budget.is_some());
+    world.net.borrow_mut().registers_slowly = locks || rng.bool();
     world.weights = [(); 8].map(|()| pick(rng, &[1, 4, 4, 20]));
     world
 }
@@ -56,6 +60,9 @@ pub fn kind(rng: &mut Rng) -> Kind {
 pub fn client(world: &mut World, daemon: usize, kind: Kind, window: u64) -> Client {
     let client = world.open(daemon, Setup { window, ..Setup::of(kind) });
     world.channel(client.id).in_order = world.rng.bool();
+    if world.rng.bool() {
+        world.request(client.id, Request::TakeDeliveries).unwrap();
+    }
     client
 }
 

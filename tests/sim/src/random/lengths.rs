@@ -13,10 +13,11 @@ use crate::medium::Medium;
 pub fn run(rng: &mut Rng) -> Tally {
     // Only an adapter locks memory.
     let lockable = pick(rng, &[8 << 10, 12 << 10, 16 << 10]);
-    let budget = rng.bool().then_some(lockable);
+    let budget = Some(lockable);
     let world = &mut cluster::daemons(rng, Medium::Adapter, 2, |settings| {
         (settings.staging_budget, settings.segment_size) = (budget, 4096);
     });
+    world.net.borrow_mut().registers_slowly = true;
     let original = rng.u8(..4) == 0;
     world.weather.plain = original;
     let kinds = [cluster::kind(rng), pick(rng, &[DIRECT, DIRECT, DIRECT, STAGED])];
@@ -29,7 +30,7 @@ pub fn run(rng: &mut Rng) -> Tally {
         plan.push(verb, pick(rng, &[3, 16 << 10, (16 << 10) + 3, any]));
     }
     let mut connection = Connection::new(world, clients, [plan, Plan::default()]);
-    let locked = world.net.borrow().staging_bytes(0);
+    let locked = world.net.borrow().registered_bytes(0);
     world.net.borrow_mut().memlock = Some(locked + lockable);
     connection.post(world);
     world.run_steps(pick(rng, &[0, 300]));

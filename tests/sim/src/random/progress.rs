@@ -41,12 +41,11 @@ pub fn run(rng: &mut Rng) -> Tally {
         ],
     );
     let original = rng.u8(..6) == 0;
-    // Locked memory that a peer may be reading cannot be taken back, and an original peer does not
-    // say whether it has a receive. So a budget that such peers have used up stays used up.
-    let pins = original || obstacles.iter().any(|why| matches!(why, StoppedClient | StoppedDaemon));
     let medium = cluster::medium(rng);
     let world = &mut cluster::daemons(rng, medium, FAR + 1, |settings| {
-        settings.staging_budget = settings.staging_budget.filter(|_| !pins);
+        // An original peer takes a send only whole, and does not say whether it has a receive. Locked
+        // memory that such sends hold cannot be taken back.
+        settings.staging_budget = settings.staging_budget.filter(|_| !original);
     });
     world.weather.plain = original;
     let verbs = if original { Verb::ORIGINAL } else { Verb::ALL };

@@ -61,10 +61,7 @@ impl Server {
 
 pub fn run(rng: &mut Rng) -> Tally {
     let (medium, stops) = (cluster::medium(rng), rng.u8(..4) == 0);
-    let world = &mut cluster::daemons(rng, medium, FAR + 1, |settings| {
-        // Locked memory that a stopped peer may still write cannot be taken back.
-        settings.staging_budget = settings.staging_budget.filter(|_| !stops);
-    });
+    let world = &mut cluster::daemons(rng, medium, FAR + 1, |_| {});
     // In a direct domain the turns are the fabric's to give, and the pretend adapter is not ours.
     let kind = if world.is_soft() && rng.bool() { DIRECT } else { STAGED };
     let client = cluster::client(world, 0, kind, (DEPTH * LONGEST).into());

@@ -1,4 +1,4 @@
-//! Shared, rates, locked memory, and what shared memory saves.
+//! Budgets, rates, locked memory, and what shared memory saves.
 
 use std::time::Duration;
 

@@ -1,8 +1,10 @@
 //! Scripted runs of the simulation: one scenario a test.
 
+mod deregistering;
 mod field;
 mod gate;
 mod limits;
+mod numbers;
 mod pairings;
 mod refusals;
 mod vectors;

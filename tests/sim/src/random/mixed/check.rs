@@ -3,7 +3,7 @@
 use mcm_proto::Kind;
 use mix_proto::model::{Completion, Event, Op, Opcode};
 
-use super::Pair;
+use super::pair::Pair;
 use super::side::{Side, State};
 use crate::world::World;
 
@@ -13,13 +13,14 @@ fn is_eager(side: &Side, world: &World) -> bool {
 
 /// After every step: writes show in order and last byte last, and not before the RTU.
 pub fn memory(pair: &mut Pair, world: &World) {
-    for (which, side) in pair.sides.iter_mut().enumerate() {
+    for which in 0..2 {
+        let gated = pair.awaits_rtu(which, world);
+        let side = &mut pair.sides[which];
         let shows = |probe: &super::side::Probe| {
             !side.target.holds(probe.offset + probe.data.len() as u64 - 1, &[0])
         };
         let Some(newest) = side.probes.iter().rposition(shows) else { continue };
-        let gated = which == 1 && side.client.kind != Kind::Host;
-        assert!(!gated || world.rtus.contains(&pair.service), "data moved before the RTU");
+        assert!(!gated || side.client.kind == Kind::Host, "data moved before the RTU");
         for probe in side.probes.drain(..=newest) {
             // What follows a failed copy may already have been on its way.
             assert!(
@@ -31,10 +32,11 @@ pub fn memory(pair: &mut Pair, world: &World) {
 }
 
 pub fn event(pair: &mut Pair, which: usize, event: &Event, world: &World) {
+    let (awaits_rtu, by_number) = (pair.awaits_rtu(which, world), pair.is_by_number());
     let side = &mut pair.sides[which];
     assert_ne!(side.state, State::Ended, "an event after the last: {event:?}");
     if let Event::Established { peer, .. } = event {
-        assert!(which == 0 || world.rtus.contains(&pair.service), "established before the RTU");
+        assert!(!awaits_rtu, "established before the RTU");
         assert!(!std::mem::replace(&mut side.established, true), "established twice");
         side.peer_serves_reads = peer.can_read && peer.can_atomic;
         side.state = if side.state == State::Leaving { State::Leaving } else { State::Up };
@@ -45,6 +47,14 @@ pub fn event(pair: &mut Pair, which: usize, event: &Event, world: &World) {
     assert!(
         orderly || pair.disturbed || side.is_finished(),
         "{event:?}, though nothing touched the connection"
+    );
+    if by_number {
+        side.state = if side.state == State::Leaving { State::Leaving } else { State::Deserted };
+        return;
+    }
+    assert!(
+        !(orderly && side.established && side.cut_short) || side.abrupt,
+        "an orderly end has cut a request short: {side}"
     );
     side.state = State::Ended;
 }
@@ -60,7 +70,7 @@ pub fn completion(pair: &mut Pair, which: usize, done: &Completion, world: &Worl
     }
     let sent = loop {
         let sent = side.sent.pop_front().expect("a request ended twice");
-        let message = matches!(sent.work.op, Op::Send | Op::WriteImm(..));
+        let message = matches!(sent.work.op, Op::Send | Op::SendImm(_) | Op::WriteImm(..));
         if sent.work.id == done.id {
             side.delivered += u32::from(message && ok);
             break sent;
@@ -75,14 +85,22 @@ pub fn completion(pair: &mut Pair, which: usize, done: &Completion, world: &Worl
     assert_eq!(done.opcode, sent.work.op.opcode());
     assert!(!ok || !side.failed, "a success after a failure");
     side.failed = !ok;
+    side.cut_short |= !ok && side.accepted.is_some_and(|last| done.id <= last);
     if ok {
         assert!(sent.work.signaled, "an unsignalled success was reported");
         match sent.work.op {
-            Op::Atomic(..) => assert_eq!(
-                (&done.value.to_ne_bytes()[..], done.len),
-                (&sent.expected[..], 8),
-                "an atomic's result is wrong"
-            ),
+            Op::Atomic(..) => {
+                assert_eq!(
+                    (&done.value.to_ne_bytes()[..], done.len),
+                    (&sent.expected[..], 8),
+                    "an atomic's result is wrong"
+                );
+                let stored = side.gather(&sent.work.segments);
+                assert!(
+                    stored.is_empty() || stored == sent.expected,
+                    "an atomic's stored result is wrong"
+                );
+            }
             Op::Read(_) => {
                 assert!(side.gather(&sent.work.segments) == sent.expected, "a read's data is wrong")
             }
@@ -105,9 +123,16 @@ fn receive(side: &mut Side, done: &Completion) {
     side.receive_failed = !done.status.is_ok();
     if done.status.is_ok() {
         let message = side.messages.pop_front().expect("a message that nobody sent");
-        let immediate =
-            (done.opcode == Opcode::ReceiveImm).then(|| (done.value as u32).to_le_bytes());
-        assert_eq!((done.len, immediate), (message.len, message.immediate));
+        assert_eq!((done.len, done.opcode == Opcode::ReceiveImm), (message.len, message.write));
+        if let Some(immediate) = message.immediate {
+            assert_eq!((done.value as u32).to_le_bytes(), immediate);
+        }
+        // An original peer does not pass the solicited flag on.
+        assert!(
+            done.flags == message.flags || !side.extended,
+            "{done:?} lacks the flags {:?}",
+            message.flags
+        );
         let found = side.gather(&segments);
         let (data, rest) = found.split_at(message.data.len());
         assert!(
@@ -130,9 +155,8 @@ pub fn outcome(pair: &Pair, world: &World) {
             !alive || is_eager(peer, world) || side.received >= peer.delivered,
             "a delivered message was lost"
         );
-        assert!(
-            side.frozen.as_ref().is_none_or(|frozen| side.target.holds(0, frozen)),
-            "a deregistered region was touched"
-        );
+        for (area, contents) in &side.frozen {
+            assert!(area.holds(0, contents), "a deregistered region was touched");
+        }
     }
 }

@@ -2,33 +2,24 @@
 //!
 //! It checks that every request ends exactly once and in order, that data is right and shows last
 //! byte last, that nothing moves before the RTU, that whatever no fault has touched succeeds, and
-//! that nothing leaks.
+//! that an end reported as orderly has flushed no request that the daemon had accepted.
 
 mod check;
+mod pair;
 mod side;
 
 use std::time::Duration;
 
 use fastrand::Rng;
-use mcm_proto::{Dialect, Kind};
-use mix_proto::model::{Event, Reply, Request};
+use mix_proto::model::{Event, QpState, Reply, Request};
 
 use super::cluster::{self, pick};
 use super::tally::Tally;
-use crate::endpoint::Client;
+use crate::endpoint::{Client, connect_request};
 use crate::link::Heard;
 use crate::world::{Weather, World};
+use pair::{Pair, Way};
 use side::{Side, State};
-
-/// Two sides; the first is the active one.
-struct Pair {
-    sides: [Side; 2],
-    service: u16,
-    dialect: Dialect,
-    listener: u32,
-    /// A fault has touched it, so it may fail.
-    disturbed: bool,
-}
 
 struct Run {
     world: World,
@@ -42,8 +33,10 @@ struct Run {
 enum Asked {
     /// By the passive side of this pair.
     Accept(usize),
-    /// The target of this pair and side.
-    Deregister(usize, usize),
+    /// A region of this pair and side.
+    Deregister(usize, usize, u32),
+    /// The move of this pair and side to the error state.
+    Error(usize, usize),
     Other,
 }
 
@@ -101,12 +94,8 @@ impl Run {
         let plain = rng.u8(..4) == 0;
         let pairs = (1..=rng.u16(1..=4))
             .map(|service| {
-                let ends = [(); 2].map(|()| rng.usize(..clients.len()));
-                let direct = ends.iter().all(|end| clients[*end].kind == Kind::Host);
-                let dialect = if direct && rng.bool() { Dialect::Ucm } else { Dialect::Mcm };
-                let sides = ends.map(|end| Side::new(&mut world, &clients[end]));
-                let listener = sides[1].client.listen(&mut world, dialect, service);
-                Pair { sides, service, dialect, listener, disturbed: false }
+                let ends = [(); 2].map(|()| pick(rng, &clients));
+                Pair::new(rng, &mut world, ends, service, plain)
             })
             .collect();
         let rate = |rng: &mut Rng| pick(rng, &[0, 0, 10, 40]);
@@ -146,32 +135,67 @@ impl Run {
     }
 
     fn act_as(&mut self, index: usize, which: usize) -> bool {
-        let Pair { sides, service, dialect, disturbed, .. } = &mut self.pairs[index];
-        let [side, peer] = sides.get_disjoint_mut([which, 1 - which]).unwrap();
-        let (client, qp) = (side.client, side.qp);
-        if self.world.channel(client.id).dead {
+        let pair = &self.pairs[index];
+        let (side, peer) = (&pair.sides[which], &pair.sides[1 - which]);
+        let client = side.client;
+        if self.is_dead(side) {
             return false;
         }
-        if which == 0 && side.state == State::New {
-            side.state = State::Connecting;
-            self.asked[client.id].push_back(Asked::Other);
-            client.connect(&self.world, qp, *dialect, peer.client.daemon, *service);
+        let peer_gone = self.is_dead(peer) || matches!(peer.state, State::Leaving | State::Ended);
+        let (state, request) = match (pair.way, side.state) {
+            (Way::Listener { dialect, service, .. }, State::New) if which == 0 => {
+                (State::Connecting, connect_request(side.qp, dialect, peer.client.daemon, service))
+            }
+            (Way::Numbers { .. }, State::New) => {
+                (State::Connecting, pair.modify(which, QpState::ReadyToReceive))
+            }
+            // As on an adapter, it would wait for ever.
+            (Way::Numbers { .. }, State::Connecting) if peer_gone && pair.disturbed => {
+                return self.leave(index, which, false);
+            }
+            (_, State::Deserted) => return self.leave(index, which, false),
+            _ => return self.work_as(index, which),
+        };
+        self.pairs[index].sides[which].state = state;
+        self.ask(client.id, request, Asked::Other);
+        true
+    }
+
+    /// Has a side that has begun to connect post something, or leave once all is done.
+    fn work_as(&mut self, index: usize, which: usize) -> bool {
+        let pair = &mut self.pairs[index];
+        let by_number = pair.is_by_number();
+        let [side, peer] = pair.sides.get_disjoint_mut([which, 1 - which]).unwrap();
+        let unready =
+            by_number && !side.ready_to_send && matches!(side.state, State::Connecting | State::Up);
+        if !(unready && self.world.rng.u8(..4) == 0) && side.post(&mut self.world, peer) {
             return true;
         }
-        if side.post(&mut self.world, peer) {
+        if unready {
+            side.ready_to_send = true;
+            let (client, request) = (side.client.id, pair.modify(which, QpState::ReadyToSend));
+            self.ask(client, request, Asked::Other);
             return true;
         }
-        // An eager completion does not say that a write has arrived.
-        let arrived = || side.target.holds(0, &side.model);
-        let peer_done = (peer.is_finished() && side.is_finished() && arrived())
-            || *disturbed
-            || peer.state == State::Ended;
-        let leaves = side.state == State::Up && (side.is_finished() || *disturbed) && peer_done;
-        if leaves {
-            side.state = State::Leaving;
-            self.ask(client.id, Request::Disconnect { qp, abrupt: false }, Asked::Other);
-        }
-        leaves
+        // An eager completion does not say that a write has arrived. Only a disconnect drains.
+        let arrived = |side: &Side| side.target.holds(0, &side.model);
+        let peer_done = peer.state == State::Ended
+            || (peer.is_finished()
+                && side.is_finished()
+                && arrived(side)
+                && (!by_number || arrived(peer)));
+        let leaves =
+            side.state == State::Up && (pair.disturbed || (side.is_finished() && peer_done));
+        leaves && self.leave(index, which, false)
+    }
+
+    fn leave(&mut self, index: usize, which: usize, abrupt: bool) -> bool {
+        let pair = &mut self.pairs[index];
+        let asked = if pair.is_by_number() { Asked::Error(index, which) } else { Asked::Other };
+        let (client, request) =
+            (pair.sides[which].client.id, pair.leave(which, abrupt, &self.world));
+        self.ask(client, request, asked);
+        true
     }
 
     /// Has every client take what its daemon has told it.
@@ -199,8 +223,11 @@ impl Run {
             Heard::Reply(reply) => {
                 let asked = self.asked[client].pop_front().expect("a reply without a request");
                 match (reply, asked) {
-                    (Ok(Reply::Done), Asked::Deregister(index, which)) => {
-                        self.pairs[index].sides[which].revoked()
+                    (Ok(Reply::Done), Asked::Deregister(index, which, region)) => {
+                        self.pairs[index].sides[which].revoked(region)
+                    }
+                    (Ok(Reply::Done), Asked::Error(index, which)) => {
+                        self.pairs[index].sides[which].state = State::Ended
                     }
                     (Ok(Reply::Done), _) => {}
                     // A request that the peer has withdrawn cannot be accepted.
@@ -216,8 +243,10 @@ impl Run {
             }
             Heard::Datagram(packet) => panic!("unexpected {packet:?}"),
             Heard::Event(Event::Request { listener, request, .. }) => {
-                let mine =
-                    |pair: &Pair| pair.listener == listener && pair.sides[1].client.id == client;
+                let mine = |pair: &Pair| {
+                    matches!(pair.way, Way::Listener { listener: own, .. } if own == listener)
+                        && pair.sides[1].client.id == client
+                };
                 let index = self.pairs.iter().position(mine).expect("an unknown listener");
                 let side = &mut self.pairs[index].sides[1];
                 let (qp, private) = (side.qp, Default::default());
@@ -250,14 +279,16 @@ impl Run {
     }
 
     fn disturb(&mut self, affected: impl Fn(&Side) -> bool) {
-        self.pairs.iter_mut().for_each(|pair| pair.disturbed |= pair.sides.iter().any(&affected));
+        for pair in self.pairs.iter_mut().filter(|pair| pair.sides.iter().any(&affected)) {
+            pair.disturb(&self.world);
+        }
     }
 
     fn fault(&mut self) {
         let rng = &mut self.world.rng;
-        let (index, which, kind) = (rng.usize(..self.pairs.len()), rng.usize(..2), rng.u8(..8));
+        let (index, which, kind) = (rng.usize(..self.pairs.len()), rng.usize(..2), rng.u8(..9));
         let side = &mut self.pairs[index].sides[which];
-        let (client, qp) = (side.client, side.qp);
+        let client = side.client;
         match kind {
             0 => {
                 self.world.kill_client(client.id);
@@ -278,21 +309,25 @@ impl Run {
                 self.disturb(|side| side.client.id == client.id);
             }
             4 => side.sabotage = true,
-            5 if !std::mem::replace(&mut side.revoking, true) => {
-                let region = side.target.region;
-                self.ask(
-                    client.id,
-                    Request::Deregister { region, force: false },
-                    Asked::Deregister(index, which),
-                );
+            5 | 6 => {
+                let area = if kind == 5 {
+                    side.target.clone()
+                } else {
+                    side.own_area(rng.usize(..3)).clone()
+                };
+                if !side.revoking.contains(&area.region) {
+                    side.revoking.push(area.region);
+                    let request =
+                        Request::Deregister { region: area.region, force: kind == 6 || rng.bool() };
+                    self.ask(client.id, request, Asked::Deregister(index, which, area.region));
+                }
             }
             _ if matches!(side.state, State::New | State::Ended) => {}
-            _ => {
-                side.state = State::Leaving;
-                self.ask(client.id, Request::Disconnect { qp, abrupt: kind == 6 }, Asked::Other);
-            }
+            _ => _ = self.leave(index, which, kind == 7),
         }
-        self.pairs[index].disturbed |= kind >= 4;
+        if kind >= 4 {
+            self.pairs[index].disturb(&self.world);
+        }
     }
 
     fn finish(mut self) -> Tally {

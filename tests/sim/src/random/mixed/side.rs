@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use fastrand::Rng;
 use mcm_proto::Kind;
-use mix_proto::model::{Access, Atomic, Op, ReceiveQueue, Request, Segment};
+use mix_proto::model::{
+    Access, Atomic, CompletionFlags, MAX_CARRIED, MAX_DIRECT_SEGMENTS, MAX_SEGMENTS, Op,
+    ReceiveQueue, Request, Segment,
+};
 
 use crate::endpoint::{Area, Client, pattern};
 use crate::link::{Submission, Work};
@@ -25,6 +28,8 @@ pub enum State {
     Connecting,
     Accepting,
     Up,
+    /// It was joined by number, and its peer has gone.
+    Deserted,
     Leaving,
     Ended,
 }
@@ -44,6 +49,9 @@ pub struct Message {
     pub data: Vec<u8>,
     pub len: u32,
     pub immediate: Option<[u8; 4]>,
+    /// It is a write, which only uses the receive up.
+    pub write: bool,
+    pub flags: CompletionFlags,
 }
 
 /// A write to a part of the target that nothing else touches.
@@ -56,8 +64,12 @@ pub struct Probe {
 pub struct Side {
     pub client: Client,
     pub qp: u32,
+    pub number: u32,
     srq: Option<u32>,
     pub state: State,
+    pub ready_to_send: bool,
+    /// The peer's daemon is known to be ours.
+    pub extended: bool,
     pub established: bool,
     pub peer_serves_reads: bool,
     /// For sources and the results of reads: one shared, one ordinary.
@@ -69,7 +81,13 @@ pub struct Side {
     /// What the target holds once all that the peer has posted is done.
     pub model: Vec<u8>,
     to_post: u32,
-    next_id: u64,
+    pub last_id: u64,
+    /// The last request that the daemon had taken when the end could first have begun.
+    pub accepted: Option<u64>,
+    /// One of those has failed.
+    pub cut_short: bool,
+    /// It has asked for an abrupt end.
+    pub abrupt: bool,
     reading: bool,
     pub sent: VecDeque<Sent>,
     pub receives: VecDeque<(u64, Vec<Segment>)>,
@@ -84,9 +102,9 @@ pub struct Side {
     pub delivered: u32,
     pub received: u32,
     pub sabotage: bool,
-    pub revoking: bool,
-    /// The target as it was when its deregistration returned.
-    pub frozen: Option<Vec<u8>>,
+    pub revoking: Vec<u32>,
+    /// Regions as they were when their deregistration returned.
+    pub frozen: Vec<(Area, Vec<u8>)>,
 }
 
 fn length(rng: &mut Rng) -> u32 {
@@ -101,11 +119,12 @@ fn length(rng: &mut Rng) -> u32 {
     }
 }
 
-/// Cuts `len` into one to four lengths, some of which may be 0.
-fn split(rng: &mut Rng, mut len: u32) -> Vec<u32> {
-    let mut lengths: Vec<u32> = (0..pick(rng, &[0, 0, 1, 3]))
+/// Cuts `len` into one to `most` lengths, some of which may be 0.
+fn split(rng: &mut Rng, mut len: u32, most: usize) -> Vec<u32> {
+    let mut lengths: Vec<u32> = (1..most.min(pick(rng, &[1, 1, 1, 2, 2, 4, 5, MAX_SEGMENTS])))
         .map(|_| {
-            let part = rng.u32(..=len);
+            let share = pick(rng, &[1, 8]);
+            let part = rng.u32(..=len / share);
             len -= part;
             part
         })
@@ -115,7 +134,7 @@ fn split(rng: &mut Rng, mut len: u32) -> Vec<u32> {
 }
 
 impl Side {
-    pub fn new(world: &mut World, client: &Client) -> Self {
+    pub fn new(world: &mut World, client: Client, extended: bool) -> Self {
         let mut rng = world.rng.fork();
         let direct = client.kind == Kind::Host;
         let rights = pick(&mut rng, &[Access::all(), Access::LOCAL_WRITE]);
@@ -128,10 +147,24 @@ impl Side {
         let srq = (rng.u8(..4) == 0).then(|| {
             world.handle(client.id, Request::CreateSrq { domain: client.domain, depth: 256 })
         });
+        let (domain, depth) = (client.domain, 1024);
+        let (qp, number) = world.numbered(
+            client.id,
+            Request::CreateQp {
+                domain,
+                send_depth: depth,
+                receive_depth: depth,
+                srq,
+                card_qp: None,
+            },
+        );
         let (sent, receives, messages, owed, probes) = Default::default();
         Self {
-            client: *client,
-            qp: client.create_qp(world, srq, None),
+            client,
+            qp,
+            number,
+            ready_to_send: false,
+            extended,
             srq,
             state: State::New,
             established: false,
@@ -142,7 +175,10 @@ impl Side {
             target,
             model: vec![0; TARGET as usize],
             to_post: pick(&mut rng, &[0, 1, 3, 10, 30]),
-            next_id: 0,
+            last_id: 0,
+            accepted: None,
+            cut_short: false,
+            abrupt: false,
             reading: false,
             sent,
             receives,
@@ -154,8 +190,8 @@ impl Side {
             delivered: 0,
             received: 0,
             sabotage: false,
-            revoking: false,
-            frozen: None,
+            revoking: Vec::new(),
+            frozen: Vec::new(),
         }
     }
 
@@ -170,8 +206,19 @@ impl Side {
         self.established && self.to_post == 0 && self.sent.is_empty() && self.messages.is_empty()
     }
 
-    pub fn revoked(&mut self) {
-        self.frozen = Some(self.target.get(0, TARGET as u32));
+    /// The daemon has let go of a region, so nothing may write it or read it any more.
+    pub fn revoked(&mut self, region: u32) {
+        if let Some(source) = self.local.iter().find(|area| area.region == region) {
+            source.put(0, &vec![0xee; LOCAL as usize]);
+        }
+        let mut areas = self.local.iter().chain([&self.inbox, &self.target]);
+        let area = areas.find(|area| area.region == region).unwrap();
+        self.frozen.push((area.clone(), area.get(0, area.len as u32)));
+    }
+
+    /// The two for sources and results, and then the inbox.
+    pub fn own_area(&self, which: usize) -> &Area {
+        self.local.get(which).unwrap_or(&self.inbox)
     }
 
     fn area(&self, segment: &Segment) -> &Area {
@@ -188,7 +235,9 @@ impl Side {
     pub fn scatter(&self, segments: &[Segment], mut data: &[u8]) {
         for segment in segments {
             let (part, rest) = data.split_at(segment.len as usize);
-            self.area(segment).put(segment.offset, part);
+            if self.frozen.iter().all(|(area, _)| area.region != segment.region) {
+                self.area(segment).put(segment.offset, part);
+            }
             data = rest;
         }
     }
@@ -197,7 +246,7 @@ impl Side {
     fn fresh(&mut self, which: usize, len: u32) -> Segment {
         let offset = self.used[which] + 1;
         self.used[which] = offset + u64::from(len);
-        self.local.get(which).unwrap_or(&self.inbox).segment(offset, len)
+        self.own_area(which).segment(offset, len)
     }
 
     /// Posts a request or a receive, if it has one to post.
@@ -211,12 +260,14 @@ impl Side {
         {
             Some(&capacity) => {
                 self.owed.pop_front();
+                let most =
+                    if self.client.kind == Kind::Host { MAX_DIRECT_SEGMENTS } else { MAX_SEGMENTS };
                 let segments: Vec<_> =
-                    split(rng, capacity).into_iter().map(|len| self.fresh(2, len)).collect();
-                self.next_id += 1;
-                self.receives.push_back((self.next_id, segments.clone()));
+                    split(rng, capacity, most).into_iter().map(|len| self.fresh(2, len)).collect();
+                self.last_id += 1;
+                self.receives.push_back((self.last_id, segments.clone()));
                 let queue = self.srq.map_or(ReceiveQueue::Qp(self.qp), ReceiveQueue::Shared);
-                Submission::Receive(queue, self.next_id, segments)
+                Submission::Receive(queue, self.last_id, segments)
             }
             None if may_send => Submission::Post(self.qp, self.request(rng, peer)),
             None => return false,
@@ -227,17 +278,19 @@ impl Side {
 
     fn request(&mut self, rng: &mut Rng, peer: &mut Side) -> Work {
         self.to_post -= 1;
-        self.next_id += 1;
+        self.last_id += 1;
         // Each later request needs a few bytes for the gaps between its segments.
-        let room = (LOCAL - 512).saturating_sub(
-            self.used[0]
-                .max(self.used[1])
-                .max(peer.used[2] + peer.owed.iter().map(|len| u64::from(*len) + 4).sum::<u64>()),
-        );
+        let room = (LOCAL - 1024).saturating_sub(self.used[0].max(self.used[1]).max(
+            peer.used[2]
+                + peer.owed.iter().map(|len| u64::from(*len) + MAX_SEGMENTS as u64).sum::<u64>(),
+        ));
         let len = length(rng).min(room as u32);
-        let (id, doomed) = (self.next_id, std::mem::take(&mut self.sabotage));
+        let (id, doomed) = (self.last_id, std::mem::take(&mut self.sabotage));
         let (mut data, mut expected) = (pattern(rng.u64(..), len as usize), Vec::new());
         let mut offset = rng.u64(..=CHURN - u64::from(len));
+        let (immediate, solicited) = (rng.u32(..).to_le_bytes(), rng.bool());
+        let mut flags = CompletionFlags::empty();
+        flags.set(CompletionFlags::SOLICITED, solicited);
         let op = match rng.u8(..if self.peer_serves_reads { 9 } else { 6 }) {
             _ if doomed => {
                 data = pattern(1, 16);
@@ -246,9 +299,17 @@ impl Side {
                 Op::Write(mix_proto::model::Remote { key, ..at })
             }
             0 | 1 => {
-                peer.messages.push_back(Message { data: data.clone(), len, immediate: None });
+                let immediate = (self.extended && rng.bool()).then_some(immediate);
+                flags.set(CompletionFlags::IMMEDIATE, immediate.is_some());
+                peer.messages.push_back(Message {
+                    data: data.clone(),
+                    len,
+                    immediate,
+                    write: false,
+                    flags,
+                });
                 peer.owed.push_back(len + rng.u32(..3));
-                Op::Send
+                immediate.map_or(Op::Send, Op::SendImm)
             }
             kind @ 2..6 => {
                 if len > 0 && peer.used[3] + u64::from(len) <= TARGET && rng.bool() {
@@ -257,12 +318,14 @@ impl Side {
                     peer.probes.push_back(Probe { id, offset, data: data.clone() });
                 }
                 peer.model[offset as usize..][..data.len()].copy_from_slice(&data);
-                let (at, immediate) = (peer.target.remote(offset), rng.u32(..).to_le_bytes());
+                let at = peer.target.remote(offset);
                 if kind == 2 {
                     peer.messages.push_back(Message {
                         data: Vec::new(),
                         len,
                         immediate: Some(immediate),
+                        write: true,
+                        flags,
                     });
                     peer.owed.push_back(0);
                 }
@@ -285,16 +348,20 @@ impl Side {
             }
         };
         let read = matches!(op, Op::Read(_));
-        let mut work = if data.len() <= 256 && !read && rng.bool() {
+        let mut work = if matches!(op, Op::Atomic(..)) {
+            let result = rng.bool().then(|| self.fresh(rng.usize(..2), 8));
+            Work::new(id, op, result.as_slice())
+        } else if data.len() <= MAX_CARRIED && !read && rng.bool() {
             Work::inline(id, op, &data)
         } else {
             let one = rng.bool().then(|| rng.usize(..2));
-            let lengths = split(rng, data.len() as u32).into_iter();
+            let lengths = split(rng, data.len() as u32, MAX_SEGMENTS).into_iter();
             let segments: Vec<_> =
                 lengths.map(|len| self.fresh(one.unwrap_or(rng.usize(..2)), len)).collect();
             self.scatter(&segments, &data);
             Work::new(id, op, &segments)
         };
+        work.solicited = solicited;
         work.signaled = self.to_post == 0 || read || rng.u8(..4) > 0;
         // Without a fence, a read may see what a later request stores.
         work.fence = std::mem::replace(&mut self.reading, read) && !read;
