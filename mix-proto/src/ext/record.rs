@@ -187,9 +187,7 @@ fn get_segments<'a>(words: &[u64], scratch: &'a mut Scratch) -> Parsed<&'a [Segm
         return Err(Malformed("a request has a bad list of segments"));
     }
     for (segment, &[both, offset]) in scratch.iter_mut().zip(pairs) {
-        // Region 0 is plain MIX's bare window address, which no right or domain guards.
-        let region = if both as u32 == 0 { u32::MAX } else { both as u32 };
-        *segment = Segment { region, len: (both >> 32) as u32, offset };
+        *segment = Segment { region: both as u32, len: (both >> 32) as u32, offset };
     }
     Ok(&scratch[..pairs.len()])
 }

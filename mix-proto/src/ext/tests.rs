@@ -54,7 +54,21 @@ fn requests() -> Vec<WireRequest> {
             memory: vec![Extent { offset: 1, len: 2 }; MAX_PIECES],
             offset: 9,
         }),
-        Request::Deregister { region: 1, force: false },
+        Request::CreateDatagramQp,
+        Request::ModifyQp {
+            qp,
+            state: QpState::ReadyToReceive,
+            attributes: QpAttributes {
+                peer: peer().addr.qp,
+                access: Access::REMOTE_READ,
+                rnr_retry: 1,
+                rnr_timer: 2,
+            },
+        },
+        Request::CreateId,
+        Request::ListenForIds { service, backlog: 1 },
+        Request::Ready { qp },
+        Request::TakeDeliveries,
         Request::CreateSrq { domain, depth: 2 },
         Request::DestroySrq { srq: 1 },
         Request::CreateQp { domain, send_depth: 1, receive_depth: 2, srq: Some(3), card_qp: None },
@@ -87,6 +101,25 @@ fn requests_come_back_whole_may_grow_and_may_not_shrink() {
 }
 
 #[test]
+fn a_deregistration_is_forced_only_if_it_says_so() {
+    let forced = Request::Deregister { region: 1, force: true };
+    let bytes = encode_request(&forced).unwrap();
+    assert_eq!(decode_request(70, &bytes[Header::LEN..]), Ok(forced));
+    assert_eq!(
+        decode_request(70, &[1, 0, 0, 0]),
+        Ok(Request::Deregister { region: 1, force: false })
+    );
+}
+
+#[test]
+fn an_abort_begins_with_a_code_that_every_client_knows() {
+    let event = Event::Closing(Error::new(ErrorCode::Aborted, "a"));
+    let record = encode_event(&event);
+    assert_eq!(record[1].to_ne_bytes()[..7], [5, 0, 11, 1, 0, b'a', 12]);
+    assert_eq!(Notice::decode(&record), Ok(Notice::Event(event.into())));
+}
+
+#[test]
 fn replies_and_events_come_back_whole() {
     let error = Error::new(ErrorCode::UnservableMemory, "no");
     let (outcome, phase) = (Outcome::Unreachable, Phase::AwaitingRtu);
@@ -99,6 +132,8 @@ fn replies_and_events_come_back_whole() {
         Event::Disconnected { qp: 1, error: None },
         Event::Disconnected { qp: 1, error: Some(error.clone()) },
         Event::Port { active: true },
+        Event::Replied { qp: 1, peer: peer() },
+        Event::Draining,
         Event::Closing(error.clone()),
     ] {
         assert_eq!(Notice::decode(&encode_event(&event)), Ok(Notice::Event(event.into())));
@@ -128,6 +163,7 @@ fn replies_and_events_come_back_whole() {
     let replies = [
         Reply::Done,
         Reply::Handle(1),
+        Reply::Numbered { handle: 1, number: 2 },
         Reply::Region { region: 1, key: 2 },
         Reply::Opened(opened.into()),
     ];
@@ -220,13 +256,13 @@ proptest! {
         (qp, id, addr, key, immediate, a, b) in any::<(u32, u64, u64, u32, [u8; 4], u64, u64)>(),
         [signaled, fence, solicited] in any::<[bool; 3]>(),
         segments in segments(),
-        bytes in prop::collection::vec(any::<u8>(), 0..=MAX_INLINE),
+        bytes in prop::collection::vec(any::<u8>(), 0..=MAX_CARRIED),
     ) {
         let (remote, mut record, mut scratch) = (Remote { addr, key }, [0; _], Scratch::default());
         let atomics = [Atomic::FetchAdd(a), Atomic::CompareSwap { expected: a, new: b }];
         let mut shapes = vec![(Op::Read(remote), Data::Segments(&segments))];
-        shapes.extend(atomics.map(|atomic| (Op::Atomic(remote, atomic), Data::Segments(&[]))));
-        for op in [Op::Send, Op::Write(remote), Op::WriteImm(remote, immediate)] {
+        shapes.extend(atomics.map(|atomic| (Op::Atomic(remote, atomic), Data::Segments(&segments))));
+        for op in [Op::Send, Op::SendImm(immediate), Op::Write(remote), Op::WriteImm(remote, immediate)] {
             shapes.extend([(op, Data::Inline(&bytes)), (op, Data::Segments(&segments))]);
         }
         for (op, data) in shapes {
@@ -240,6 +276,17 @@ proptest! {
             let words = encode_receive(&receive, &mut record);
             prop_assert_eq!(Submission::decode(&record[..words], &mut scratch), Ok(Submission::Receive(receive)));
         }
+        let peer = crate::QpAddr { lid: a as u16, gid: Gid((u128::from(a) << 64 | u128::from(b)).to_be_bytes()), qpn: key };
+        let (immediate, short) = (fence.then_some(immediate), &bytes[..bytes.len().min(MAX_DATAGRAM)]);
+        let datagram = Datagram { qp, peer, qkey: b as u32, immediate, solicited, bytes: short };
+        let words = encode_datagram(&datagram, &mut record);
+        prop_assert_eq!(Submission::decode(&record[..words], &mut scratch), Ok(Submission::Datagram(datagram)));
+        prop_assert_eq!(Notice::decode(&record[..words]), Ok(Notice::Datagram(datagram)));
+        let (opcode, status, flags) = (Opcode::Receive, Status::SUCCESS, CompletionFlags::from_bits_truncate(a as u8));
+        let completion = Completion { id, value: b, qp, len: bytes.len() as u32, opcode, status, flags };
+        let mut notice = [0; MAX_NOTICE_WORDS];
+        let words = encode_delivery(&completion, addr, &bytes, &mut notice);
+        prop_assert_eq!(Notice::decode(&notice[..words]), Ok(Notice::Delivery { completion, window: addr, bytes: &bytes }));
         let kinds = [CopyKind::Fetch, CopyKind::Place, CopyKind::PlaceLast];
         for kind in kinds.into_iter().chain(atomics.map(CopyKind::Atomic)) {
             let job = CopyJob { kind, window: addr, staging: id, len: key };
@@ -249,15 +296,15 @@ proptest! {
 
     #[test]
     fn what_is_read_from_garbage_keeps_to_the_models_limits(
-        kind in 0u64..10,
+        kind in 0u64..12,
         flags in 0u64..17,
         rest in prop::collection::vec(prop_oneof![0u64..300, any::<u64>()], 0..40),
     ) {
         let record = [&[kind << 16 | flags << 24], &rest[..]].concat();
         if let Ok(Submission::Post(post)) = Submission::decode(&record, &mut Scratch::default()) {
             match post.data {
-                Data::Inline(bytes) => prop_assert!(bytes.len() <= MAX_INLINE && post.op.opcode() != Opcode::Read),
-                Data::Segments(list) => prop_assert!(list.iter().all(|segment| segment.region != 0)),
+                Data::Inline(bytes) => prop_assert!(bytes.len() <= MAX_CARRIED && post.op.opcode() != Opcode::Read),
+                Data::Segments(list) => prop_assert!(list.len() <= MAX_SEGMENTS),
             }
         }
     }

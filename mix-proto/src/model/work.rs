@@ -17,7 +17,7 @@ pub const MAX_DATAGRAM: usize = 4096;
 /// A piece of the client's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Segment {
-    /// A region, or 0 if `offset` is a bare window address, as in plain MIX.
+    /// The region that it is in.
     pub region: u32,
     /// Bytes.
     pub len: u32,
