@@ -43,6 +43,10 @@ pub trait Link {
     /// Queues the completion of a receive, with the `bytes` that the client is to store at `window`
     /// first. Only a client that has sent `TakeDeliveries` gets one.
     fn deliver(&mut self, _completion: &Completion, _window: u64, _bytes: &[u8]) {}
+    /// Whether the client keeps up well enough for that. Deliveries are long, and would congest it.
+    fn can_deliver(&self) -> bool {
+        true
+    }
     /// Whether the client is so far behind in reading that no more should be taken from it.
     fn congested(&self) -> bool;
 

@@ -10,6 +10,8 @@ pub struct PostedReceive {
     pub capacity: u32,
     /// Why it cannot succeed, if that is known.
     pub status: Status,
+    /// Its memory is in no region, which will fail it if a send claims it.
+    pub unusable: bool,
     /// The length of what arrived.
     pub len: u32,
     pub immediate: Option<[u8; 4]>,
@@ -38,7 +40,7 @@ impl PostedReceive {
             (Ok(capacity), _) => (u32::try_from(capacity).unwrap_or(u32::MAX), Status::SUCCESS),
         };
         let (id, flags) = (receive.id, CompletionFlags::empty());
-        Self { id, spans, capacity, status, len: 0, immediate: None, flags }
+        Self { id, spans, capacity, status, unusable: false, len: 0, immediate: None, flags }
     }
 
     #[inline]

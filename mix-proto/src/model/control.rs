@@ -120,7 +120,7 @@ pub enum Request<M> {
     /// → `Opened`, as things are now.
     Query,
     /// From now on, a send of up to [`MAX_CARRIED`](super::MAX_CARRIED) bytes into ordinary memory
-    /// may come inside its completion, in place of a copy job.
+    /// without remote rights may come inside its completion, in place of a copy job.
     TakeDeliveries,
     /// `Kind::Host` is a direct domain, `Kind::FullOffload` a staged one; the other two are for
     /// cards. → `Handle`

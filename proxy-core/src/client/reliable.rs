@@ -142,6 +142,7 @@ impl<P: Platform> Reliable<P> {
             _ => return invalid(format!("a queue pair cannot move from {from:?} to {state:?}")),
         }
         (self.qp.state, self.qp.attributes) = (state, attributes);
+        self.qp.follows_verbs = self.qp.config.domain.landing == Landing::Staged;
         Ok(())
     }
 

@@ -220,6 +220,12 @@ impl Checker {
         receive.immediate = (code != opcode::SEND).then(|| entry.wr.immediate());
         if !send {
             receive.len = total;
+        } else if receive.unusable {
+            receive.status = Status::LOCAL_PROTECTION;
+            return refuse(
+                Status::REMOTE_OPERATION,
+                "the receive's memory is in no region that allows it",
+            );
         } else if extent > receive.capacity.into() {
             receive.status = Status::LOCAL_LENGTH;
             return refuse(invalid, format!("the receive holds only {} bytes", receive.capacity));

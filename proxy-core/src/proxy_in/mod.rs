@@ -367,7 +367,12 @@ impl ProxyIn {
             && flags.contains(Flags::FIRST | Flags::LAST)
             && span.len == fragment.answer.len.get()
             && span.len as usize <= MAX_CARRIED;
-        if whole_send && cx.client.takes_deliveries {
+        // The client stores it only when it looks, so nothing else of a peer's may reach those bytes.
+        if whole_send
+            && cx.client.takes_deliveries
+            && cx.client.regions.is_private(span)
+            && cx.client.channel.link.can_deliver()
+        {
             return Ok(Action::Carry(span, offset));
         }
         let span = self.stage(cx, span, fragment)?;

@@ -34,6 +34,9 @@ pub struct QueuePair<M> {
     pub path: Option<Box<DataPath<M>>>,
     /// Its connection is ending, so what is posted now comes too late.
     pub draining: bool,
+    /// Its program moves it through its states, and expects a bad receive to fail as on an
+    /// adapter: only when a send comes to use it.
+    pub follows_verbs: bool,
     /// What it holds of the daemon's memory, which grows with its queues.
     memory: Receipt,
 }
@@ -58,6 +61,7 @@ impl<M: Memory> QueuePair<M> {
             queues,
             path: None,
             draining: false,
+            follows_verbs: false,
             memory,
         }
     }
@@ -103,6 +107,9 @@ impl<M: Memory> QueuePair<M> {
                 (Status::LOCAL_OPERATION, "the queue pair has no receive queue of its own");
         } else if receives.len() >= receives.depth as usize && !late {
             (posted.status, why) = (Status::LOCAL_OPERATION, "the receive queue is full");
+        }
+        if self.follows_verbs && posted.status == Status::LOCAL_PROTECTION {
+            (posted.status, posted.unusable) = (Status::SUCCESS, true);
         }
         let status = posted.status;
         receives.push(posted);

@@ -178,6 +178,10 @@ impl Link for RingLink {
         self.notify_long(|record| encode_delivery(completion, window, bytes, record));
     }
 
+    fn can_deliver(&self) -> bool {
+        self.backlog.is_empty()
+    }
+
     fn congested(&self) -> bool {
         self.backlog.len() >= CONGESTED
     }
