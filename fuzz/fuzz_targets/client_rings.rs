@@ -19,7 +19,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         .unwrap();
     let mut greeting = Greeting::new(daemon);
     greeting.read().unwrap().unwrap();
-    let channel = greeting.welcome(&small(), &Leftovers::default()).unwrap();
+    let channel = greeting.welcome(&small(), &Leftovers::default(), &Default::default()).unwrap();
     let (shared, layout) = (channel.area.rings().clone(), Layout::new(small().staging_size()));
     let (mut link, mut poll, mut events) =
         (channel.into_ring_link(), Poll::new().unwrap(), Events::with_capacity(4));

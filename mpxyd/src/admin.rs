@@ -57,6 +57,11 @@ pub fn status(socket: &Path) -> anyhow::Result<Status> {
     ask(Some(socket), "status")
 }
 
+/// Asks the daemon at `socket` for its settings that are not the default, as lines of a file.
+pub(crate) fn settings(socket: &Path) -> anyhow::Result<Vec<String>> {
+    ask(Some(socket), "settings")
+}
+
 fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| *seconds <= 1e9);
     seconds.and_then(|s| Duration::try_from_secs_f64(s).ok()).ok_or("expected a number of seconds")

@@ -54,6 +54,13 @@ enum Command {
 
 impl Command {
     fn run(self) -> anyhow::Result<()> {
+        if matches!(
+            self,
+            Self::Status(_) | Self::CheckConfig(_) | Self::Doctor(_) | Self::Completions { .. }
+        ) {
+            // Their output is all that they are for.
+            crate::stdio::output()?;
+        }
         match self {
             Self::Tool(tool) => tool.run(),
             Self::Status(args) => args.run(),
@@ -66,6 +73,7 @@ impl Command {
                 Ok(write!(io::stdout(), "{config}")?)
             }
             Self::Keygen { file } => {
+                crate::stdio::survive_file_size_limit()?;
                 Keys::create_file(&file)?;
                 eprintln!("wrote {}; copy it to every peer, and set key_file", file.display());
                 Ok(())

@@ -11,4 +11,5 @@ mod daemon;
 mod doctor;
 mod manual;
 pub mod status;
+mod stdio;
 mod tools;

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 use clap_mangen::Man;
 use clap_mangen::roff::{Inline, Roff, bold, italic, roman};
 
-use crate::config::{KEYS, Key};
+use crate::config::{KEYS, Key, TENANT_KEYS};
 
 /// What `mpxyd generate` can print.
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -24,16 +24,15 @@ pub enum Document {
 
 const SYNTAX: &str = "A line holds a key and its value, with white space or `=` between them. Keys \
     ignore case, and the last line for a key wins. `#` starts a comment. A value may be quoted. \
-    Sizes in bytes may end in K, M, G or T, which are powers of 1024. A bad value stops the start, \
-    with the file, line, key and range; an unknown key is a warning. `mpxyd check-config` prints \
-    the settings in effect.";
+    Sizes in bytes may end in K, M, G or T, which are powers of 1024. A bad value or an unknown key \
+    stops the start, with the file and line. `mpxyd check-config` prints the settings in effect.";
 
 const SIGNALS: &[(&str, &str)] = &[
     (
         "SIGTERM, SIGINT",
         "Drain and disconnect every connection, then exit. A second one exits now.",
     ),
-    ("SIGHUP", "Reopen the log file, and read `log_level` again."),
+    ("SIGHUP", "Reopen the log file, and read tenants, limits, keys and `log_level` again."),
 ];
 
 const FILES: &[(&str, &str)] = &[
@@ -42,8 +41,27 @@ const FILES: &[(&str, &str)] = &[
     ("/usr/share/doc/mpxyd", "The rest of the manual."),
 ];
 
-fn sections() -> impl Iterator<Item = &'static [Key]> {
-    KEYS.chunk_by(|a, b| a.section == b.section)
+/// A key as the documents show it.
+struct Entry {
+    name: String,
+    default: &'static str,
+    help: &'static str,
+    allowed: String,
+}
+
+/// Each heading, and its keys.
+fn sections() -> Vec<(&'static str, Vec<Entry>)> {
+    fn section<T>(prefix: &str, keys: &[Key<T>]) -> (&'static str, Vec<Entry>) {
+        let entry = |&Key { name, default, help, allowed, .. }: &Key<T>| Entry {
+            name: format!("{prefix}{name}"),
+            default,
+            help,
+            allowed: allowed(),
+        };
+        (keys[0].section, keys.iter().map(entry).collect())
+    }
+    let daemon = KEYS.chunk_by(|a, b| a.section == b.section).map(|keys| section("", keys));
+    daemon.chain([section("tenant.NAME.", TENANT_KEYS)]).collect()
 }
 
 /// Text in which backquotes mark what is typed.
@@ -67,12 +85,12 @@ fn config_file() -> String {
     let mut out = String::new();
     comment(&mut out, "Settings of mpxyd; see mpxyd.conf(5). Each key is shown with its default.");
     comment(&mut out, SYNTAX);
-    for keys in sections() {
-        let _ = writeln!(out, "\n### {}", keys[0].section);
+    for (heading, keys) in sections() {
+        let _ = writeln!(out, "\n### {heading}");
         for key in keys {
             out.push('\n');
             comment(&mut out, key.help);
-            comment(&mut out, &format!("Range: {}", (key.allowed)()));
+            comment(&mut out, &format!("Range: {}", key.allowed));
             let _ = writeln!(out, "#{} {}", key.name, key.default);
         }
     }
@@ -81,11 +99,11 @@ fn config_file() -> String {
 
 fn key_tables() -> String {
     let mut out = String::new();
-    for keys in sections() {
-        let _ = writeln!(out, "\n## {}\n", keys[0].section);
+    for (heading, keys) in sections() {
+        let _ = writeln!(out, "\n## {heading}\n");
         out.push_str("| Key | Default | Range | Notes |\n| --- | --- | --- | --- |\n");
-        for Key { name, default, allowed, help, .. } in keys {
-            let _ = writeln!(out, "| `{name}` | `{default}` | {} | {help} |", allowed());
+        for Entry { name, default, allowed, help } in keys {
+            let _ = writeln!(out, "| `{name}` | `{default}` | {allowed} | {help} |");
         }
     }
     out
@@ -97,11 +115,11 @@ fn config_page() -> Roff {
     page.control("TH", ["MPXYD.CONF", "5", " ", source]);
     page.control("SH", ["NAME"]).text([roman("mpxyd.conf - settings of the RDMA proxy")]);
     page.control("SH", ["DESCRIPTION"]).text(marked(SYNTAX));
-    for keys in sections() {
-        page.control("SH", [keys[0].section.to_uppercase().as_str()]);
-        for Key { name, default, allowed, help, .. } in keys {
-            page.control("TP", []).text([bold(*name)]).text(marked(help)).control("br", []);
-            page.text(marked(&format!("Default: `{default}`. Range: {}.", allowed())));
+    for (heading, keys) in sections() {
+        page.control("SH", [heading.to_uppercase().as_str()]);
+        for Entry { name, default, allowed, help } in keys {
+            page.control("TP", []).text([bold(name)]).text(marked(help)).control("br", []);
+            page.text(marked(&format!("Default: `{default}`. Range: {allowed}.")));
         }
     }
     page.control("SH", ["SEE ALSO"]).text(marked("`mpxyd`(8)"));
@@ -174,9 +192,10 @@ mod tests {
         let is_key = |line: &&str| line.starts_with(char::is_alphabetic);
         let keys: Vec<_> =
             file.lines().filter_map(|l| l.strip_prefix('#').filter(is_key)).collect();
-        assert_eq!(keys.len(), KEYS.len());
-        let active = parse("", keys.join("\n").as_bytes(), &[]).unwrap();
+        assert_eq!(keys.len(), KEYS.len() + TENANT_KEYS.len());
+        let mut active = parse("", keys.join("\n").as_bytes(), &[]).unwrap();
         assert_eq!(active.warnings, [""; 0]);
+        assert_eq!(active.config.tenants.remove("name"), Some(Default::default()));
         assert_eq!(active.config, parse("", file.as_bytes(), &[]).unwrap().config);
     }
 }

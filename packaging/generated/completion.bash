@@ -139,7 +139,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__bench)
-            opts="-h --op --size --latency --seconds --json --socket --device --memory --cm --staged --depth --clients --idle --beside-bulk --fabric --same-host --listen --set --serve --to --service --timeout --help"
+            opts="-h --op --size --latency --seconds --json --socket --device --memory --cm --peer-user --staged --depth --clients --idle --beside-bulk --fabric --same-host --listen --set --serve --to --service --timeout --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -171,6 +171,10 @@ _mpxyd() {
                     ;;
                 --cm)
                     COMPREPLY=($(compgen -W "mcm scm ucm" -- "${cur}"))
+                    return 0
+                    ;;
+                --peer-user)
+                    COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --depth)
@@ -289,7 +293,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__doctor)
-            opts="-O -h --config --set --socket --help"
+            opts="-O -h --config --set --socket --self-test --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -308,6 +312,10 @@ _mpxyd() {
                     return 0
                     ;;
                 --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --self-test)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -593,7 +601,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__recv)
-            opts="-q -h --service --socket --device --memory --cm --timeout --quiet --help"
+            opts="-q -h --service --socket --device --memory --cm --peer-user --timeout --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -617,6 +625,10 @@ _mpxyd() {
                     ;;
                 --cm)
                     COMPREPLY=($(compgen -W "mcm scm ucm" -- "${cur}"))
+                    return 0
+                    ;;
+                --peer-user)
+                    COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --timeout)
@@ -653,7 +665,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__send)
-            opts="-q -h --to --service --socket --device --memory --cm --timeout --quiet --help"
+            opts="-q -h --to --service --socket --device --memory --cm --peer-user --timeout --quiet --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -681,6 +693,10 @@ _mpxyd() {
                     ;;
                 --cm)
                     COMPREPLY=($(compgen -W "mcm scm ucm" -- "${cur}"))
+                    return 0
+                    ;;
+                --peer-user)
+                    COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
                 --timeout)

@@ -28,7 +28,7 @@ complete -c mpxyd -n "__fish_mpxyd_needs_command" -s O -l config -d 'Read the se
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -l set -d 'Override one setting; may be repeated' -r
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s P -l foreground -d 'Stay in the foreground'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s d -l debug -d 'Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID'
-complete -c mpxyd -n "__fish_mpxyd_needs_command" -s k -l kill -d 'Stop the daemon that these settings describe, and wait for its end'
+complete -c mpxyd -n "__fish_mpxyd_needs_command" -s k -l kill -d 'Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -l detached -d 'This is the child of a daemon that detaches'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s V -l version -d 'Print version'
@@ -61,6 +61,7 @@ ordinary\t'Private to the process, and copied through staging'"
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand send" -l cm -d 'The connection manager; both ends need the same' -r -f -a "mcm\t'The proxy\'s own'
 scm\t'uDAPL\'s socket manager, on the TCP port 1000 above the service'
 ucm\t'uDAPL\'s datagram manager'"
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand send" -l peer-user -d 'The user that the other end must run as: a name, a number or `any` [default: your own]' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand send" -l timeout -d 'Give up if there is no connection after this long' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand send" -s q -l quiet -d 'Print nothing but errors'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand send" -s h -l help -d 'Print help (see more with \'--help\')'
@@ -72,6 +73,7 @@ ordinary\t'Private to the process, and copied through staging'"
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand recv" -l cm -d 'The connection manager; both ends need the same' -r -f -a "mcm\t'The proxy\'s own'
 scm\t'uDAPL\'s socket manager, on the TCP port 1000 above the service'
 ucm\t'uDAPL\'s datagram manager'"
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand recv" -l peer-user -d 'The user that the other end must run as: a name, a number or `any` [default: your own]' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand recv" -l timeout -d 'Give up if a sender\'s handshake, once begun, takes longer than this' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand recv" -s q -l quiet -d 'Print nothing but errors'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand recv" -s h -l help -d 'Print help (see more with \'--help\')'
@@ -88,6 +90,7 @@ ordinary\t'Private to the process, and copied through staging'"
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand bench" -l cm -d 'The connection manager; both ends need the same' -r -f -a "mcm\t'The proxy\'s own'
 scm\t'uDAPL\'s socket manager, on the TCP port 1000 above the service'
 ucm\t'uDAPL\'s datagram manager'"
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand bench" -l peer-user -d 'The user that the other end must run as: a name, a number or `any` [default: your own]' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand bench" -l depth -d 'Requests in flight, rounded down to a power of two [default: 4 MiB of them, 2 to 4096]' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand bench" -l clients -d 'Busy client processes, each with a connection' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand bench" -l idle -d 'Also attach N clients with a silent connection each' -r
@@ -124,6 +127,7 @@ complete -c mpxyd -n "__fish_mpxyd_using_subcommand check-config" -s h -l help -
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -s O -l config -d 'Read the settings from FILE instead of /etc/mpxyd.conf' -r -F
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l set -d 'Override one setting; may be repeated' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l socket -d 'The daemon\'s socket [default: MPXYD_SOCKET, then the one that the settings name]' -r -F
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l self-test -d 'Also move data through this host\'s RDMA adapters, and check every kind of request. Give TEXT to run only the checks that have it in their names' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand keygen" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand completions" -s h -l help -d 'Print help'

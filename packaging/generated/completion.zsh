@@ -22,8 +22,8 @@ _mpxyd() {
 '--foreground[Stay in the foreground]' \
 '-d[Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID]' \
 '--debug[Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID]' \
-'-k[Stop the daemon that these settings describe, and wait for its end]' \
-'--kill[Stop the daemon that these settings describe, and wait for its end]' \
+'-k[Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end]' \
+'--kill[Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end]' \
 '--detached[This is the child of a daemon that detaches]' \
 '-h[Print help (see more with '\''--help'\'')]' \
 '--help[Print help (see more with '\''--help'\'')]' \
@@ -60,6 +60,7 @@ ordinary\:"Private to the process, and copied through staging"))' \
 '--cm=[The connection manager; both ends need the same]:CM:((mcm\:"The proxy'\''s own"
 scm\:"uDAPL'\''s socket manager, on the TCP port 1000 above the service"
 ucm\:"uDAPL'\''s datagram manager"))' \
+'--peer-user=[The user that the other end must run as\: a name, a number or \`any\` \[default\: your own\]]:NAME|any:_default' \
 '--timeout=[Give up if there is no connection after this long]:SECONDS:_default' \
 '-q[Print nothing but errors]' \
 '--quiet[Print nothing but errors]' \
@@ -78,6 +79,7 @@ ordinary\:"Private to the process, and copied through staging"))' \
 '--cm=[The connection manager; both ends need the same]:CM:((mcm\:"The proxy'\''s own"
 scm\:"uDAPL'\''s socket manager, on the TCP port 1000 above the service"
 ucm\:"uDAPL'\''s datagram manager"))' \
+'--peer-user=[The user that the other end must run as\: a name, a number or \`any\` \[default\: your own\]]:NAME|any:_default' \
 '--timeout=[Give up if a sender'\''s handshake, once begun, takes longer than this]:SECONDS:_default' \
 '-q[Print nothing but errors]' \
 '--quiet[Print nothing but errors]' \
@@ -101,12 +103,13 @@ ordinary\:"Private to the process, and copied through staging"))' \
 '--cm=[The connection manager; both ends need the same]:CM:((mcm\:"The proxy'\''s own"
 scm\:"uDAPL'\''s socket manager, on the TCP port 1000 above the service"
 ucm\:"uDAPL'\''s datagram manager"))' \
+'--peer-user=[The user that the other end must run as\: a name, a number or \`any\` \[default\: your own\]]:NAME|any:_default' \
 '(--latency)--depth=[Requests in flight, rounded down to a power of two \[default\: 4 MiB of them, 2 to 4096\]]:N:_default' \
 '--clients=[Busy client processes, each with a connection]:N:_default' \
 '--idle=[Also attach N clients with a silent connection each]:N:_default' \
 '--fabric=[The daemons'\'' fabric]:FABRIC:((tcp\:"The embedded fabric"
 verbs\:"This host'\''s adapter"))' \
-'--listen=[The daemons'\'' address; on RoCE it chooses the GID]:IP:_default' \
+'--listen=[The daemons'\'' address; on RoCE it chooses the GID]:HOST:_default' \
 '*--set=[A setting for the daemons; may be repeated]:KEY=VALUE:_default' \
 '(--fabric --same-host --listen --set)--to=[Measure against \`bench --serve\` behind this daemon]:HOST[:PORT]:_default' \
 '--service=[The number that the target listens on]:N:_default' \
@@ -178,6 +181,7 @@ _arguments "${_arguments_options[@]}" : \
 '--config=[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
 '*--set=[Override one setting; may be repeated]:KEY=VALUE:_default' \
 '--socket=[The daemon'\''s socket \[default\: MPXYD_SOCKET, then the one that the settings name\]]:PATH:_files' \
+'--self-test=[Also move data through this host'\''s RDMA adapters, and check every kind of request. Give TEXT to run only the checks that have it in their names]::TEXT:_default' \
 '-h[Print help]' \
 '--help[Print help]' \
 && ret=0

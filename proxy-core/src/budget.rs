@@ -42,6 +42,19 @@ impl Resource {
             Self::AdapterQueues => "adapter queues",
         }
     }
+
+    /// What an operator can raise to get more of it at `level`.
+    fn set_by(self, level: Level) -> &'static str {
+        match (self, level) {
+            (Self::Pinned, Level::Daemon | Level::Tenant) => "max_pinned_total",
+            (Self::Pinned, Level::User) => "max_pinned_per_user",
+            (Self::Pinned, Level::Client) => "max_memory_per_client",
+            (Self::Memory, _) => "max_daemon_memory",
+            (Self::Mappings, _) => "vm.max_map_count",
+            (Self::Descriptors, _) => "its `ulimit -n` or LimitNOFILE",
+            (Self::AdapterQueues, _) => "the adapter's limit",
+        }
+    }
 }
 
 /// Whose budget it is.
@@ -223,7 +236,10 @@ impl Budget {
                 free_above = free_above.min(cap - wanted);
                 continue;
             };
-            let text = format!("cannot take {amount} more {unit}: {held} are held, and {why}");
+            let text = format!(
+                "cannot take {amount} more {unit}: {held} are held, and {why}; for more, raise {}",
+                resource.set_by(*level)
+            );
             return Err(Error::new(ErrorCode::Limit, text));
         }
         for (_, account) in &mut accounts {
@@ -327,7 +343,10 @@ mod tests {
         let client = user.child(Level::Client, Caps::NONE);
         let _all = client.take(Resource::Pinned, 100).unwrap();
         let refusal = client.take(Resource::Pinned, 1).unwrap_err();
-        assert!(refusal.message.ends_with("limit per user is 100"), "{refusal}");
+        assert!(
+            refusal.message.ends_with("per user is 100; for more, raise max_pinned_per_user"),
+            "{refusal}"
+        );
         assert_eq!(daemon.held(Resource::Pinned), 100);
     }
 

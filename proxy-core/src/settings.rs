@@ -75,7 +75,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7468).into(),
-            max_message: 16 << 20,
+            max_message: 1 << 30,
             pool_size: 32 << 20,
             segment_size: 128 << 10,
             inline_threshold: 256,

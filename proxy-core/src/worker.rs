@@ -168,11 +168,11 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
         }
     }
 
-    /// Disconnects a tenant's clients in order, and closes them.
-    pub fn dismiss_tenant(&mut self, now: Instant, tenant: &str) {
+    /// Closes a tenant's clients, and tells them why.
+    pub fn dismiss_tenant(&mut self, now: Instant, tenant: &str, why: &Error) {
         self.env.now = now;
         let is_member = |client: &Client<_>| client.resources.identity.principal.tenant == tenant;
-        self.clients.wake_each(is_member, |client| client.shut_down(&mut self.env));
+        self.clients.wake_each(is_member, |client| client.dismiss(&mut self.env, why.clone()));
     }
 
     /// Takes a notice of the connection service.
@@ -222,6 +222,13 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
         if self.mode == Mode::Serving {
             self.mode = Mode::Draining;
             self.clients.wake_each(|_| true, |client| client.link().event(Event::Draining));
+        }
+    }
+
+    /// Ends a [`Worker::drain`].
+    pub fn resume(&mut self) {
+        if self.mode == Mode::Draining {
+            self.mode = Mode::Serving;
         }
     }
 

@@ -5,7 +5,10 @@ pub mod fabric;
 pub mod gateway;
 pub mod link;
 mod mem;
+mod pool;
 pub mod scm;
+mod stdio;
 
 pub use driver::{FABRIC_TOKENS, FabricDriver, LinkDriver, Network, NetworkEvent, TOKENS_PER_LINK};
 pub use mem::Mem;
+pub use stdio::was_closed_at_start;

@@ -10,6 +10,13 @@ use proxy_core::Memory;
 #[derive(Clone, Debug)]
 pub struct Mem(pub Arc<Mapping>);
 
+impl Mem {
+    /// Zeroed private memory of at least `len` bytes, which costs no mapping of its own.
+    pub fn allocate(len: u64) -> std::io::Result<Self> {
+        crate::pool::allocate(len).map(Self::from)
+    }
+}
+
 impl From<Mapping> for Mem {
     fn from(mapping: Mapping) -> Self {
         Self(Arc::new(mapping))

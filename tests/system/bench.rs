@@ -92,7 +92,7 @@ fn an_idle_daemon_with_open_connections_uses_no_cpu() {
 fn settings_reach_the_daemons_and_mistakes_are_named() {
     let folder = Scratch::new();
     let cases = [
-        ("--set max_message_mb=1 --size 2M", "max_message_mb"),
+        ("--set max_message_mb=1 --size 2M", "longest message, 1048576 bytes"),
         ("--set workers=none", "workers"),
         ("--op fetch-add --size 16", "8 bytes"),
         ("--size 0", "expected 1 to"),

@@ -32,6 +32,16 @@ fn a_healthy_host_passes_with_or_without_a_daemon() {
 }
 
 #[test]
+fn a_running_daemons_settings_are_reported_and_used() {
+    let daemon = Daemon::builder().set("mcm_depth", 777).start();
+    // With our own settings, the device that is not there would fail the examination.
+    let report =
+        run(&mut doctor(daemon.socket(), &["fabric=verbs", "device=absent0"])).succeeds().stdout;
+    let theirs = report.lines().find(|line| line.contains("the daemon runs with")).unwrap();
+    assert!(theirs.contains("mcm_depth 777") && !theirs.contains("absent0"), "{report}");
+}
+
+#[test]
 fn every_obstacle_to_a_start_is_named_at_once() {
     let daemon = Daemon::start();
     let file = daemon.folder().file("plain", 1);

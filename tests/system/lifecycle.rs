@@ -88,6 +88,37 @@ fn without_flags_it_detaches_once_ready_and_k_stops_it() {
 }
 
 #[test]
+fn the_daemon_and_k_follow_the_variable_that_clients_follow() {
+    let folder = Scratch::new();
+    let with_variable = |name: &str, args: &[&str]| {
+        let mut command = mpxyd();
+        command.env("MPXYD_SOCKET", folder.path(name)).args(args);
+        command
+    };
+    let flags = ["-P", "-O", "/dev/null", "--set", "listen=127.0.0.1:0", "--set", "fabric=tcp"];
+    let [mut meant, mut other] =
+        ["meant", "other"].map(|name| Process::spawn(&mut with_variable(name, &flags)));
+    meant.wait_for_text("is ready");
+    other.wait_for_text("is ready");
+    run(&mut with_variable("meant", &["-k"])).succeeds();
+    meant.finish().succeeds();
+    run(&mut with_variable("meant", &["-k"])).fails_with("meant.pid");
+    assert_eq!(run(&mut with_variable("other", &["status", "--json"])).json()["pid"], other.pid());
+}
+
+#[test]
+fn a_detached_daemon_reads_relative_paths_as_it_did_at_its_start() {
+    let site = Site::new("log_file log");
+    run(&mut site.mpxyd(&[])).succeeds();
+    run(mpxyd().arg("keygen").arg(site.0.path("key"))).succeeds();
+    site.configure("log_file log\nkey_file key\ntenant.red.socket_path run/red");
+    kill(site.pid(), Signal::SIGHUP).unwrap();
+    wait_until("the reload", || site.text("log").contains("read the settings again"));
+    attach(&site.0.path("run/red")).unwrap();
+    assert!(!site.text("log").contains("WARN"), "{}", site.text("log"));
+}
+
+#[test]
 fn a_failed_start_fails_the_parent_with_the_cause() {
     let other = Daemon::builder().set("listen", "127.0.0.1:0").set("fabric", "tcp").start();
     let site = Site::new(&format!("listen {}", other.listen()));
@@ -108,15 +139,17 @@ fn a_failed_start_fails_the_parent_with_the_cause() {
 }
 
 #[test]
-fn check_config_prints_sorted_settings_and_warns_of_typos() {
-    let site = Site::new("MCM_DEPTH = 600 # more\nwokers 9");
+fn check_config_prints_sorted_settings_and_a_typo_stops_it_and_the_start() {
+    let site = Site::new("MCM_DEPTH = 600 # more");
     let output = run(&mut site.mpxyd(&["check-config", "--set", "mtu=2048"])).succeeds();
     let lines: Vec<_> = output.stdout.lines().collect();
     assert!(lines.is_sorted() && lines.len() == mpxyd::config::KEYS.len());
     assert!(["mcm_depth 600", "mtu 2048", "workers 2"].iter().all(|line| lines.contains(line)));
-    assert!(
-        output.stderr.contains("conf:6: unknown key \"wokers\" is ignored; the nearest is workers")
-    );
+    site.configure("soket_mode 0600");
+    for args in [&["check-config"][..], &["-P"], &[]] {
+        run(&mut site.mpxyd(args))
+            .fails_with("conf:5: unknown key \"soket_mode\"; the nearest is socket_mode");
+    }
     assert_eq!(site.0.names(), ["conf"]);
 }
 
@@ -270,17 +303,17 @@ fn sighup_reopens_the_log_and_rereads_its_level() {
     let site = Site::new("log_file log");
     run(&mut site.mpxyd(&[])).succeeds();
     let pid = site.pid();
-    let reload = |settings: &str, news: &str| {
+    let reload = |settings: &str, outcome: &str| {
         site.configure(settings);
         kill(pid, Signal::SIGHUP).unwrap();
-        wait_until(news, || site.text("log").contains(news));
+        wait_until(outcome, || site.text("log").contains(outcome));
     };
     fs::rename(site.0.path("log"), site.0.path("log.1")).unwrap();
     reload("log_level 0x20", "log_level is 0x20");
     wait_until("a wake-up in the log", || site.pid() == pid && site.text("log").contains("woken"));
     assert!(!site.text("log.1").contains("woken") && !site.text("log").contains("awake for"));
 
-    reload("log_level loud", "log_level stays as it was");
+    reload("log_level loud", "the settings stay as they were");
     assert_eq!(site.pid(), pid);
 }
 

@@ -1,13 +1,12 @@
 //! Past a limit comes a quick refusal that names it, and service resumes below it.
 
-use std::os::unix::process::CommandExt;
 use std::time::{Duration, Instant};
 
 use mix_client::{
     Access, ConnectOptions, ConnectionOptions, Domain, Error, ErrorKind, Landing, ListenOptions,
     MemoryKind, Region, Result,
 };
-use nix::sys::resource::{Resource, setrlimit};
+use nix::sys::resource::Resource;
 
 use crate::harness::{Bystander, Daemon, Process, patience, run, wait_for, wait_until};
 use crate::service::connect;
@@ -22,7 +21,7 @@ fn mebibyte(domain: &Domain) -> Result<Region> {
 
 /// Where three things fit, the fourth is refused, with `words`, until one of them is gone.
 #[track_caller]
-fn three_fit<T>(words: &str, mut make: impl FnMut() -> Result<T>) {
+pub fn three_fit<T>(words: &str, mut make: impl FnMut() -> Result<T>) {
     let mut held: Vec<_> = (0..3).map(|_| make().unwrap()).collect();
     let refusal: Error = make().err().unwrap_or_else(|| panic!("a fourth got past {words:?}"));
     assert_eq!(refusal.kind(), ErrorKind::Limit, "{refusal}");
@@ -32,9 +31,11 @@ fn three_fit<T>(words: &str, mut make: impl FnMut() -> Result<T>) {
 }
 
 #[test]
-fn clients_of_one_user() {
-    let daemon = Daemon::builder().set("max_clients_per_user", 3).start();
-    three_fit("max_clients_per_user", || daemon.attach());
+fn clients_of_one_user_and_of_all() {
+    for key in ["max_clients_per_user", "max_clients"] {
+        let daemon = Daemon::builder().set(key, 3).start();
+        three_fit(&format!("({key})"), || daemon.attach());
+    }
 }
 
 #[test]
@@ -48,7 +49,7 @@ fn pinned_memory_of_one_user_and_of_all() {
 #[test]
 fn memory_and_regions_of_one_client() {
     for (key, value, words) in [
-        ("max_memory_per_client", "3M", "memory per client"),
+        ("max_memory_per_client", "3M", "max_memory_per_client"),
         ("max_regions_per_client", "3", "regions per client"),
     ] {
         let daemon = Daemon::builder().set(key, value).start();
@@ -135,13 +136,8 @@ fn an_operation_rate_slows_a_client_down_and_loses_nothing() {
 
 #[test]
 fn out_of_descriptors_newcomers_are_refused_and_the_daemon_recovers() {
-    let limit = || Ok(setrlimit(Resource::RLIMIT_NOFILE, 64, 64)?);
     let near = Daemon::start();
-    let far = Daemon::builder().prepare(move |command| {
-        // SAFETY: the closure makes one system call, and neither allocates nor locks.
-        unsafe { command.pre_exec(limit) };
-    });
-    let far = far.start();
+    let far = Daemon::builder().limit(Resource::RLIMIT_NOFILE, 64).start();
     let bystander = Bystander::start(&near, &far, 1, "ordinary");
     let mut crowd = Vec::new();
     let mut refusals = 0;

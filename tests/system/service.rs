@@ -42,7 +42,7 @@ fn systemd_hears_of_readiness_life_and_the_stop() {
         shell.env("NOTIFY_SOCKET", &path).env("WATCHDOG_USEC", "300000");
         *command = shell;
     };
-    let (heard, news) = std::sync::mpsc::channel();
+    let (heard, messages) = std::sync::mpsc::channel();
     std::thread::spawn(move || {
         let mut message = [0; 256];
         while let Ok(len) = systemd.recv(&mut message) {
@@ -50,10 +50,10 @@ fn systemd_hears_of_readiness_life_and_the_stop() {
         }
     });
     let mut daemon = Daemon::builder().prepare(watched).start();
-    assert!(news.recv().unwrap().contains("READY=1"));
-    assert!((0..3).all(|_| news.recv().unwrap().contains("WATCHDOG=1")));
+    assert!(messages.recv().unwrap().contains("READY=1"));
+    assert!((0..3).all(|_| messages.recv().unwrap().contains("WATCHDOG=1")));
     assert!(daemon.stop().success());
-    assert!(news.iter().any(|message| message.contains("STOPPING=1")));
+    assert!(messages.iter().any(|message| message.contains("STOPPING=1")));
 }
 
 #[test]
@@ -97,7 +97,9 @@ fn the_journal_gets_each_line_with_its_priority() {
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", script, "sh"]).arg(run_dir.root()).arg(program());
     command.args(["-P", "-O", "/dev/null"]);
-    for setting in ["socket_path=/run/sock", "listen=127.0.0.1:0", "fabric=tcp", "typo=1"] {
+    for setting in
+        ["socket_path=/run/sock", "listen=127.0.0.1:0", "fabric=tcp", "proxy_tx_depth=500"]
+    {
         command.args(["--set", setting]);
     }
     let daemon = Process::spawn(&mut command);
@@ -109,8 +111,8 @@ fn the_journal_gets_each_line_with_its_priority() {
             break entry;
         }
     };
-    let priority = |digit| format!("PRIORITY\n\x01\0\0\0\0\0\0\0{digit}\n");
-    assert!(entry_with("unknown key").contains(&priority(4)));
+    let priority = |digit| format!("PRIORITY={digit}\n");
+    assert!(entry_with("is taken as 512").contains(&priority(4)));
     assert!(entry_with("is ready").contains(&priority(5)));
     assert_eq!(daemon.stderr(), "");
 }
@@ -138,7 +140,11 @@ fn sigterm_delivers_what_was_posted_and_then_disconnects() {
         assert!(receiver.wait(patience()).unwrap().ok().unwrap().data() == pattern(id, LEN));
         assert_eq!(sender.wait(patience()).unwrap().ok().unwrap().id, id);
     }
-    assert_eq!(receiver.wait(patience()).unwrap_err().kind(), mix_client::ErrorKind::Disconnected);
+    let end = receiver.wait(patience()).unwrap_err();
+    assert!(
+        end.kind() == mix_client::ErrorKind::Broken && end.to_string().contains("stop"),
+        "{end}"
+    );
     assert!(leaving.wait().success() && !leaving.socket().exists());
     assert_eq!(staying.counter("connections_broken"), 0);
 }
@@ -189,13 +195,8 @@ fn a_user_has_a_limit_of_clients_but_can_always_ask_for_the_status() {
 fn out_of_descriptors_it_refuses_newcomers_and_recovers() {
     // Every remainder of the descriptors that a client takes.
     for limit in 64..70 {
-        let limited = move |command: &mut Command| {
-            // SAFETY: the closure makes one system call, and neither allocates nor locks.
-            unsafe {
-                command.pre_exec(move || Ok(setrlimit(Resource::RLIMIT_NOFILE, limit, limit)?))
-            };
-        };
-        let daemon = Daemon::builder().set("fabric", "tcp").prepare(limited).start();
+        let daemon =
+            Daemon::builder().set("fabric", "tcp").limit(Resource::RLIMIT_NOFILE, limit).start();
         let attempts = (0..40).map(|_| attach(daemon.socket()));
         let (clients, refusals): (Vec<_>, Vec<_>) = attempts.partition(Result::is_ok);
         assert!(refusals.len() >= 20);

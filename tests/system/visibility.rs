@@ -2,14 +2,34 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::os::unix::process::CommandExt;
-use std::process::Command;
 
 use mix_client::{Client, OpenOptions};
 use serde_json::Value;
 
 use crate::harness::*;
 use crate::service::connect;
+
+/// The whole answer to a request at the daemon's `metrics_listen`.
+pub fn get(daemon: &Daemon, path: &str) -> String {
+    let status = daemon.status();
+    let mut stream = TcpStream::connect(status["metrics_listen"].as_str().unwrap()).unwrap();
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: here\r\n\r\n").unwrap();
+    let mut answer = String::new();
+    stream.read_to_string(&mut answer).unwrap();
+    answer
+}
+
+#[test]
+fn a_draining_daemon_is_healthy_but_not_ready() {
+    let daemon = Daemon::builder().set("metrics_listen", "localhost:0").start();
+    let codes = || ["/healthz", "/readyz"].map(|path| get(&daemon, path)[9..12].to_owned());
+    assert_eq!(codes(), ["200", "200"]);
+    run(&mut daemon.tool("drain")).succeeds();
+    assert_eq!(codes(), ["200", "503"]);
+    assert!(get(&daemon, "/readyz").contains("draining"));
+    run(daemon.tool("drain").arg("--cancel")).succeeds();
+    assert_eq!(codes(), ["200", "200"]);
+}
 
 #[test]
 fn status_shows_the_daemon_its_clients_and_their_connections() {
@@ -82,11 +102,7 @@ fn only_root_and_the_daemons_user_see_other_users_or_drain() {
     }
     let (operator, guest) = (60001, 60002);
     let daemon = Daemon::builder().user(operator).set("socket_mode", "0666").start();
-    let tool_of = |uid: u32, name: &str| {
-        let mut command = Command::new(daemon.folder().path("mpxyd"));
-        command.uid(uid).gid(uid).args([name, "--socket"]).arg(daemon.socket());
-        command
-    };
+    let tool_of = |uid, name| daemon.tool_of(uid, "mpxyd.sock", name);
     let _roots = connect(&daemon, &daemon);
     let mut guests = Process::spawn(tool_of(guest, "recv").args(["--service", "9", "-"]));
     guests.wait_for_text("listening");
@@ -107,12 +123,7 @@ fn metrics_are_off_by_default_and_agree_with_the_status() {
         (Daemon::builder().set("metrics_listen", "127.0.0.1:0").start(), Daemon::start());
     assert!(peer.status()["metrics_listen"].is_null());
     let address = daemon.status()["metrics_listen"].as_str().unwrap().to_owned();
-    let get = |path: &str| {
-        let (mut stream, mut answer) = (TcpStream::connect(&address).unwrap(), String::new());
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: here\r\n\r\n").unwrap();
-        stream.read_to_string(&mut answer).unwrap();
-        answer
-    };
+    let get = |path| get(&daemon, path);
     daemon.transfer(&peer, 1, &[], 100_000);
     daemon.wait_for_clients(0);
     let _ends = connect(&daemon, &peer);

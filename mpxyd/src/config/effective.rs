@@ -10,9 +10,9 @@ use mcm_proto::{Retries, ServiceSettings};
 use mix_shm::{SYSTEM_SOCKET, user_socket};
 use proxy_core::Settings;
 use proxy_io::fabric::Options;
-use proxy_io::gateway::{Keyring, Keys, Lids};
+use proxy_io::gateway::{Keyring, Lids};
 
-use super::{Config, KEYS, syntax};
+use super::{Config, HostLimits, KEYS, syntax};
 
 fn default_socket() -> PathBuf {
     let service = std::env::var_os("RUNTIME_DIRECTORY").is_some_and(|dir| dir == "/run/mpxyd");
@@ -67,13 +67,19 @@ impl Config {
         millis(self.hello_timeout_ms)
     }
 
-    /// The settings that differ from the defaults, on one line.
-    pub fn changes(&self) -> String {
+    /// The settings that differ from the defaults, each as a line of a file.
+    pub fn changed_lines(&self) -> Vec<String> {
         let changed = KEYS.iter().filter_map(|key| {
             let (value, (default, _)) = ((key.show)(self), (key.check)(key.default)?);
             (value != default).then(|| format!("{} {}", key.name, syntax::quote(value)))
         });
-        changed.reduce(|all, next| format!("{all}, {next}")).unwrap_or_else(|| "none".into())
+        changed.chain(self.tenant_lines()).collect()
+    }
+
+    /// The same, on one line.
+    pub fn changes(&self) -> String {
+        let lines = self.changed_lines();
+        if lines.is_empty() { "none".into() } else { lines.join(", ") }
     }
 
     /// Checks what no single key can tell.
@@ -86,18 +92,14 @@ impl Config {
              one), or set allow_unauthenticated 1",
             self.listen
         );
-        Ok(())
+        self.validate_tenants()
     }
 
     /// The settings of the fabric. Reads `key_file`.
     pub fn fabric_options(&self) -> anyhow::Result<Options> {
-        let keys = match &self.key_file {
-            Some(path) => Keys::load(path)?,
-            None => Keys::implicit(self.allow_unauthenticated)?,
-        };
         Ok(Options {
             listen: self.listen,
-            keys: Keyring::new(keys),
+            keys: Keyring::new(self.keys()?),
             encrypt: self.encryption,
             lids: Lids(self.lid_table.clone()),
             device: self.device.clone(),
@@ -174,12 +176,12 @@ impl fmt::Display for Config {
             socket_mode: Some(self.mode()),
             lock_file: self.lock_file.clone().or_else(|| Some(self.socket_lock())),
             workers: Some(self.worker_count()),
-            ..self.clone()
+            ..self.sized_for(&HostLimits::measure(0))
         };
-        let mut keys: Vec<_> = KEYS.iter().collect();
-        keys.sort_by_key(|key| key.name);
-        keys.iter().try_for_each(|key| {
-            writeln!(f, "{} {}", key.name, syntax::quote((key.show)(&effective)))
-        })
+        let line =
+            |key: &super::Key| format!("{} {}", key.name, syntax::quote((key.show)(&effective)));
+        let mut lines: Vec<_> = KEYS.iter().map(line).chain(self.tenant_lines()).collect();
+        lines.sort();
+        lines.iter().try_for_each(|line| writeln!(f, "{line}"))
     }
 }

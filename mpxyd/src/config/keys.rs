@@ -1,9 +1,11 @@
 //! The one table of keys. The reader, `check-config`, `mpxyd.conf(5)`, the shipped file and the
 //! reference page are all made from it.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+use super::Environment;
 use super::kinds::{
     Address, Choice, DEFAULT_PORT, File, Flag, Kind, LidTable, Log, LogTarget, Mask, Mode, Name,
     Or, Pkey, Socket, Switch, bytes, range,
@@ -18,11 +20,11 @@ pub enum FabricChoice {
     Tcp,
 }
 
-/// A row of the table.
-pub struct Key {
+/// A row of the table of the settings `T`.
+pub struct Key<T = Config> {
     /// The group that it is listed in.
     pub section: &'static str,
-    /// Its name, which is also its field in [`Config`].
+    /// Its name, which is also its field in `T`.
     pub name: &'static str,
     /// Its default, as it would be written.
     pub default: &'static str,
@@ -31,7 +33,9 @@ pub struct Key {
     /// Its range, in words.
     pub allowed: fn() -> String,
     /// The value in effect.
-    pub show: fn(&Config) -> String,
+    pub show: fn(&T) -> String,
+    /// A value with its relative paths and host names spelled out.
+    pub(super) expand: fn(&str, &Environment) -> Result<String, String>,
     /// The usual spelling of a value if it is allowed, and whether it was adjusted.
     pub(super) check: fn(&str) -> Option<(String, bool)>,
     pub(super) spaces: fn() -> bool,
@@ -42,32 +46,44 @@ fn takes_spaces<K: Kind>(_: &K) -> bool {
 }
 
 macro_rules! keys {
-    ($($section:literal {
-        $($(#[doc = $help:literal])+ $name:ident: $type:ty = $default:literal, $kind:expr;)+
-    })+) => {
-        /// The daemon's settings, a field for each key.
+    (
+        $(#[$about:meta])* struct $settings:ident { $($(#[$more:meta])* $extra:ident: $extra_type:ty)? }
+        $(#[$table_about:meta])* static $table:ident;
+        $($section:literal {
+            $($(#[doc = $help:literal])+ $name:ident: $type:ty = $default:literal, $kind:expr;)+
+        })+
+    ) => {
+        $(#[$about])*
         #[derive(Clone, Debug, PartialEq, Eq)]
-        pub struct Config {
+        pub struct $settings {
             $($($(#[doc = $help])+ pub $name: $type,)+)+
+            $($(#[$more])* pub $extra: $extra_type,)?
         }
 
-        impl Config {
-            /// Reads each key's text. Fails with the name of a key whose text is not allowed.
-            pub(super) fn from_text(text: impl Fn(&str) -> String) -> Result<Self, &'static str> {
+        impl $settings {
+            /// Reads each key's text, or its default. Fails with the name of a key whose text is
+            /// not allowed.
+            pub(super) fn from_text(
+                text: impl Fn(&str) -> Option<String>,
+            ) -> Result<Self, &'static str> {
                 Ok(Self {
-                    $($($name: $kind.parse(&text(stringify!($name))).ok_or(stringify!($name))?,)+)+
+                    $($($name: $kind
+                        .parse(text(stringify!($name)).as_deref().unwrap_or($default))
+                        .ok_or(stringify!($name))?,)+)+
+                    $($extra: Default::default(),)?
                 })
             }
         }
 
-        /// Every key, in the order of the manual.
-        pub static KEYS: &[Key] = &[$($(Key {
+        $(#[$table_about])*
+        pub static $table: &[Key<$settings>] = &[$($(Key {
             section: $section,
             name: stringify!($name),
             default: $default,
             help: concat!($($help),+).trim_ascii_start(),
             allowed: || Kind::allowed(&typed::<$type, _>($kind)),
-            show: |config| $kind.show(&config.$name),
+            show: |settings| $kind.show(&settings.$name),
+            expand: |text, environment| typed::<$type, _>($kind).expand(text, environment),
             check: |text| {
                 let kind = typed::<$type, _>($kind);
                 Some((kind.show(&kind.parse(text)?), kind.adjusts(text)))
@@ -91,9 +107,17 @@ const MANY: u32 = 1 << 24;
 const HUGE: u64 = 1 << 50;
 
 keys! {
+    /// The daemon's settings, a field for each key.
+    struct Config {
+        /// The `tenant.NAME.KEY` settings, by name.
+        tenants: BTreeMap<String, Tenant>
+    }
+    /// Every key, in the order of the manual.
+    static KEYS;
+
     "Clients" {
-        /// The Unix socket that clients attach to. `auto` is `/run/mpxyd/mpxyd.sock` for root and
-        /// the packaged service. For others it is `$XDG_RUNTIME_DIR/mpxyd/mpxyd.sock`, or else
+        /// The Unix socket that clients attach to. `auto` is `$MPXYD_SOCKET` if that is set, and
+        /// `/run/mpxyd/mpxyd.sock` for root and the packaged service. For others it is `$XDG_RUNTIME_DIR/mpxyd/mpxyd.sock`, or else
         /// `/tmp/mpxyd-UID/mpxyd.sock`. A socket passed by systemd takes its place.
         socket_path: Option<PathBuf> = "auto", Or("auto", Socket);
         /// The socket's group. The daemon's user must belong to it.
@@ -118,8 +142,9 @@ keys! {
         /// Where peers reach this daemon, by UDP and, on the tcp fabric, by TCP. Port 0 picks a free
         /// one. Any address but loopback needs `key_file` or `allow_unauthenticated`.
         listen: SocketAddr = "127.0.0.1:7468", Address(Some(DEFAULT_PORT));
-        /// What carries the data. `auto` is verbs if the host has an RDMA adapter at the start, even
-        /// one whose port is down, and tcp if not. It never changes later.
+        /// What carries the data. `auto` is verbs if `device` names one, or if the host has an RDMA
+        /// port that can be used at the start. Otherwise it is tcp, and the log says why. It never
+        /// changes later.
         fabric: FabricChoice = "auto", Choice(FABRICS);
         /// The only RDMA device, or port, to serve. With `all`, clients choose by name.
         device: Option<String> = "all", Or("all", Name("NAME or NAME:PORT"));
@@ -185,7 +210,7 @@ keys! {
     }
     "Data path" {
         /// The longest message, in MiB.
-        max_message_mb: u32 = "16", range(1, 2047);
+        max_message_mb: u32 = "1024", range(1, 2047);
         /// Staging for each direction of one client, in MiB. It takes memory only while in use.
         buffer_pool_mb: u32 = "32", range(0, 2039);
         /// The size of the pieces in which ordinary memory moves through staging.
@@ -230,14 +255,20 @@ keys! {
         mcm_op_poll: bool = "0", Flag;
     }
     "Limits" {
+        /// Clients in all.
+        max_clients: u32 = "65536", range(1, MANY);
         /// Clients of one user.
         max_clients_per_user: u32 = "4096", range(1, MANY);
-        /// Shared memory that all clients together may register.
-        max_pinned_total: u64 = "1T", bytes(4096, HUGE);
-        /// Shared memory that one user's clients may register.
-        max_pinned_per_user: u64 = "256G", bytes(4096, HUGE);
-        /// Shared memory that one client may register.
-        max_memory_per_client: u64 = "128G", bytes(4096, HUGE);
+        /// Shared memory that all clients together may register. `auto` is three quarters of the
+        /// memory that the daemon may use: the host's, or its cgroup's limit if that is less.
+        max_pinned_total: Option<u64> = "auto", Or("auto", bytes(4096, HUGE));
+        /// Shared memory that one user's clients may register. `auto` is five eighths of it.
+        max_pinned_per_user: Option<u64> = "auto", Or("auto", bytes(4096, HUGE));
+        /// Shared memory that one client may register. `auto` is half of it.
+        max_memory_per_client: Option<u64> = "auto", Or("auto", bytes(4096, HUGE));
+        /// The daemon's own memory that clients may make it hold: rings, queues and posted
+        /// requests. `auto` is a quarter of the memory that it may use.
+        max_daemon_memory: Option<u64> = "auto", Or("auto", bytes(1 << 20, HUGE));
         /// Registered regions of one client.
         max_regions_per_client: u32 = "16384", range(1, MANY);
         /// Queue pairs of one client. Its domains, shared queues and listeners each have this bound
@@ -247,7 +278,8 @@ keys! {
         max_requests_per_client: u32 = "1048576", range(1, 1 << 30);
         /// Inbound connections that have not finished their handshake.
         max_half_open: u32 = "16384", range(1, MANY);
-        /// Bytes a second that one client may post. Past it, work waits. 0 is no limit.
+        /// Bytes a second that one client may post, or serve to its peers' reads. Past it, work
+        /// waits. 0 is no limit.
         max_bytes_per_second: u64 = "0", bytes(0, HUGE);
         /// Requests a second that one client may post. Past it, work waits. 0 is no limit.
         max_operations_per_second: u64 = "0", range(0, 1_000_000_000);
@@ -261,7 +293,7 @@ keys! {
         log_file: Option<LogTarget> = "auto", Or("auto", Log);
         /// Bits: 0x1 clients and connections, 0x2 connection management, 0x4 data path, 0x8 general
         /// detail, 0x10 performance, 0x20 wake-ups, 0x40 receive completions. Errors and warnings
-        /// always show. SIGHUP reads this key again.
+        /// always show.
         log_level: u32 = "0", Mask;
         /// Holds the daemon's pid. `auto` is the socket's path plus `.pid`, which is locked in any
         /// case, and is enough if this file cannot be written.
@@ -270,7 +302,8 @@ keys! {
         mcm_counters: bool = "0", Flag;
         /// Log the length and the passes of each spell of work. The same as `log_level` bit 0x10.
         mcm_perf_profile: bool = "0", Flag;
-        /// Where to serve Prometheus metrics over HTTP, at `/metrics`. They name no client or user.
+        /// Where to serve Prometheus metrics over HTTP, at `/metrics`, beside `/healthz` and
+        /// `/readyz`. They name no client or user.
         metrics_listen: Option<SocketAddr> = "off", Or("off", Address(None));
     }
     "Accepted, with no effect" {
@@ -286,5 +319,46 @@ keys! {
         buffer_pool_shared: bool = "0", Flag;
         /// `mcm_affinity_base_mic` places all workers. uDAPL's daemon ignores it too.
         mcm_affinity_base_hca: u16 = "0", range(0, u16::MAX);
+    }
+}
+
+keys! {
+    /// One tenant's settings.
+    struct Tenant {}
+    /// Every key that can follow `tenant.NAME.`.
+    static TENANT_KEYS;
+
+    "Tenants" {
+        /// Makes the tenant: whoever attaches at this socket belongs to it.
+        socket_path: Option<PathBuf> = "none", Or("none", Socket);
+        /// The group of its socket. The daemon's user must belong to it.
+        socket_group: Option<String> = "none", Or("none", Name("a group's name or number"));
+        /// Who may attach. `auto` is 0660 with a group, else 0600.
+        socket_mode: Option<u32> = "auto", Or("auto", Mode);
+        /// Its own key, so that only daemons which have it can speak for this tenant.
+        key_file: Option<PathBuf> = "inherit", Or("inherit", File);
+        /// All its clients together.
+        max_clients: Option<u32> = "none", Or("none", range(1, MANY));
+        /// Shared memory that all its clients together may register.
+        max_pinned_total: Option<u64> = "none", Or("none", bytes(4096, HUGE));
+        /// The daemon's own memory that all its clients together may make it hold.
+        max_daemon_memory: Option<u64> = "none", Or("none", bytes(1 << 20, HUGE));
+        /// Bytes a second that all its clients together may post, or serve to their peers' reads.
+        /// 0 is no limit.
+        max_bytes_per_second: u64 = "0", bytes(0, HUGE);
+        /// Requests a second that all its clients together may post. 0 is no limit.
+        max_operations_per_second: u64 = "0", range(0, 1_000_000_000);
+        /// Clients of one of its users.
+        max_clients_per_user: Option<u32> = "inherit", Or("inherit", range(1, MANY));
+        /// Shared memory that one of its users may register.
+        max_pinned_per_user: Option<u64> = "inherit", Or("inherit", bytes(4096, HUGE));
+        /// Shared memory that one of its clients may register.
+        max_memory_per_client: Option<u64> = "inherit", Or("inherit", bytes(4096, HUGE));
+        /// Registered regions of one of its clients.
+        max_regions_per_client: Option<u32> = "inherit", Or("inherit", range(1, MANY));
+        /// Queue pairs of one of its clients.
+        max_qps_per_client: Option<u32> = "inherit", Or("inherit", range(1, MANY));
+        /// Requests and receives that one of its clients may have outstanding.
+        max_requests_per_client: Option<u32> = "inherit", Or("inherit", range(1, 1 << 30));
     }
 }

@@ -3,6 +3,8 @@
 use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 
+use super::Environment;
+
 /// The UDP and TCP port of a daemon, unless it is told otherwise.
 pub const DEFAULT_PORT: u16 = 7468;
 
@@ -16,6 +18,10 @@ pub(super) trait Kind {
     fn show(&self, value: &Self::Value) -> String;
     /// Completes "the key must be ...".
     fn allowed(&self) -> String;
+    /// Spells out what in `text` depends on the host, so that `parse` need not ask it.
+    fn expand(&self, text: &str, _environment: &Environment) -> Result<String, String> {
+        Ok(text.into())
+    }
     /// Whether `text` is accepted, but stands for another value than it says.
     fn adjusts(&self, _text: &str) -> bool {
         false
@@ -248,6 +254,11 @@ impl<K: Kind> Kind for Or<K> {
     fn allowed(&self) -> String {
         format!("{}, or {}", self.0, self.1.allowed())
     }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        let is_word = text.eq_ignore_ascii_case(self.0);
+        if is_word { Ok(text.into()) } else { self.1.expand(text, environment) }
+    }
 }
 
 /// A name, described by these words.
@@ -294,6 +305,13 @@ impl Kind for File {
     fn allowed(&self) -> String {
         "a path".into()
     }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        if text.starts_with("~/") {
+            return Ok(text.into());
+        }
+        Ok(environment.directory.join(text).display().to_string())
+    }
 }
 
 /// A file that fits the address of a Unix socket.
@@ -313,6 +331,10 @@ impl Kind for Socket {
 
     fn allowed(&self) -> String {
         "a path of at most 107 bytes".into()
+    }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        File.expand(text, environment)
     }
 }
 
@@ -353,20 +375,23 @@ impl Kind for Log {
     fn allowed(&self) -> String {
         "stdout, stderr, journal or a path".into()
     }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        match self.parse(text) {
+            Some(LogTarget::File(_)) => File.expand(text, environment),
+            _ => Ok(text.into()),
+        }
+    }
 }
 
-/// An IP address and a port, which may be left out if there is a default.
+/// A host and a port, which may be left out if there is a default.
 pub(super) struct Address(pub Option<u16>);
 
 impl Kind for Address {
     type Value = SocketAddr;
 
     fn parse(&self, text: &str) -> Option<SocketAddr> {
-        let text = text.to_lowercase().replacen("localhost", "127.0.0.1", 1);
-        text.parse().ok().or_else(|| {
-            let bare = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
-            Some(SocketAddr::new(bare.unwrap_or(&text).parse().ok()?, self.0?))
-        })
+        text.parse().ok()
     }
 
     fn show(&self, value: &SocketAddr) -> String {
@@ -374,7 +399,22 @@ impl Kind for Address {
     }
 
     fn allowed(&self) -> String {
-        "ADDR:PORT, with an IP address and a port from 0 to 65535".into()
+        let form = if self.0.is_some() { "HOST[:PORT]" } else { "HOST:PORT" };
+        format!("{form}, with a name or an IP address, and a port from 0 to 65535")
+    }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        // Without brackets, the colons of an IPv6 address start no port.
+        let (host, port) = match text.rsplit_once(':') {
+            Some((host, port)) if host.ends_with(']') || !host.contains(':') => {
+                (host, port.parse().ok())
+            }
+            _ => (text, self.0),
+        };
+        match port {
+            Some(port) => Ok(environment.resolve(host, port)?.to_string()),
+            None => Ok(text.into()),
+        }
     }
 }
 
@@ -408,6 +448,14 @@ impl Kind for LidTable {
     }
 
     fn allowed(&self) -> String {
-        "none, or a list of LID=ADDR with commas, each LID from 1 to 65535 and used once".into()
+        "none, or a list of LID=HOST with commas, each LID from 1 to 65535 and used once".into()
+    }
+
+    fn expand(&self, text: &str, environment: &Environment) -> Result<String, String> {
+        let expand = |entry: &str| match entry.split_once('=') {
+            Some((lid, host)) => Ok(format!("{lid}={}", environment.resolve(host, 0)?.ip())),
+            None => Ok(entry.to_owned()),
+        };
+        Ok(text.split([',', ' ', '\t']).map(expand).collect::<Result<Vec<_>, String>>()?.join(","))
     }
 }

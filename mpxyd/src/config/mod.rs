@@ -1,10 +1,14 @@
 //! The configuration: its keys, its file, and what follows from them.
 
 mod effective;
+mod environment;
 mod keys;
 mod kinds;
+mod limits;
 mod reader;
+mod reload;
 mod syntax;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
@@ -13,9 +17,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-pub use keys::{Config, FabricChoice, KEYS, Key};
+pub use environment::Environment;
+pub use keys::{Config, FabricChoice, KEYS, Key, TENANT_KEYS, Tenant};
 pub use kinds::{DEFAULT_PORT, LogTarget};
+pub use limits::{HostLimits, TenantLimits};
 pub use reader::{Invalid, Loaded, parse};
+pub use tenants::{DEFAULT_TENANT, SocketSettings, tenant_label};
 
 const DEFAULT_FILE: &str = "/etc/mpxyd.conf";
 const MAX_FILE_SIZE: u64 = 16 << 20;
@@ -32,9 +39,19 @@ pub struct ConfigArgs {
 }
 
 impl ConfigArgs {
+    /// The file to read.
+    pub fn path(&self) -> &Path {
+        self.file.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
+    }
+
     /// Reads the settings. Only the default file may be missing.
     pub fn read(&self) -> anyhow::Result<Loaded> {
-        let path = self.file.as_deref().unwrap_or(Path::new(DEFAULT_FILE));
+        self.read_in(&Environment::current())
+    }
+
+    /// The same, with the paths and host names of `environment`.
+    pub fn read_in(&self, environment: &Environment) -> anyhow::Result<Loaded> {
+        let path = self.path();
         let mut contents = Vec::new();
         let read = std::fs::File::open(path)
             .and_then(|file| file.take(MAX_FILE_SIZE + 1).read_to_end(&mut contents));
@@ -45,7 +62,10 @@ impl ConfigArgs {
                 ensure!(size as u64 <= MAX_FILE_SIZE, "{} is over 16 MiB", path.display());
             }
         }
-        Ok(parse(&path.display().to_string(), &contents, &self.set)?)
+        let name = path.display().to_string();
+        let mut loaded = reader::parse_in(environment, &name, &contents, &self.set)?;
+        loaded.config.socket_path = loaded.config.socket_path.or(environment.socket.clone());
+        Ok(loaded)
     }
 
     /// The same, with the warnings on standard error.

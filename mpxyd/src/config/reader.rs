@@ -1,15 +1,18 @@
 //! Checks each line against the table of keys, and layers defaults, file and overrides.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use config::{FileStoredFormat, Format, Map, Value};
 use parking_lot::Mutex;
 
-use super::keys::{Config, KEYS, Key};
-use super::syntax;
+use super::keys::{Config, KEYS, Key, TENANT_KEYS, Tenant};
+use super::{Environment, syntax};
 
 /// Past this, further errors or warnings are only counted.
 const MAX_MESSAGES: usize = 20;
+/// The longest name of a tenant, which handshakes carry.
+const MAX_TENANT_NAME: usize = 32;
 
 /// Settings, and what was odd about their source.
 #[derive(Clone, Debug)]
@@ -27,6 +30,8 @@ pub struct Invalid(pub Vec<String>);
 
 #[derive(Debug, Default)]
 struct Findings {
+    environment: Environment,
+    tenants: BTreeSet<String>,
     errors: Vec<String>,
     warnings: Vec<String>,
 }
@@ -69,14 +74,14 @@ fn excerpt(text: &str) -> String {
     }
 }
 
-fn nearest(name: &str) -> &'static str {
+fn nearest<T>(keys: &[Key<T>], name: &str) -> &'static str {
     let name: String = name.chars().take(64).collect();
-    let likeness = |key: &Key| {
+    let likeness = |key: &Key<T>| {
         let longer = name.chars().count().max(key.name.len());
         strsim::jaro_winkler(&name, key.name)
             - strsim::osa_distance(&name, key.name) as f64 / longer as f64
     };
-    let rated = KEYS.iter().rev().map(|key| (likeness(key), key.name));
+    let rated = keys.iter().rev().map(|key| (likeness(key), key.name));
     rated.max_by(|a, b| a.0.total_cmp(&b.0)).map_or("", |(_, name)| name)
 }
 
@@ -100,41 +105,81 @@ impl Findings {
         text: Result<&str, &str>,
         values: &mut Map<String, Value>,
     ) {
-        let Some(key) = KEYS.iter().find(|key| key.name == name) else {
-            // The search is slow, and a file that is no configuration has thousands of such lines.
-            let nearest = if self.warnings.len() < MAX_MESSAGES { nearest(name) } else { "" };
-            let name = excerpt(name);
-            let warning = format!("unknown key {name} is ignored; the nearest is {nearest}");
-            return self.warnings.push(format!("{origin}: {warning}"));
+        let value = match name.strip_prefix("tenant.").map(|rest| rest.rsplit_once('.')) {
+            None if name.contains('\0') => Err("this is not UTF-8 text; save it as such".into()),
+            None => self.setting(origin, KEYS, "", name, text),
+            Some(None) => Err(format!("{} is not tenant.NAME.KEY", excerpt(name))),
+            Some(Some((tenant, key))) => self.tenant(tenant).and_then(|()| {
+                self.setting(origin, TENANT_KEYS, &format!("tenant.{tenant}."), key, text)
+            }),
         };
-        match text.map_err(String::from).and_then(|text| self.check(origin, key, text)) {
+        match value {
             Ok(value) => {
                 if (name, value.as_str()) == ("mcm_affinity", "2") {
                     values.insert("mcm_op_poll".into(), "1".into());
                 }
                 values.insert(name.into(), value.into());
             }
-            Err(problem) => {
-                let allowed = (key.allowed)();
-                self.errors.push(format!("{origin}: {name}: {problem}; it must be {allowed}"));
-            }
+            Err(problem) => self.errors.push(format!("{origin}: {problem}")),
         }
     }
 
-    fn check(&mut self, origin: &str, key: &Key, text: &str) -> Result<String, String> {
+    fn tenant(&mut self, name: &str) -> Result<(), String> {
+        let plain = |c: char| c.is_ascii_alphanumeric() || "-_".contains(c);
+        if !(1..=MAX_TENANT_NAME).contains(&name.len()) || !name.chars().all(plain) {
+            return Err(format!(
+                "bad tenant name {}; it must be 1 to {MAX_TENANT_NAME} letters, digits, - and _",
+                excerpt(name)
+            ));
+        }
+        self.tenants.insert(name.into());
+        Ok(())
+    }
+
+    /// The usual spelling of the value of the key `name` of `keys`, whose names follow `prefix`.
+    fn setting<T>(
+        &mut self,
+        origin: &str,
+        keys: &[Key<T>],
+        prefix: &str,
+        name: &str,
+        text: Result<&str, &str>,
+    ) -> Result<String, String> {
+        let Some(key) = keys.iter().find(|key| key.name == name) else {
+            let whole = excerpt(&format!("{prefix}{name}"));
+            if KEYS.iter().any(|key| key.name == name) {
+                return Err(format!("{whole}: {name} can be set only for the whole daemon"));
+            }
+            // The search is slow, and a file that is no configuration has thousands of such lines.
+            let nearest = if self.errors.len() < MAX_MESSAGES { nearest(keys, name) } else { "" };
+            return Err(format!("unknown key {whole}; the nearest is {prefix}{nearest}"));
+        };
+        let origin = format!("{origin}: {prefix}{name}");
+        let checked = text.map_err(String::from).and_then(|text| self.check(&origin, key, text));
+        checked
+            .map_err(|problem| format!("{prefix}{name}: {problem}; it must be {}", (key.allowed)()))
+    }
+
+    fn check<T>(&mut self, origin: &str, key: &Key<T>, text: &str) -> Result<String, String> {
         if text.is_empty() {
             return Err("the value is missing".into());
         }
-        let mut warn = |warning| self.warnings.push(format!("{origin}: {}: {warning}", key.name));
-        let checked = (key.check)(text).or_else(|| {
-            let (value, remark) = without_remark(text).filter(|_| !(key.spaces)())?;
-            let checked = (key.check)(value)?;
+        let read = |value: &str| {
+            let bad = format!("bad value {}", excerpt(text));
+            let value =
+                (key.expand)(value, &self.environment).map_err(|why| format!("{bad}: {why}"));
+            (key.check)(&value?).ok_or(bad)
+        };
+        let mut warn = |warning| self.warnings.push(format!("{origin}: {warning}"));
+        let (value, adjusted) = read(text).or_else(|problem| {
+            let (value, remark) =
+                without_remark(text).filter(|_| !(key.spaces)()).ok_or(problem)?;
+            let checked = read(value)?;
             if !remark.starts_with('#') {
                 warn(format!("{} after the value is ignored", excerpt(remark)));
             }
-            Some(checked)
-        });
-        let (value, adjusted) = checked.ok_or_else(|| format!("bad value {}", excerpt(text)))?;
+            Ok::<_, String>(checked)
+        })?;
         if adjusted {
             warn(format!("{} is taken as {value}", excerpt(text)));
         }
@@ -150,19 +195,27 @@ fn abridged(mut messages: Vec<String>) -> Vec<String> {
     messages
 }
 
-/// Reads the contents of a file, which messages call `file`, and then `KEY=VALUE` overrides.
+/// Reads the contents of a file, which messages call `file`, and then `KEY=VALUE` overrides. It
+/// looks no host name up.
 ///
 /// # Errors
-/// Names every bad value, with its place and the allowed range.
+/// Names every unknown key and bad value, with its place and the allowed range.
 pub fn parse(file: &str, contents: &[u8], overrides: &[String]) -> Result<Loaded, Invalid> {
-    let format = NameValue { file: file.into(), findings: Arc::default() };
+    parse_in(&Environment::default(), file, contents, overrides)
+}
+
+/// The same, with the paths and host names of `environment`.
+pub(super) fn parse_in(
+    environment: &Environment,
+    file: &str,
+    contents: &[u8],
+    overrides: &[String],
+) -> Result<Loaded, Invalid> {
+    let findings = Findings { environment: environment.clone(), ..Findings::default() };
+    let format = NameValue { file: file.into(), findings: Arc::new(findings.into()) };
     let layered = |error: config::ConfigError| Invalid(vec![format!("{file}: {error}")]);
-    let mut layers = config::Config::builder();
-    for key in KEYS {
-        layers = layers.set_default(key.name, key.default).map_err(layered)?;
-    }
     let source = config::File::from_str(&syntax::decode(contents), format.clone());
-    let from_file = layers.add_source(source).build().map_err(layered)?;
+    let from_file = config::Config::builder().add_source(source).build().map_err(layered)?;
 
     let mut findings = std::mem::take(&mut *format.findings.lock());
     let mut values = Map::new();
@@ -182,7 +235,12 @@ pub fn parse(file: &str, contents: &[u8], overrides: &[String]) -> Result<Loaded
         layers = layers.set_override(name, value).map_err(layered)?;
     }
     let merged = layers.build().map_err(layered)?;
-    let config = Config::from_text(|name| merged.get_string(name).unwrap_or_default())
-        .map_err(|name| Invalid(vec![format!("{file}: {name}: the value cannot be used")]))?;
+    let unusable = |name| Invalid(vec![format!("{file}: {name}: the value cannot be used")]);
+    let mut config = Config::from_text(|name| merged.get_string(name).ok()).map_err(unusable)?;
+    for name in findings.tenants {
+        let text = |key: &str| merged.get_string(&format!("tenant.{name}.{key}")).ok();
+        let tenant = Tenant::from_text(text).map_err(unusable)?;
+        config.tenants.insert(name, tenant);
+    }
     Ok(Loaded { config, warnings: abridged(findings.warnings) })
 }

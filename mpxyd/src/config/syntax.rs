@@ -11,18 +11,11 @@ pub(super) struct Line<'a> {
 
 const QUOTES: [(char, char); 4] = [('"', '"'), ('\'', '\''), ('“', '”'), ('‘', '’')];
 
-/// The text of a file in UTF-8 or UTF-16, with `\n` ending its lines. Other encodings can differ
-/// only in comments and paths; their bytes become U+FFFD, which no value may hold.
+/// The text of a file in UTF-8, or in UTF-16 with its byte order mark, with `\n` ending its lines.
+/// Other encodings can differ only in comments and paths; their bytes become U+FFFD, which no value
+/// may hold.
 pub(super) fn decode(bytes: &[u8]) -> String {
-    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-        String::from_utf16_lossy(&units)
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, 1..=0x7f, 0, ..] => utf16(bytes, u16::from_le_bytes),
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] => utf16(bytes, u16::from_be_bytes),
-        _ => String::from_utf8_lossy(bytes).into_owned(),
-    };
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     // Byte order marks, also of concatenated files; zero-width spaces; the end mark of DOS.
     text.replace(['\u{feff}', '\u{200b}', '\u{1a}'], "").replace("\r\n", "\n").replace('\r', "\n")
 }
@@ -46,7 +39,10 @@ pub(super) fn split(line: &str) -> Option<Line<'_>> {
 }
 
 pub(super) fn normal_key(key: &str) -> String {
-    key.trim().to_lowercase().replace('-', "_")
+    let key = key.trim().to_lowercase();
+    // A tenant's name keeps its dashes.
+    let (tenant, key) = key.split_at(key.rfind('.').unwrap_or(0));
+    format!("{tenant}{}", key.replace('-', "_"))
 }
 
 fn value(text: &str) -> Result<&str, &'static str> {

@@ -51,9 +51,10 @@ fn other_encodings_are_read() {
     let units = || "\u{feff}mcm_depth 777\r\n".encode_utf16();
     let little: Vec<u8> = units().flat_map(u16::to_le_bytes).collect();
     let big: Vec<u8> = units().flat_map(u16::to_be_bytes).collect();
-    for bytes in [&little, &big, &little[2..], b"# caf\xe9\nmcm_depth 777"] {
+    for bytes in [&little, &big[..], b"# caf\xe9\nmcm_depth 777"] {
         assert_eq!(parse("f", bytes, &[]).unwrap().config.mcm_depth, 777);
     }
+    assert!(parse("f", &little[2..], &[]).unwrap_err().to_string().contains("not UTF-8"));
     assert!(parse("f", b"key_file /caf\xe9", &[]).is_err());
 }
 
@@ -88,11 +89,16 @@ fn what_could_be_misread_is_refused() {
 }
 
 #[test]
-fn an_unknown_key_warns_with_the_nearest_known_one() {
-    for (typo, key) in [("mcm_dept", "mcm_depth"), ("socket", "socket_path"), ("lisen", "listen")] {
-        let expected =
-            format!("test.conf:1: unknown key {typo:?} is ignored; the nearest is {key}");
-        assert_eq!(read(&format!("{typo} 1")).warnings, [expected]);
+fn an_unknown_key_is_refused_with_the_nearest_known_one() {
+    for (typo, key) in [
+        ("mcm_dept", "mcm_depth"),
+        ("socket", "socket_path"),
+        ("lisen", "listen"),
+        ("soket_mode", "socket_mode"),
+        ("tenant.red.soket_mode", "tenant.red.socket_mode"),
+    ] {
+        let expected = format!("test.conf:1: unknown key {typo:?}; the nearest is {key}");
+        assert_eq!(error(&format!("{typo} 1")), expected);
     }
 }
 
@@ -116,7 +122,7 @@ fn each_kind_of_value_is_read() {
     )
     .config;
     assert_eq!((config.log_level, config.socket_mode), (15, Some(0o660)));
-    assert_eq!((config.max_pinned_total, config.mtu), (2 << 30, Some(3)));
+    assert_eq!((config.max_pinned_total, config.mtu), (Some(2 << 30), Some(3)));
     assert_eq!((config.listen.to_string().as_str(), config.mcm_counters), ("[::1]:7468", true));
     assert_eq!(config.key_file.as_deref(), Some(Path::new("/my keys/a#1")));
     let table = [(7, "10.0.0.7".parse().unwrap()), (16, "::1".parse().unwrap())];
@@ -144,6 +150,70 @@ fn only_loopback_needs_no_key() {
     assert!(valid("") && valid("listen [::1]:1") && valid("listen 127.0.0.2"));
     assert!(!valid("listen 0.0.0.0:1") && !valid("listen 192.0.2.1"));
     assert!(valid("listen 192.0.2.1\nkey_file /k") && valid("listen ::\nallow_unauthenticated 1"));
+}
+
+#[test]
+fn hosts_are_named_as_in_ssh() {
+    let environment = Environment {
+        look_up: |name| {
+            assert_eq!(name, "node7", "only a name is looked up");
+            Ok(["127.0.1.1:0", "[2001:db8::7]:0", "192.0.2.7:0"].map(|a| a.parse().unwrap()).into())
+        },
+        ..Environment::default()
+    };
+    let read = |text: &str| reader::parse_in(&environment, "f", text.as_bytes(), &[]);
+    for (text, address) in [
+        ("node7", "192.0.2.7:7468"),
+        ("node7:1 (ours)", "192.0.2.7:1"),
+        ("LOCALHOST:0", "127.0.0.1:0"),
+        ("[::1]", "[::1]:7468"),
+        ("[fe80::1%lo]:9", "[fe80::1%1]:9"),
+        ("fe80::1%lo", "[fe80::1%1]:7468"),
+        ("[fe80::1%3]:9", "[fe80::1%3]:9"),
+    ] {
+        assert_eq!(read(&format!("listen {text}")).unwrap().config.listen.to_string(), address);
+    }
+    let config = read("metrics_listen node7:9\nlid_table 7=node7").unwrap().config;
+    assert_eq!(config.metrics_listen, Some(([192, 0, 2, 7], 9).into()));
+    assert_eq!(config.lid_table, [(7, [192, 0, 2, 7].into())]);
+    for (text, why) in [
+        ("7468", "neither a name nor an IP address"),
+        ("10.1.2:1", "neither a name nor an IP address"),
+        ("[fe80::1%absent0]:1", "no interface \"absent0\""),
+    ] {
+        let error = read(&format!("listen {text}")).unwrap_err().to_string();
+        assert!(error.contains(why), "{error}");
+    }
+}
+
+#[test]
+fn tenants_are_read_and_shown_again() {
+    let text = b"Tenant.Job-7.Socket-Path /a\ntenant.job-7.max_bytes_per_second 8M";
+    let config = parse("f", text, &["tenant.42.socket_path=/b".into()]).unwrap().config;
+    config.validate().unwrap();
+    assert_eq!(Vec::from_iter(config.tenants.keys()), ["42", "job-7"]);
+    assert_eq!(config.tenants["job-7"].max_bytes_per_second, 8 << 20);
+    assert_eq!(read(&config.to_string()).config.tenants, config.tenants);
+}
+
+#[test]
+fn a_tenant_that_would_not_be_what_was_meant_is_refused() {
+    for (text, why) in [
+        ("tenant.red 1", "is not tenant.NAME.KEY"),
+        ("tenant.a.b.socket_path /a", "bad tenant name \"a.b\""),
+        ("tenant.red.workers 1", "only for the whole daemon"),
+        ("tenant.red.max_clients 0", "tenant.red.max_clients: bad value"),
+    ] {
+        assert!(error(text).contains(why), "{}", error(text));
+    }
+    for (text, why) in [
+        ("tenant.red.socket_path /a\ntenant.rde.max_clients 1", "no tenant.rde.socket_path"),
+        ("socket_path /a\ntenant.red.socket_path /a", "red and default have the same socket"),
+        ("tenant.default.key_file /k", "only limits and rates"),
+    ] {
+        let error = read(text).config.validate().unwrap_err().to_string();
+        assert!(error.contains(why), "{error}");
+    }
 }
 
 proptest! {

@@ -9,13 +9,23 @@ use std::sync::Arc;
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use mcm_proto::{Command, Notice, Owner, PortId, PortInfo};
 use mio::{Registry, Token, Waker};
-use proxy_core::Identity;
+use mix_proto::model::Error;
 use proxy_core::status::Snapshot;
+use proxy_core::{Identity, Limits};
 use proxy_io::LinkDriver;
+
+use super::reload::Reloaded;
 
 /// To a worker.
 pub enum Order {
-    Attach(Identity, Box<dyn LinkDriver>),
+    Attach(Box<Identity>, Box<dyn LinkDriver>),
+    /// New limits for the clients of this tenant.
+    Limits(String, Limits),
+    /// Close the clients of this tenant, and tell them why.
+    DismissTenant(String, Error),
+    /// Ask the clients to leave, and refuse requests to listeners.
+    Drain,
+    Resume,
     Notice(Owner, Notice),
     Ports(Vec<PortInfo>),
     PortLost(PortId),
@@ -34,8 +44,11 @@ pub enum Report {
     Cm(Command),
     /// The client with this number is gone.
     Detached(u64),
-    Snapshot(Snapshot),
+    Snapshot(Box<Snapshot>),
     Alive,
+    /// The name of this user; empty if it has none.
+    UserName(u32, String),
+    Reloaded(anyhow::Result<Box<Reloaded>>),
 }
 
 /// Gathers messages, and delivers them with one wake-up.
@@ -71,6 +84,12 @@ impl<T> Outbox<T> {
         self.batch.push(message);
     }
 
+    /// Delivers a last message.
+    pub fn deliver(mut self, message: T) {
+        self.push(message);
+        self.flush();
+    }
+
     /// Delivers the batch, unless the receiver has already ended.
     pub fn flush(&mut self) {
         if !self.batch.is_empty() && self.sender.send(std::mem::take(&mut self.batch)).is_ok() {
@@ -84,14 +103,5 @@ impl<T> Inbox<T> {
     pub fn take(&self) -> impl Iterator<Item = T> + use<T> {
         let batches: Vec<_> = self.receiver.try_iter().take(self.receiver.len()).collect();
         batches.into_iter().flatten()
-    }
-
-    /// Discards messages until every sender is gone; false if that took until `deadline`.
-    pub fn outlast(&self, deadline: std::time::Instant) -> bool {
-        loop {
-            if let Err(error) = self.receiver.recv_deadline(deadline) {
-                return error.is_disconnected();
-            }
-        }
     }
 }

@@ -5,9 +5,9 @@ pub(crate) mod fabric;
 mod mail;
 mod pacing;
 mod process;
+mod reload;
 mod worker;
 
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
@@ -20,8 +20,9 @@ use tracing::{error, info, warn};
 use self::control::{Control, STOP_GRACE};
 use self::process::lock::{self, Lock, LockError};
 use self::process::log::Log;
-use self::process::{detach, socket};
-use crate::config::{Config, ConfigArgs, Loaded, LogTarget};
+use self::process::{detach, notify, socket};
+use self::reload::{Reloader, Source};
+use crate::config::{Config, ConfigArgs, Environment, Loaded, LogTarget};
 
 /// The daemon's flags.
 #[derive(Debug, clap::Args)]
@@ -32,7 +33,7 @@ pub struct DaemonArgs {
     /// Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID
     #[arg(short, long)]
     debug: bool,
-    /// Stop the daemon that these settings describe, and wait for its end
+    /// Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end
     #[arg(short, long)]
     kill: bool,
     #[command(flatten)]
@@ -40,13 +41,6 @@ pub struct DaemonArgs {
     /// This is the child of a daemon that detaches
     #[arg(long, hide = true)]
     detached: bool,
-}
-
-/// Tells systemd, if it listens.
-fn notify(news: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(false, news) {
-        tracing::debug!("cannot notify systemd: {error}");
-    }
 }
 
 /// Takes our signals out of the hands of this thread, and of all that it starts.
@@ -58,12 +52,18 @@ fn catch_signals() -> nix::Result<SignalFd> {
 
 /// With one thread gone, the others would leave their clients hanging; an exit tells them all.
 fn abort_on_panic(log: &Log) {
-    let (report, to_file) = (std::panic::take_hook(), log.file().is_some());
+    let (report, log) = (std::panic::take_hook(), log.clone());
     std::panic::set_hook(Box::new(move |panic| {
-        report(panic);
-        if to_file {
+        // Standard error may be a pipe that nobody reads.
+        let _ = std::thread::Builder::new().spawn(|| {
+            std::thread::sleep(STOP_GRACE);
+            std::process::abort();
+        });
+        if log.file().is_some() {
             error!("{panic}");
         }
+        log.flush();
+        report(panic);
         std::process::abort();
     }));
 }
@@ -85,49 +85,64 @@ fn take_locks(config: &Config) -> Result<Vec<Lock>, LockError> {
 
 impl DaemonArgs {
     /// Runs the daemon, starts it in the background, or stops it.
-    pub fn run(mut self) -> anyhow::Result<()> {
+    pub fn run(self) -> anyhow::Result<()> {
         if !(self.foreground || self.debug || self.kill || self.detached) {
             return detach::spawn();
         }
-        self.config.file = self.config.file.map(std::path::absolute).transpose()?;
-        let Loaded { mut config, warnings } = self.config.read()?;
+        let (source, Loaded { mut config, warnings }) = Source::read(self.config.clone())?;
         if self.debug {
             let uid = getuid();
             config.log_file = Some(LogTarget::File(format!("/tmp/mpxyd.log.pid.{uid}").into()));
             config.lock_file = Some(format!("/tmp/mpxyd.pid.{uid}").into());
         }
         if self.kill {
-            let drain = Duration::from_millis(config.drain_timeout_ms.into());
-            return lock::stop_holder(&config, drain + 6 * STOP_GRACE);
+            return self.stop(config);
         }
         config.validate()?;
         if self.detached {
             setsid()?;
         }
+        crate::stdio::survive_file_size_limit()?;
         let signals = catch_signals()?;
         let inherited = socket::inherit(&mut config)?;
         socket::make_directory(&config)?;
-        let log = Log::start(&config, self.detached);
+        let log = Log::start(&config, self.detached)?;
         abort_on_panic(&log);
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        self.serve(&config, &log, inherited, signals).inspect_err(|failure| {
-            if log.file().is_some() {
-                error!("{failure:#}");
-            }
-        })
+        let served = self.serve(&config, source, &log, inherited, signals);
+        if let (Err(failure), Some(_)) = (&served, log.file()) {
+            error!("{failure:#}");
+        }
+        log.flush();
+        served
+    }
+
+    /// `-k`.
+    fn stop(&self, mut config: Config) -> anyhow::Result<()> {
+        // As for every tool, the variable outranks the system's file, and flags outrank both.
+        let flagged = self.debug || self.config.file.is_some() || !self.config.set.is_empty();
+        if let Some(socket) = Environment::current().socket.filter(|_| !flagged) {
+            (config.socket_path, config.lock_file) = (Some(socket), None);
+        }
+        let drain = Duration::from_millis(config.drain_timeout_ms.into());
+        lock::stop_holder(&config, drain + 6 * STOP_GRACE)
     }
 
     fn serve(
         &self,
         config: &Config,
+        source: Source,
         log: &Log,
         inherited: Option<UnixListener>,
         signals: SignalFd,
     ) -> anyhow::Result<()> {
         process::raise_limits();
         let _locks = take_locks(config)?;
-        let (listener, _socket_file) = socket::open(config, inherited)?;
-        let control = Control::start(config, listener, signals)?;
+        let mut sockets = vec![socket::open_main(config, inherited)?];
+        for settings in config.tenant_sockets() {
+            sockets.push(socket::open_for_tenant(&settings)?);
+        }
+        let control = Control::start(config, Reloader::new(source), log.clone(), sockets, signals)?;
 
         let network = control.network();
         info!(
@@ -149,24 +164,8 @@ impl DaemonArgs {
         }
         notify(&[NotifyState::Ready, NotifyState::Status("running")]);
 
-        control.run(|| self.reload(log))?;
+        control.run()?;
         info!(target: "life", "stopped");
         Ok(())
-    }
-
-    /// SIGHUP.
-    fn reload(&self, log: &Log) {
-        log.reopen();
-        let found = self.config.file.as_ref().and_then(|file| file.metadata().ok());
-        if found.is_some_and(|found| found.file_type().is_fifo()) {
-            return warn!("log_level stays as it was: the settings came through a pipe");
-        }
-        match self.config.read() {
-            Ok(Loaded { config, .. }) => {
-                log.set_bits(config.log_bits());
-                info!(target: "life", "reopened the log; log_level is {:#x}", config.log_bits());
-            }
-            Err(error) => warn!("log_level stays as it was: {error:#}"),
-        }
     }
 }

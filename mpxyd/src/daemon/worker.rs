@@ -139,11 +139,15 @@ impl Worker {
 
     fn obey(&mut self, now: Instant, order: Order) -> ControlFlow<()> {
         match order {
-            Order::Attach(identity, link) => self.attach(now, identity, link),
+            Order::Attach(identity, link) => self.attach(now, *identity, link),
+            Order::Limits(tenant, limits) => self.core.set_limits(&tenant, &limits),
+            Order::DismissTenant(tenant, why) => self.core.dismiss_tenant(now, &tenant, &why),
+            Order::Drain => self.core.drain(),
+            Order::Resume => self.core.resume(),
             Order::Notice(owner, notice) => self.core.handle_notice(now, owner, notice),
             Order::Ports(ports) => self.core.set_ports(ports),
             Order::PortLost(port) => self.core.port_lost(now, port),
-            Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot(now))),
+            Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot(now).into())),
             Order::Ping => self.reports.push(Report::Alive),
             Order::ShutDown => self.core.shut_down(now),
             Order::Exit => return ControlFlow::Break(()),

@@ -104,10 +104,10 @@ impl DoctorArgs {
     /// Runs the command. It fails if any finding does.
     pub fn run(self) -> anyhow::Result<()> {
         let mut report = Report::default();
-        let config = service::settings(&self.config, &mut report)?;
+        let mut config = service::settings(&self.config, &mut report)?;
         let named = self.socket.or(std::env::var_os("MPXYD_SOCKET").map(PathBuf::from));
         let socket = named.filter(|path| !path.as_os_str().is_empty());
-        let daemon = service::daemon(&config, socket, &mut report);
+        let daemon = service::daemon(&mut config, socket, &mut report);
         let options = adapter_options(&config);
         let host = adapters::Host {
             devices: sysfs::devices(Path::new(SYSFS_DEVICES)),

@@ -38,20 +38,22 @@ pub fn settings(args: &ConfigArgs, report: &mut Report) -> anyhow::Result<Config
         report.say(
             Level::Ok,
             "settings",
-            format!("changed from the defaults: {}", config.changes()),
+            format!("for a start from here, changed from the defaults: {}", config.changes()),
         );
     }
     Ok(config)
 }
 
-/// Reports on the running daemon and returns its status, or reports whether one could start.
-pub fn daemon(config: &Config, named: Option<PathBuf>, report: &mut Report) -> Option<Status> {
+/// Reports on the running daemon, returns its status, and puts its settings into `config`. If none
+/// runs, reports whether one could start.
+pub fn daemon(config: &mut Config, named: Option<PathBuf>, report: &mut Report) -> Option<Status> {
     let found =
         config.socket_path.is_none().then(mix_shm::find_socket).filter(|path| path.exists());
     let socket = named.or(found).unwrap_or_else(|| config.socket());
     let error = match crate::admin::status(&socket) {
         Ok(status) => {
             running(&status, &socket, report);
+            adopt_settings(config, &socket, report);
             return Some(status);
         }
         Err(error) => error,
@@ -84,6 +86,26 @@ fn running(status: &Status, socket: &Path, report: &mut Report) {
         "socket",
         format!("you may use {} ({})", socket.display(), rights(socket)),
     );
+}
+
+fn adopt_settings(config: &mut Config, socket: &Path, report: &mut Report) {
+    let theirs = crate::admin::settings(socket).and_then(|lines| {
+        Ok(crate::config::parse("the daemon", lines.join("\n").as_bytes(), &[])?)
+    });
+    match theirs {
+        Ok(Loaded { config: theirs, .. }) => {
+            report.say(
+                Level::Ok,
+                "settings",
+                format!("the daemon runs with: {}", theirs.changes()),
+            );
+            *config = theirs;
+        }
+        Err(error) => {
+            let text = format!("the checks below use ours, not the daemon's: {error:#}");
+            report.say(Level::Note, "settings", text);
+        }
+    }
 }
 
 /// The owner, group and mode of a socket, or of the folder that hides it.

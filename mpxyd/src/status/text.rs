@@ -5,9 +5,9 @@ use std::fmt::Write;
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanDuration};
-use nix::unistd::{Uid, User};
 
 use super::Status;
+use crate::config::DEFAULT_TENANT;
 
 /// Outside text, made safe for a terminal.
 fn escaped(text: &str) -> String {
@@ -73,6 +73,7 @@ pub fn render(status: &Status, earlier: Option<&Status>) -> String {
         let _ = writeln!(out, "clients of other users, not shown: {}", status.hidden_clients);
     }
     ports(&mut out, status);
+    tenants(&mut out, status);
     clients(&mut out, status, earlier, meter);
     connections(&mut out, status, earlier, meter);
     let counters = status.counters.iter().filter(|(_, value)| **value > 0).map(|(name, value)| {
@@ -80,6 +81,14 @@ pub fn render(status: &Status, earlier: Option<&Status>) -> String {
         let rate = meter.rate(*value, before).map(|rate| format!(" ({rate}/s)"));
         [escaped(name), format!("{value}{}", rate.unwrap_or_default())]
     });
+    let resources =
+        status.resources.iter().filter(|(_, usage)| usage.held > 0).map(|(name, usage)| {
+            let show = |n: u64| {
+                if name.ends_with("bytes") { HumanBytes(n).to_string() } else { n.to_string() }
+            };
+            [escaped(name), show(usage.held), usage.limit.map_or("-".into(), show)]
+        });
+    table(&mut out, ["RESOURCE", "HELD", "LIMIT"], resources);
     table(&mut out, ["COUNTER", "TOTAL"], counters);
     out
 }
@@ -98,20 +107,29 @@ fn ports(out: &mut String, status: &Status) {
     table(out, ["PORT", "LINK", "STATE", "LID", "GID", "ADDRESS"], rows);
 }
 
+fn tenants(out: &mut String, status: &Status) {
+    if status.tenants.iter().all(|tenant| tenant.name == DEFAULT_TENANT) {
+        return;
+    }
+    let rows = status.tenants.iter().map(|tenant| {
+        let bytes = |name| HumanBytes(tenant.counters.get(name).copied().unwrap_or(0)).to_string();
+        let (name, socket) = (escaped(&tenant.name), escaped(&tenant.socket));
+        [name, tenant.clients.to_string(), bytes("bytes_in"), bytes("bytes_out"), socket]
+    });
+    table(out, ["TENANT", "CLIENTS", "IN", "OUT", "SOCKET"], rows);
+}
+
 fn clients(out: &mut String, status: &Status, earlier: &Status, meter: Meter) {
     let before: HashMap<_, _> =
         earlier.clients.iter().map(|c| (c.id, (c.bytes_in, c.bytes_out))).collect();
-    let mut users = HashMap::new();
     let rows = status.clients.iter().map(|client| {
         let before = before.get(&client.id).copied().unwrap_or_default();
-        let user = users.entry(client.uid).or_insert_with(|| {
-            let user = User::from_uid(Uid::from_raw(client.uid)).ok().flatten();
-            user.map_or_else(|| client.uid.to_string(), |user| user.name)
-        });
+        let user = if client.user.is_empty() { &client.uid.to_string() } else { &client.user };
         let services: Vec<_> = client.listening.iter().map(u16::to_string).collect();
         [
             client.id.to_string(),
-            user.clone(),
+            escaped(&client.tenant),
+            escaped(user),
             client.pid.to_string(),
             escaped(&client.name),
             escaped(&client.link),
@@ -122,8 +140,9 @@ fn clients(out: &mut String, status: &Status, earlier: &Status, meter: Meter) {
             escaped(&services.join(",")),
         ]
     });
-    let heading =
-        ["CLIENT", "USER", "PID", "NAME", "LINK", "QPS", "SHARED", "IN", "OUT", "LISTENS"];
+    let heading = [
+        "CLIENT", "TENANT", "USER", "PID", "NAME", "LINK", "QPS", "SHARED", "IN", "OUT", "LISTENS",
+    ];
     table(out, heading, rows);
 }
 
@@ -136,6 +155,7 @@ fn connections(out: &mut String, status: &Status, earlier: &Status, meter: Meter
             c.client.to_string(),
             c.qp.to_string(),
             escaped(&c.peer),
+            escaped(c.peer_user.as_deref().unwrap_or("")),
             escaped(&c.dialect),
             escaped(&c.state),
             format!("{}/{}", escaped(&c.path_in), escaped(&c.path_out)),
@@ -145,8 +165,19 @@ fn connections(out: &mut String, status: &Status, earlier: &Status, meter: Meter
             escaped(&c.stall_reason),
         ]
     });
-    let heading =
-        ["CLIENT", "QP", "PEER", "CM", "STATE", "PATH IN/OUT", "IN", "OUT", "STALLS", "REASON"];
+    let heading = [
+        "CLIENT",
+        "QP",
+        "PEER",
+        "USER",
+        "CM",
+        "STATE",
+        "PATH IN/OUT",
+        "IN",
+        "OUT",
+        "STALLS",
+        "REASON",
+    ];
     table(out, heading, rows);
 }
 

@@ -29,6 +29,7 @@ pub struct Args {
 
 /// Moves a file with each kind of memory, then measures the bare path.
 pub fn run(args: &Args) -> Result<()> {
+    crate::stdio::output()?;
     let rig = Rig::new()?;
     let source = match &args.file {
         Some(file) => std::path::absolute(file)?,
@@ -38,7 +39,8 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(metadata.is_file(), "{source:?} is not a regular file");
 
     let fabric = word(&args.fabric);
-    let start = |name| rig.daemon(name, Ipv4Addr::LOCALHOST.into(), &[format!("fabric={fabric}")]);
+    let start =
+        |name| rig.daemon(name, (Ipv4Addr::LOCALHOST, 0).into(), &[format!("fabric={fabric}")]);
     let (near, far) = (start("near")?, start("far")?);
     writeln!(
         io::stdout(),

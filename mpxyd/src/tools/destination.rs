@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -31,7 +31,7 @@ impl Destination {
             Self { file, name: None, partial: None }
         };
         if path == Path::new("-") {
-            return Ok(stream(io::stdout().as_fd().try_clone_to_owned()?.into()));
+            return Ok(stream(crate::stdio::output()?));
         }
         let (name, old) = match fs::metadata(path) {
             Ok(old) if old.is_file() => (fs::canonicalize(path)?, Some(old.permissions())),

@@ -66,6 +66,9 @@ pub struct Endpoint {
     /// The connection manager; both ends need the same
     #[arg(long, value_enum, default_value_t)]
     pub cm: Cm,
+    /// The user that the other end must run as: a name, a number or `any` [default: your own]
+    #[arg(long, value_name = "NAME|any", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub peer_user: Option<String>,
 }
 
 impl Endpoint {
@@ -94,6 +97,11 @@ impl Endpoint {
 fn parse_device(text: &str) -> Result<(String, u8), String> {
     let (name, port) = text.split_once(':').unwrap_or((text, "0"));
     Ok((name.into(), port.parse().map_err(|_| "the port must be a number up to 255")?))
+}
+
+/// Reads a service number.
+pub fn parse_service(text: &str) -> Result<u16, &'static str> {
+    text.parse().ok().filter(|service| *service > 0).ok_or("services run from 1 to 65535")
 }
 
 /// Reads a positive number of seconds, with or without a fraction.

@@ -5,6 +5,7 @@ mod channel;
 mod demo;
 mod destination;
 mod endpoint;
+mod peer_user;
 mod recv;
 mod rig;
 mod run;
@@ -49,6 +50,7 @@ impl Command {
     /// # Errors
     /// Whatever kept it from doing its whole job, in words for its user.
     pub fn run(self) -> anyhow::Result<()> {
+        crate::stdio::survive_file_size_limit()?;
         match self {
             Self::Run(args) => args.run(),
             Self::Send(args) => send::run(&args),

@@ -4,19 +4,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use mix_client::{Access, Incoming, ListenOptions, Listener, Region};
+use mix_client::{Access, Client, Incoming, ListenOptions, Listener, Region};
 use zerocopy::IntoBytes;
 
 use super::channel::{Arrival, Channel, Note};
 use super::destination::Destination;
-use super::endpoint::{Endpoint, parse_seconds, say};
+use super::endpoint::{Endpoint, parse_seconds, parse_service, say};
+use super::peer_user;
 use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, slot_offset};
 
 /// The command line.
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The number to listen on
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_service)]
     service: u16,
     #[command(flatten)]
     endpoint: Endpoint,
@@ -51,7 +52,7 @@ pub fn run(args: &Args) -> Result<()> {
         args.quiet,
         &format!("listening on service {} behind {}", args.service, client.info().listen),
     );
-    let (incoming, offer) = first_sender(&listener)?;
+    let (incoming, offer) = first_sender(endpoint, &client, &listener)?;
     let peer = incoming.peer().name.clone();
     incoming.start_accept(&channel.connection, Window::new(ring.remote(0)).as_bytes())?;
     drop(listener);
@@ -67,10 +68,16 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// Turns away whatever is not `mpxyd send`.
-fn first_sender(listener: &Listener) -> Result<(Incoming, Offer)> {
+/// Turns away whatever is not `mpxyd send`, run by the user that we want.
+fn first_sender(
+    endpoint: &Endpoint,
+    client: &Client,
+    listener: &Listener,
+) -> Result<(Incoming, Offer)> {
     loop {
-        let incoming = listener.wait(None)?;
+        let Some(incoming) = peer_user::screen(endpoint, client, listener.wait(None)?)? else {
+            continue;
+        };
         match Offer::parse(&incoming.peer().private) {
             Some(offer) => return Ok((incoming, offer)),
             None => incoming.reject(b"this service is `mpxyd recv`")?,

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::io::{self, BufRead, BufReader, Write};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{self, ChildStdin, Command, Stdio};
@@ -32,12 +32,12 @@ pub fn exec_tied(parent: i32, arguments: &[OsString]) -> Result<()> {
 }
 
 /// What must not be left behind.
-struct Litter {
+struct Cleanup {
     folder: PathBuf,
     children: Vec<process::Child>,
 }
 
-impl Litter {
+impl Cleanup {
     fn clear(&mut self) {
         for child in self.children.iter_mut().rev() {
             let _ = child.kill();
@@ -52,7 +52,7 @@ impl Litter {
 /// A temporary folder and the processes that work in it.
 pub struct Rig {
     folder: PathBuf,
-    litter: Arc<Mutex<Litter>>,
+    cleanup: Arc<Mutex<Cleanup>>,
     ports: Mutex<HashSet<u16>>,
 }
 
@@ -63,18 +63,19 @@ impl Rig {
         signals.thread_block()?;
         let folder = tempfile::Builder::new().prefix("mpxyd-").tempdir();
         let folder = folder.context("cannot make a temporary folder")?.keep();
-        let litter = Arc::new(Mutex::new(Litter { folder: folder.clone(), children: Vec::new() }));
-        let shared = litter.clone();
+        let cleanup =
+            Arc::new(Mutex::new(Cleanup { folder: folder.clone(), children: Vec::new() }));
+        let shared = cleanup.clone();
         thread::spawn(move || {
             if let Ok(signal) = signals.wait() {
                 // The lock is kept, so that nothing more is started.
-                let mut litter = shared.lock();
-                litter.clear();
+                let mut cleanup = shared.lock();
+                cleanup.clear();
                 let _ = signals.thread_unblock().and_then(|()| raise(signal));
                 process::exit(128 + signal as i32);
             }
         });
-        Ok(Self { folder, litter, ports: Mutex::default() })
+        Ok(Self { folder, cleanup, ports: Mutex::default() })
     }
 
     /// A name in the folder.
@@ -99,10 +100,10 @@ impl Rig {
         command.args(["tied", &process::id().to_string(), "--"]).args(arguments);
         command.env_remove("NOTIFY_SOCKET").process_group(0);
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer);
-        let mut litter = self.litter.lock();
+        let mut cleanup = self.cleanup.lock();
         let mut process = command.spawn().with_context(|| format!("cannot start the {name}"))?;
         let (pid, input) = (Pid::from_raw(process.id().cast_signed()), process.stdin.take());
-        litter.children.push(process);
+        cleanup.children.push(process);
         let (sender, lines) = unbounded();
         thread::spawn(move || {
             let lines = BufReader::new(output).split(b'\n').map_while(Result::ok);
@@ -114,19 +115,24 @@ impl Rig {
         Ok(Child { name: name.into(), pid, input, lines })
     }
 
-    /// Starts a daemon on a free port of `ip`, and waits until it serves. `settings` are
+    /// Starts a daemon at `listen`, and waits until it serves. `settings` are
     /// `KEY=VALUE`, and override ours.
-    pub fn daemon(&self, name: &str, ip: IpAddr, settings: &[String]) -> Result<Daemon> {
+    pub fn daemon(&self, name: &str, listen: SocketAddr, settings: &[String]) -> Result<Daemon> {
         let socket = self.path(&format!("{name}.sock"));
+        ensure!(
+            std::os::unix::net::SocketAddr::from_pathname(&socket).is_ok(),
+            "{} is too long for a socket; set TMPDIR to a shorter folder",
+            socket.display()
+        );
         let mut all = vec![
             format!("socket_path={}", socket.display()),
             format!("lock_file={}", self.path(&format!("{name}.pid")).display()),
-            format!("listen={}", SocketAddr::new(ip, 0)),
+            format!("listen={listen}"),
             "log_file=stderr".into(),
             // Two daemons would choose the same cores.
             "mcm_affinity=0".into(),
         ];
-        if !ip.is_loopback() {
+        if !listen.ip().is_loopback() {
             let key = self.path("key");
             if !key.exists() {
                 proxy_io::gateway::Keys::create_file(&key)?;
@@ -159,7 +165,7 @@ impl Rig {
 
 impl Drop for Rig {
     fn drop(&mut self) {
-        self.litter.lock().clear();
+        self.cleanup.lock().clear();
     }
 }
 

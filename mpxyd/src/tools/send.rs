@@ -13,7 +13,8 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use super::channel::{Arrival, Channel, Note, explain_reject};
-use super::endpoint::{Endpoint, parse_seconds, say};
+use super::endpoint::{Endpoint, parse_seconds, parse_service, say};
+use super::peer_user;
 use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, widen_pipe};
 
 /// The command line.
@@ -23,7 +24,7 @@ pub struct Args {
     #[arg(long, value_name = "HOST[:PORT]")]
     to: String,
     /// The number that the receiver listens on
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = parse_service)]
     service: u16,
     #[command(flatten)]
     endpoint: Endpoint,
@@ -56,6 +57,7 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(window) = Window::parse(&peer.private) else {
         bail!("service {} at {} is not `mpxyd recv`", args.service, args.to);
     };
+    channel.reporting(peer_user::check(endpoint, domain.client(), &peer).map_err(Into::into))?;
     let millis = began.elapsed().as_secs_f64() * 1e3;
     say(args.quiet, &format!("connected to {} in {millis:.1} ms", peer.name));
 
@@ -78,7 +80,7 @@ struct Source {
 impl Source {
     fn open(args: &Args) -> io::Result<Self> {
         let file = match args.file.to_str() {
-            Some("-") => File::from(io::stdin().as_fd().try_clone_to_owned()?),
+            Some("-") => crate::stdio::input()?,
             _ => File::open(&args.file)?,
         };
         let metadata = file.metadata()?;
@@ -160,11 +162,11 @@ impl Sender<'_> {
         }
     }
 
-    /// True once there is input; false if the connection has news first.
+    /// True once there is input; false if the connection has something first.
     fn wait_for_input(&self) -> Result<bool> {
-        let news = self.channel.connection.descriptor()?;
+        let connection = self.channel.connection.descriptor()?;
         let mut both =
-            [self.source.file.as_fd(), news].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            [self.source.file.as_fd(), connection].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
         match poll(&mut both, PollTimeout::NONE) {
             Ok(_) | Err(Errno::EINTR) => Ok(both[0].any() == Some(true)),
             Err(error) => Err(error).context("cannot wait for input"),

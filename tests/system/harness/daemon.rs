@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
 
+use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -49,12 +50,40 @@ impl Builder {
 
     /// Runs it as this user and group, from a copy of the program that the user can reach.
     pub fn user(mut self, id: u32) -> Self {
-        // A child makes the copy: a descriptor open for writing here could leak into another
-        // test's fork, and make the file too busy to run.
-        run(Command::new("cp").arg(program()).arg(self.folder.path("mpxyd"))).succeeds();
+        self.public_program();
         std::os::unix::fs::chown(self.folder.root(), Some(id), Some(id)).unwrap();
         self.user = Some(id);
         self
+    }
+
+    /// A copy of the program that every user can run.
+    fn public_program(&self) -> PathBuf {
+        let copy = self.folder.path("mpxyd");
+        if !copy.exists() {
+            // A child makes the copy: a descriptor open for writing here could leak into another
+            // test's fork, and make the file too busy to run.
+            run(Command::new("cp").arg(program()).arg(&copy)).succeeds();
+        }
+        copy
+    }
+
+    /// Gives it this configuration file, in which `$DIR` stands for its folder.
+    pub fn file(self, text: &str) -> Self {
+        self.write_file(text);
+        self
+    }
+
+    fn write_file(&self, text: &str) {
+        let text = text.replace("$DIR", self.folder.root().to_str().unwrap());
+        fs::write(self.folder.path("mpxyd.conf"), text).unwrap();
+    }
+
+    /// Runs it under this soft and hard limit.
+    pub fn limit(self, resource: Resource, value: u64) -> Self {
+        self.prepare(move |command| {
+            // SAFETY: the closure makes one system call, and neither allocates nor locks.
+            unsafe { command.pre_exec(move || Ok(setrlimit(resource, value, value)?)) };
+        })
     }
 
     /// Changes its command at each start, for environment variables or resource limits.
@@ -67,7 +96,9 @@ impl Builder {
     /// `key_file` or `allow_unauthenticated` was set.
     #[track_caller]
     pub fn start(mut self) -> Daemon {
-        let listen: SocketAddr = self.get("listen").unwrap().parse().expect("listen");
+        // Until it answers with the address that it bound, only whether that is loopback matters.
+        let named = SocketAddr::from(([0; 4], 0));
+        let listen = self.get("listen").unwrap().parse().unwrap_or(named);
         let chosen = self.get("key_file").or(self.get("allow_unauthenticated")).is_some();
         if !listen.ip().is_loopback() && !chosen {
             self.put("allow_unauthenticated", 1);
@@ -167,6 +198,28 @@ impl Daemon {
         command
     }
 
+    /// The same as this user and group, through the socket of this name in its folder.
+    pub fn tool_of(&self, id: u32, socket: &str, name: &str) -> Command {
+        let mut command = Command::new(self.builder.public_program());
+        command.env_clear().uid(id).gid(id).args([name, "--socket"]);
+        command.arg(self.folder().path(socket));
+        command
+    }
+
+    /// Replaces its configuration file as [`Builder::file`] does, and sends SIGHUP. Returns what
+    /// it logged up to the outcome.
+    #[track_caller]
+    pub fn reload(&mut self, text: &str) -> String {
+        self.builder.write_file(text);
+        let before = self.log().len();
+        self.process.signal(Signal::SIGHUP);
+        wait_for("the outcome of the reload", || {
+            let said = self.log().split_off(before);
+            (said.contains("read the settings again") || said.contains("stay as they were"))
+                .then_some(said)
+        })
+    }
+
     /// `mpxyd send` through this daemon to `peer`. Options and the file are yet to be added.
     pub fn send(&self, peer: &Self, service: u16) -> Command {
         let mut command = self.tool("send");
@@ -225,8 +278,9 @@ impl Daemon {
         wait_until(&format!("{count} clients"), || self.clients().len() == count);
     }
 
-    /// Its log since its last start.
+    /// Its log since its last start, with every line that it had queued before this call.
     pub fn log(&self) -> String {
+        wait_until("the log to be written", || !self.process.is_busy("log"));
         self.process.stderr()
     }
 

@@ -193,6 +193,14 @@ impl Process {
         })
     }
 
+    /// Whether it has a thread of this name that runs, or waits for a processor or the disk.
+    pub fn is_busy(&self, thread: &str) -> bool {
+        let Ok(threads) = fs::read_dir(format!("/proc/{}/task", self.pid())) else { return false };
+        let stats = threads.flatten().flat_map(|task| fs::read_to_string(task.path().join("stat")));
+        let busy = ["R", "D"].map(|state| format!("({thread}) {state}"));
+        stats.into_iter().any(|stat| busy.iter().any(|busy| stat.contains(busy)))
+    }
+
     /// `kill -9`, and waits until it is gone.
     pub fn kill(&mut self) {
         let _ = self.child.kill();

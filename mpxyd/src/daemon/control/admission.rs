@@ -1,75 +1,164 @@
-//! Turns a Hello into a client of a worker, an admin session, or a refusal.
+//! Turns a newcomer into a client of a worker, or refuses it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
+use mcm_proto::{LogLimit, Principal, limited};
 use mix_proto::model::{Error, ErrorCode};
-use proxy_core::Identity;
+use proxy_core::{Identity, Receipt, Resource, Settings};
 use proxy_io::LinkDriver;
-use proxy_io::link::local::{Hello, Role};
-use proxy_io::link::plain;
-use tracing::{debug, info, warn};
+use proxy_io::link::local::{Greeting, Hello, NetworkNamespace, Role, charge_for_link};
+use proxy_io::link::plain::{self, Profile};
+use proxy_io::link::scif::Arrival;
+use tracing::{debug, info};
 
-use super::desk::Asker;
-use super::lobby::{Visitor, out_of_descriptors};
-use super::{Control, State, held_back};
-use crate::daemon::mail::Order;
+use super::acceptor::Newcomer;
+use super::clients::{ClientRegistry, Grant, tenant_removed};
+use super::user_names::UserNames;
+use super::workers::Workers;
+use crate::config::tenant_label;
+use crate::daemon::mail::{Order, Outbox, Report};
 
-impl Control {
-    pub(super) fn admit(&mut self, now: Instant, visitor: Visitor, hello: Hello) {
-        let Visitor { greeting, uid, pid } = visitor;
-        if hello.role == Role::Admin {
-            let stream = Box::new(greeting.into_admin());
-            return self.desk.open(now, self.poll.registry(), Asker::Admin(uid), stream);
-        }
-        let identity = Identity {
-            id: 0,
-            principal: mcm_proto::Principal { uid, ..Default::default() },
-            budget: Default::default(),
-            limits: Default::default(),
-            pid,
-            name: hello.name,
-            link: "local",
+/// A local client that has its place, but not yet its Welcome.
+struct Candidate {
+    greeting: Greeting,
+    identity: Identity,
+    /// For its socket, while it waits.
+    descriptor: Receipt,
+}
+
+/// Lets clients in.
+pub struct Admission {
+    pub clients: ClientRegistry,
+    /// Clients that were not let in.
+    pub refusals: u64,
+    names: UserNames<Candidate>,
+    namespace: NetworkNamespace,
+    settings: Arc<Settings>,
+    profile: Arc<Profile>,
+    log_limit: LogLimit,
+}
+
+impl Admission {
+    pub fn new(
+        clients: ClientRegistry,
+        settings: Arc<Settings>,
+        profile: Arc<Profile>,
+        reports: Outbox<Report>,
+    ) -> Self {
+        let (names, namespace) = (UserNames::new(reports), NetworkNamespace::current());
+        let log_limit = LogLimit::default();
+        Self { clients, refusals: 0, names, namespace, settings, profile, log_limit }
+    }
+
+    /// Admits a client of the local link, unless `open` says why the daemon takes none now.
+    pub fn local(
+        &mut self,
+        now: Instant,
+        open: Result<(), Error>,
+        (newcomer, hello): (Newcomer, Hello),
+        workers: &mut Workers,
+    ) {
+        let Newcomer { greeting, uid, pid, tenant } = newcomer;
+        let local = uid == self.names.own().0 && greeting.comes_from(&self.namespace);
+        let plain = hello.role == Role::Plain;
+        let principal = Principal { uid, user: String::new(), tenant, local, plain };
+        let mut identity =
+            Identity { principal, pid, name: hello.name, link: "local", ..Identity::default() };
+        let entered = open.and_then(|()| self.enter(&mut identity));
+        let descriptor =
+            entered.and_then(|()| charge_for_link(&identity.budget, Resource::Descriptors, 1));
+        let candidate = match descriptor {
+            Ok(descriptor) => Candidate { greeting, identity, descriptor },
+            Err(why) => return self.refuse(now, greeting, &identity, &why),
         };
-        if let Err(why) = self.may_attach(uid) {
-            self.refused(now, &identity, &why.message);
-            return greeting.refuse(&why);
+        if let Some(name) = self.names.get(now, uid) {
+            self.welcome(now, candidate, name, workers);
+        } else if let Err(Candidate { greeting, identity, .. }) = self.names.wait(uid, candidate) {
+            let why = Error::new(ErrorCode::NoResources, "it is out of threads: try again later");
+            self.refuse(now, greeting, &identity, &why);
         }
-        match greeting.welcome(&self.settings, self.roster.leftovers()) {
-            Ok(channel) if hello.role == Role::Plain => {
-                let link = plain::link(channel, self.settings.clone(), self.cards.profile.clone());
-                self.attach(identity, link);
+    }
+
+    /// Goes on with the clients that waited for the name of their user.
+    pub fn named(&mut self, now: Instant, uid: u32, name: &str, workers: &mut Workers) {
+        for candidate in self.names.learn(now, uid, name.into()) {
+            self.welcome(now, candidate, name.into(), workers);
+        }
+    }
+
+    /// Admits a client on a card, to the default tenant.
+    pub fn card(
+        &mut self,
+        now: Instant,
+        open: Result<(), Error>,
+        Arrival { node, link }: Arrival,
+        workers: &mut Workers,
+    ) {
+        // SCIF does not say who calls.
+        let (uid, user) = self.names.own();
+        let principal = Principal { uid, user, plain: true, ..Principal::default() };
+        let name = format!("node {node}");
+        let mut identity = Identity { principal, name, link: "scif", ..Identity::default() };
+        let charged = open.and_then(|()| self.enter(&mut identity)).and_then(|()| {
+            // Its three endpoints, and its staging.
+            let take = |resource, amount| charge_for_link(&identity.budget, resource, amount);
+            Ok(vec![take(Resource::Descriptors, 3)?, take(Resource::Mappings, 2)?])
+        });
+        match charged {
+            Ok(receipts) => {
+                self.clients.hold(identity.id, receipts);
+                self.attach(identity, link, workers);
             }
-            Ok(channel) => self.attach(identity, channel.into_ring_link()),
-            Err(error) => self.refused(now, &identity, &error.to_string()),
+            Err(why) => self.refused(now, &identity, &why),
         }
     }
 
-    /// Whether the daemon takes another client of `uid`.
-    pub(super) fn may_attach(&mut self, uid: u32) -> Result<(), Error> {
-        if self.state != State::Running {
-            let why = format!("the daemon is {}, and takes no new clients", self.state.name());
-            return Err(Error::new(ErrorCode::ShuttingDown, why));
-        }
-        self.roster.check(uid)?;
-        if self.lobby.refill() { Ok(()) } else { Err(out_of_descriptors()) }
+    /// Gives a client its number, its budget and its limits.
+    fn enter(&mut self, identity: &mut Identity) -> Result<(), Error> {
+        let Principal { tenant, uid, .. } = &identity.principal;
+        let Grant { id, budget, limits } = self.clients.add(tenant, *uid)?;
+        (identity.id, identity.budget, identity.limits) = (id, budget, limits);
+        Ok(())
     }
 
-    /// Gives a client its number and a worker.
-    pub(super) fn attach(&mut self, mut identity: Identity, link: Box<dyn LinkDriver>) {
-        let (id, worker) = self.roster.add(identity.principal.uid);
-        identity.id = id;
-        let Identity { principal: mcm_proto::Principal { uid, .. }, pid, name, .. } = &identity;
-        info!("client {id} is {name:?} of user {uid}, process {pid}");
+    fn welcome(&mut self, now: Instant, candidate: Candidate, user: String, workers: &mut Workers) {
+        let Candidate { greeting, mut identity, descriptor } = candidate;
+        identity.principal.user = user;
+        if !self.clients.has_tenant(&identity.principal.tenant) {
+            return self.refuse(now, greeting, &identity, &tenant_removed());
+        }
+        // The link takes its own.
+        drop(descriptor);
+        let link =
+            match greeting.welcome(&self.settings, self.clients.leftovers(), &identity.budget) {
+                Ok(channel) if identity.principal.plain => {
+                    plain::link(channel, self.settings.clone(), self.profile.clone())
+                }
+                Ok(channel) => channel.into_ring_link(),
+                Err(why) => return self.refused(now, &identity, &why),
+            };
+        self.attach(identity, link, workers);
+    }
+
+    fn attach(&mut self, identity: Identity, link: Box<dyn LinkDriver>, workers: &mut Workers) {
+        let Identity { id, principal: Principal { uid, tenant, .. }, pid, name, .. } = &identity;
+        let (worker, tenant) = (self.clients.assign(*id), tenant_label(tenant));
+        info!("client {id} is {name:?} of user {uid}, process {pid}, tenant {tenant}");
         debug!("client {id} goes to worker {worker}");
-        self.workers.tell(worker, Order::Attach(identity, link));
+        workers.tell(worker, Order::Attach(Box::new(identity), link));
     }
 
-    /// Counts and logs a refusal.
-    pub(super) fn refused(&mut self, now: Instant, client: &Identity, why: &str) {
+    fn refuse(&mut self, now: Instant, greeting: Greeting, client: &Identity, why: &Error) {
+        self.refused(now, client, why);
+        greeting.refuse(why);
+    }
+
+    /// Counts and logs a refusal, and frees the client's place if it had one.
+    fn refused(&mut self, now: Instant, client: &Identity, why: &Error) {
+        let Identity { id, principal: Principal { uid, .. }, pid, name, .. } = client;
+        self.clients.remove(now, *id);
         self.refusals += 1;
-        if let Some(held) = self.log_limit.allow(now) {
-            let Identity { principal: mcm_proto::Principal { uid, .. }, pid, name, .. } = client;
-            warn!("refused {name:?} of user {uid}, process {pid}: {why}{}", held_back(held));
-        }
+        limited!(self.log_limit, now, warn, "refused {name:?} of user {uid}, process {pid}: {why}");
     }
 }

@@ -1,15 +1,27 @@
-//! The answers to admin requests and metrics scrapes.
-
-use std::time::Instant;
+//! What admin requests and metrics scrapes ask, who may ask it, and the form of the answers.
 
 use nix::unistd::geteuid;
-use proxy_core::status::Snapshot;
 use serde::Serialize;
 
-use super::desk::{Asker, Question};
-use super::{Control, State};
-use crate::admin::{Answer, Census};
-use crate::status::{self, Counter, Status, metrics};
+use super::admin_server::{Asker, Question};
+use crate::admin::Answer;
+use crate::status::metrics::{self, CONTENT_TYPE};
+use crate::status::{Overview, Viewer};
+
+/// What a question asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request {
+    /// The status or the metrics, which take a word from every worker.
+    Report,
+    /// Whether every worker answers; with `ready`, also whether new clients can work.
+    Probe {
+        ready: bool,
+    },
+    Settings,
+    Drain,
+    Resume,
+    Count,
+}
 
 fn line<T: Serialize>(answer: &Answer<T>) -> Vec<u8> {
     let mut line = serde_json::to_vec(answer).unwrap_or_default();
@@ -17,7 +29,13 @@ fn line<T: Serialize>(answer: &Answer<T>) -> Vec<u8> {
     line
 }
 
-fn refusal(why: &str) -> Vec<u8> {
+/// The answer to an admin request that was served.
+pub fn ok(value: impl Serialize) -> Vec<u8> {
+    line(&Answer::Ok(value))
+}
+
+/// The answer to one that was not.
+pub fn refusal(why: &str) -> Vec<u8> {
     line::<()>(&Answer::Error(why.into()))
 }
 
@@ -30,87 +48,56 @@ fn http(status: &str, content_type: &str, body: &str) -> Vec<u8> {
     .into_bytes()
 }
 
-/// Whether this user may drain the daemon, and see every client.
+/// The answer to a probe: all is well, or this is what is not.
+pub fn probe(problem: Option<&str>) -> Vec<u8> {
+    match problem {
+        None => http("200 OK", "text/plain", "ok\n"),
+        Some(why) => http("503 Service Unavailable", "text/plain", &format!("{why}\n")),
+    }
+}
+
+/// Whether this user may drain the daemon, and see other users' clients.
 fn is_operator(uid: u32) -> bool {
     uid == 0 || uid == geteuid().as_raw()
 }
 
-impl Control {
-    /// Answers a question, or queues it for the next survey.
-    pub(super) fn consider(&mut self, question: Question) {
-        let words: Vec<_> = question.line.split([' ', '?']).collect();
-        let answer = match (question.asker, words.as_slice()) {
-            (Asker::Admin(_), ["status"]) | (Asker::Scraper, ["GET", "/metrics", ..]) => {
-                return self.survey.ask(question, |earlier| self.desk.is_open(earlier.token));
+/// What `question` asks for, or else the answer that says why it is not served.
+pub fn understand(question: &Question) -> Result<Request, Vec<u8>> {
+    let words: Vec<_> = question.line.split([' ', '?']).collect();
+    let Asker::Admin { uid, tenant } = &question.asker else {
+        return match words[..] {
+            ["GET", "/metrics", ..] => Ok(Request::Report),
+            ["GET", "/healthz", ..] => Ok(Request::Probe { ready: false }),
+            ["GET", "/readyz", ..] => Ok(Request::Probe { ready: true }),
+            _ => {
+                Err(http("404 Not Found", "text/plain", "try GET /metrics, /healthz or /readyz\n"))
             }
-            (Asker::Admin(uid), ["drain" | "resume"]) if !is_operator(uid) => {
-                refusal("only root and the daemon's user may do that")
-            }
-            (Asker::Admin(_), ["resume"]) if matches!(self.state, State::Stopping(_)) => {
-                refusal("it is stopping")
-            }
-            (Asker::Admin(_), [request @ ("drain" | "resume" | "count")]) => {
-                match (*request, self.state) {
-                    ("drain", State::Running) => self.enter(State::Draining),
-                    ("resume", State::Draining) => self.enter(State::Running),
-                    _ => {}
-                }
-                let draining = self.state != State::Running;
-                line(&Answer::Ok(Census { draining, clients: self.roster.count() }))
-            }
-            (Asker::Admin(_), _) => refusal("it does not know that request; it may be older"),
-            (Asker::Scraper, _) => http("404 Not Found", "text/plain", "try GET /metrics\n"),
         };
-        self.desk.answer(question.token, answer);
-    }
-
-    /// Answers those who waited for a survey.
-    pub(super) fn publish(&mut self, now: Instant, snapshot: Snapshot, questions: Vec<Question>) {
-        let counters = self.counters(&snapshot);
-        let status = self.status(now, snapshot, &counters);
-        for Question { token, asker, .. } in questions {
-            let answer = match asker {
-                Asker::Admin(uid) if is_operator(uid) => line(&Answer::Ok(&status)),
-                Asker::Admin(uid) => line(&Answer::Ok(status.seen_by(uid))),
-                Asker::Scraper => {
-                    http("200 OK", metrics::CONTENT_TYPE, &metrics::render(&status, &counters))
-                }
-            };
-            self.desk.answer(token, answer);
+    };
+    match words[..] {
+        ["status"] => Ok(Request::Report),
+        // Root in a tenant's container is root here too.
+        ["drain" | "resume" | "count" | "settings"] if !tenant.is_empty() => {
+            Err(refusal("that concerns all tenants, so it takes the main socket"))
         }
+        ["drain" | "resume" | "settings"] if !is_operator(*uid) => {
+            Err(refusal("only root and the daemon's user may do that"))
+        }
+        ["drain"] => Ok(Request::Drain),
+        ["resume"] => Ok(Request::Resume),
+        ["count"] => Ok(Request::Count),
+        ["settings"] => Ok(Request::Settings),
+        _ => Err(refusal("it does not know that request; it may be older")),
     }
+}
 
-    fn counters(&self, snapshot: &Snapshot) -> Vec<Counter> {
-        let mut counters = vec![
-            ("clients_attached", "Clients that attached", self.roster.total()),
-            ("clients_refused", "Clients that were not let in", self.refusals),
-            ("bad_hellos", "Local connections dropped before a valid Hello", self.lobby.bad_hellos),
-        ];
-        counters.extend(snapshot.counters.each());
-        counters.extend(self.connections.service.counters());
-        counters.extend(self.connections.network.counters());
-        counters
-    }
-
-    fn status(&self, now: Instant, mut snapshot: Snapshot, counters: &[Counter]) -> Status {
-        snapshot.clients.sort_by_key(|client| client.id);
-        snapshot.connections.sort_by_key(|connection| (connection.client, connection.qp));
-        let network = &self.connections.network;
-        Status {
-            format: status::FORMAT,
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            uptime_ms: (now - self.started).as_millis() as u64,
-            state: self.state.name().into(),
-            fabric: network.name().into(),
-            listen: network.listen().to_string(),
-            metrics_listen: self.desk.metrics_address().map(|address| address.to_string()),
-            workers: self.workers.count() as u16,
-            ports: network.ports().iter().map(Into::into).collect(),
-            clients: snapshot.clients,
-            hidden_clients: 0,
-            connections: snapshot.connections,
-            counters: counters.iter().map(|(name, _, value)| ((*name).into(), *value)).collect(),
+/// The status or the metrics, as `asker` may see them.
+pub fn report(overview: &Overview, asker: &Asker) -> Vec<u8> {
+    match asker {
+        Asker::Scraper => http("200 OK", CONTENT_TYPE, &metrics::render(overview)),
+        Asker::Admin { uid, tenant } => {
+            let user = (!is_operator(*uid)).then_some(*uid);
+            ok(overview.seen_by(&Viewer { tenant, user }))
         }
     }
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::Registry;
-use proxy_core::{Identity, Settings};
+use proxy_core::Settings;
 use proxy_io::Network;
 use proxy_io::link::plain::Profile;
 use proxy_io::link::scif::{Arrival, Listener, OpenError, Options};
 use tracing::{info, warn};
 
-use super::{Control, tokens};
+use super::tokens;
 use crate::config::Config;
 
 pub struct Cards {
@@ -61,7 +61,8 @@ impl Cards {
         self.listener.as_ref()?.deadline()
     }
 
-    fn poll(&mut self, now: Instant, registry: &Registry) -> Vec<Arrival> {
+    /// The clients that have arrived.
+    pub fn poll(&mut self, now: Instant, registry: &Registry) -> Vec<Arrival> {
         let due = std::mem::take(&mut self.ready) || self.deadline().is_some_and(|due| due <= now);
         let listener = self.listener.as_mut().filter(|_| due);
         listener.map(|listener| listener.poll(now, registry)).unwrap_or_default()
@@ -77,26 +78,4 @@ fn cpu() -> (u32, u32) {
         pairs.find(|(key, _)| key.trim() == name).and_then(|(_, value)| value.trim().parse().ok())
     };
     (field("cpu family").unwrap_or(0), field("model").unwrap_or(0))
-}
-
-impl Control {
-    pub(super) fn admit_cards(&mut self, now: Instant) {
-        for Arrival { node, link } in self.cards.poll(now, self.poll.registry()) {
-            // SCIF does not say who calls.
-            let uid = nix::unistd::geteuid().as_raw();
-            let identity = Identity {
-                id: 0,
-                principal: mcm_proto::Principal { uid, plain: true, ..Default::default() },
-                budget: Default::default(),
-                limits: Default::default(),
-                pid: 0,
-                name: format!("node {node}"),
-                link: "scif",
-            };
-            match self.may_attach(uid) {
-                Ok(()) => self.attach(identity, link),
-                Err(why) => self.refused(now, &identity, &why.message),
-            }
-        }
-    }
 }

@@ -1,18 +1,30 @@
 //! The log: where it goes, and what `log_level` lets through.
+//!
+//! One thread writes it. The others queue their lines, and drop them if the queue is full, so a pipe
+//! that nobody reads or a stalled disk holds up no client.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use anyhow::Context;
+use crossbeam::channel::{Receiver, Sender, bounded};
 use tracing::{Level, Metadata, warn};
 use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::fmt::MakeWriter;
 use tracing_subscriber::prelude::*;
 
 use crate::config::{Config, LogTarget};
+
+/// The lines that may wait to be written.
+const QUEUE: usize = 4096;
+/// How long the start and the end wait for them.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
+const JOURNAL_SOCKET: &str = "/run/systemd/journal/socket";
 
 /// The `log_level` bit that a line needs, or 0 if it always shows.
 fn bit(level: Level, target: &str) -> u32 {
@@ -32,46 +44,133 @@ fn bit(level: Level, target: &str) -> u32 {
 enum Sink {
     Stdout,
     Stderr,
-    File(PathBuf, Mutex<File>),
+    Journal(UnixDatagram),
+    File(PathBuf, File),
 }
 
+impl Sink {
+    fn open(target: LogTarget) -> Result<Self, String> {
+        match target {
+            LogTarget::Stdout => Ok(Self::Stdout),
+            LogTarget::Stderr => Ok(Self::Stderr),
+            LogTarget::Journal => UnixDatagram::unbound()
+                .and_then(|socket| {
+                    socket.send_to(&[], JOURNAL_SOCKET).map(|_| Self::Journal(socket))
+                })
+                .map_err(|error| format!("cannot reach the journal: {error}")),
+            LogTarget::File(path) => append_to(&path)
+                .map_err(|error| format!("cannot write the log {}: {error}", path.display()))
+                .map(|file| Self::File(path, file)),
+        }
+    }
+
+    fn name(&self) -> String {
+        match self {
+            Self::Stdout => "stdout".into(),
+            Self::Stderr => "stderr".into(),
+            Self::Journal(_) => "the journal".into(),
+            Self::File(path, _) => path.display().to_string(),
+        }
+    }
+
+    /// Writes one line, which ends in its only newline.
+    fn write(&mut self, level: Level, line: &str) -> io::Result<()> {
+        match self {
+            Self::Stdout => io::stdout().write_all(line.as_bytes()),
+            Self::Stderr => io::stderr().write_all(line.as_bytes()),
+            Self::File(_, file) => file.write_all(line.as_bytes()),
+            Self::Journal(socket) => {
+                let priority = match level {
+                    Level::ERROR => 3,
+                    Level::WARN => 4,
+                    Level::INFO => 5,
+                    _ => 6,
+                };
+                let entry = format!("PRIORITY={priority}\nSYSLOG_IDENTIFIER=mpxyd\nMESSAGE={line}");
+                socket.send_to(entry.as_bytes(), JOURNAL_SOCKET).map(drop)
+            }
+        }
+    }
+
+    fn reopen(&mut self) {
+        if let Self::File(path, file) = self {
+            match append_to(path) {
+                Ok(fresh) => *file = fresh,
+                Err(error) => warn!("cannot reopen the log {}: {error}", path.display()),
+            }
+        }
+    }
+}
+
+/// For the thread that writes.
 #[derive(Debug)]
-struct State {
-    /// `None` for the journal.
-    sink: Option<Sink>,
+enum Message {
+    Line(Level, Vec<u8>),
+    /// Dropped when all before it is written.
+    Flush(Sender<()>),
+}
+
+#[derive(Debug, Default)]
+struct Shared {
     bits: AtomicU32,
+    dropped: AtomicU64,
     /// Until the daemon is ready, whoever started it sees the warnings that go to a file.
-    starting: AtomicBool,
+    started: AtomicBool,
+    /// A flag, since a message could be lost to a full queue.
+    must_reopen: AtomicBool,
+}
+
+/// Whatever outside text a message holds, it stays one line.
+fn one_line(message: &[u8]) -> String {
+    let mut line = String::with_capacity(message.len());
+    for c in String::from_utf8_lossy(message).trim_end().chars() {
+        if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+    }
+    line + "\n"
+}
+
+fn write_all(messages: &Receiver<Message>, mut sink: Sink, shared: &Shared) {
+    let mut told = 0;
+    for message in messages {
+        if shared.must_reopen.swap(false, Relaxed) {
+            sink.reopen();
+        }
+        let (level, line) = match message {
+            Message::Line(level, text) => (level, one_line(&text)),
+            Message::Flush(_written) => continue,
+        };
+        if level == Level::WARN && matches!(sink, Sink::File(..)) && !shared.started.load(Relaxed) {
+            let _ = Sink::Stderr.write(level, &line);
+        }
+        if sink.write(level, &line).is_err() {
+            shared.dropped.fetch_add(1, Relaxed);
+        } else if messages.is_empty() {
+            let dropped = shared.dropped.load(Relaxed);
+            if dropped > told {
+                warn!("{} lines were dropped: the log did not take them in time", dropped - told);
+                told = dropped;
+            }
+        }
+    }
 }
 
 /// The daemon's log.
 #[derive(Clone, Debug)]
-pub struct Log(Arc<State>);
+pub struct Log {
+    queue: Sender<Message>,
+    shared: Arc<Shared>,
+    file: Option<PathBuf>,
+}
 
 /// Takes one whole line with each write.
-pub struct LineWriter<'a> {
-    sink: Option<&'a Sink>,
-    echo: bool,
-}
+pub struct LineWriter<'a>(&'a Log, Level);
 
 impl Write for LineWriter<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        // Whatever outside text a message holds, it stays one line.
-        let mut line = String::with_capacity(bytes.len());
-        for c in String::from_utf8_lossy(bytes).trim_end().chars() {
-            if c.is_control() { line.extend(c.escape_default()) } else { line.push(c) }
+        let Self(log, level) = self;
+        if log.queue.try_send(Message::Line(*level, bytes.into())).is_err() {
+            log.shared.dropped.fetch_add(1, Relaxed);
         }
-        line.push('\n');
-        let line = line.as_bytes();
-        // A full disk or a closed pipe must not stop the daemon.
-        let _ = match self.sink {
-            Some(Sink::Stdout) => io::stdout().write_all(line),
-            Some(Sink::File(_, file)) if self.echo => {
-                file.lock().write_all(line).and(io::stderr().write_all(line))
-            }
-            Some(Sink::File(_, file)) => file.lock().write_all(line),
-            Some(Sink::Stderr) | None => io::stderr().write_all(line),
-        };
         Ok(bytes.len())
     }
 
@@ -84,12 +183,11 @@ impl<'a> MakeWriter<'a> for Log {
     type Writer = LineWriter<'a>;
 
     fn make_writer(&'a self) -> LineWriter<'a> {
-        LineWriter { sink: self.0.sink.as_ref(), echo: false }
+        LineWriter(self, Level::INFO)
     }
 
     fn make_writer_for(&'a self, line: &Metadata<'_>) -> LineWriter<'a> {
-        let echo = *line.level() == Level::WARN && self.0.starting.load(Relaxed);
-        LineWriter { echo, ..self.make_writer() }
+        LineWriter(self, *line.level())
     }
 }
 
@@ -115,85 +213,74 @@ fn choices(config: &Config, detached: bool) -> Vec<LogTarget> {
 
 impl Log {
     /// Opens the log, and makes it the process's.
-    pub fn start(config: &Config, detached: bool) -> Self {
-        let (mut sink, mut journal, mut failures) = (Some(Sink::Stderr), None, Vec::new());
-        for target in choices(config, detached) {
-            let opened = match target {
-                LogTarget::Stdout => Ok(Some(Sink::Stdout)),
-                LogTarget::Stderr => Ok(Some(Sink::Stderr)),
-                LogTarget::Journal => tracing_journald::layer()
-                    .map(|layer| journal = Some(layer))
-                    .map(|()| None)
-                    .map_err(|error| format!("cannot reach the journal: {error}")),
-                LogTarget::File(path) => append_to(&path)
-                    .map_err(|error| format!("cannot write the log {}: {error}", path.display()))
-                    .map(|file| Some(Sink::File(path, Mutex::new(file)))),
-            };
-            match opened {
-                Ok(opened) => {
-                    sink = opened;
-                    break;
-                }
-                Err(failure) => failures.push(failure),
-            }
-        }
-        let bits = AtomicU32::new(config.log_bits());
-        let log = Self(Arc::new(State { sink, bits, starting: AtomicBool::new(true) }));
-        let state = Arc::clone(&log.0);
+    pub fn start(config: &Config, detached: bool) -> anyhow::Result<Self> {
+        let mut failures = Vec::new();
+        let open = |target| Sink::open(target).map_err(|failure| failures.push(failure)).ok();
+        let sink = choices(config, detached).into_iter().find_map(open).unwrap_or(Sink::Stderr);
+        let (name, to_journal) = (sink.name(), matches!(sink, Sink::Journal(_)));
+        let file = if let Sink::File(path, _) = &sink { Some(path.clone()) } else { None };
+        let (queue, messages) = bounded(QUEUE);
+        let log = Self { queue, shared: Arc::default(), file };
+        log.set_bits(config.log_bits());
+
+        let shared = Arc::clone(&log.shared);
+        std::thread::Builder::new()
+            .name("log".into())
+            .spawn(move || write_all(&messages, sink, &shared))
+            .context("cannot start the log's thread")?;
+        let shared = Arc::clone(&log.shared);
         // Each call site asks once and remembers, so a line that is off costs the data path nothing.
         let filter = filter_fn(move |line| {
             let bit = bit(*line.level(), line.target());
-            state.bits.load(Relaxed) & bit == bit
+            shared.bits.load(Relaxed) & bit == bit
         });
         // Another crate of the build may switch the colour feature on.
-        let text = tracing_subscriber::fmt::layer().with_ansi(false);
-        let text = text.with_target(false).with_thread_names(true);
-        let output = match journal {
-            Some(journal) => journal.boxed(),
-            None => text.with_writer(log.clone()).boxed(),
+        let text = tracing_subscriber::fmt::layer().with_ansi(false).with_target(false);
+        let text = text.with_writer(log.clone());
+        // The journal has fields of its own for the time and the level.
+        let output = match to_journal {
+            true => text.without_time().with_level(false).boxed(),
+            false => text.with_thread_names(true).boxed(),
         };
         tracing_subscriber::registry().with(output).with(filter).init();
         for failure in failures {
-            warn!("{failure}; logging to {} instead", log.place());
+            warn!("{failure}; logging to {name} instead");
         }
-        log
-    }
-
-    fn place(&self) -> String {
-        match &self.0.sink {
-            None => "the journal".into(),
-            Some(Sink::Stdout) => "stdout".into(),
-            Some(Sink::Stderr) => "stderr".into(),
-            Some(Sink::File(path, _)) => path.display().to_string(),
-        }
+        Ok(log)
     }
 
     /// The file that it goes to, if any.
     pub fn file(&self) -> Option<&Path> {
-        match &self.0.sink {
-            Some(Sink::File(path, _)) => Some(path),
-            _ => None,
+        self.file.as_deref()
+    }
+
+    /// How many lines were lost.
+    pub fn dropped(&self) -> u64 {
+        self.shared.dropped.load(Relaxed)
+    }
+
+    /// Waits, though not for long, until the lines so far are written.
+    pub fn flush(&self) {
+        let (deadline, (marker, written)) = (Instant::now() + FLUSH_TIMEOUT, bounded(0));
+        if self.queue.send_deadline(Message::Flush(marker), deadline).is_ok() {
+            let _ = written.recv_deadline(deadline);
         }
     }
 
-    /// From now on, nothing is repeated on standard error.
+    /// Flushes. From now on, nothing is repeated on standard error.
     pub fn started(&self) {
-        self.0.starting.store(false, Relaxed);
+        self.flush();
+        self.shared.started.store(true, Relaxed);
     }
 
-    /// Opens the file again, after a rotation.
+    /// Has the file opened again before the next line, after a rotation.
     pub fn reopen(&self) {
-        if let Some(Sink::File(path, file)) = &self.0.sink {
-            match append_to(path) {
-                Ok(fresh) => *file.lock() = fresh,
-                Err(error) => warn!("cannot reopen the log {}: {error}", path.display()),
-            }
-        }
+        self.shared.must_reopen.store(true, Relaxed);
     }
 
     /// Changes `log_level`.
     pub fn set_bits(&self, bits: u32) {
-        self.0.bits.store(bits, Relaxed);
+        self.shared.bits.store(bits, Relaxed);
         tracing::callsite::rebuild_interest_cache();
     }
 }
@@ -211,9 +298,6 @@ mod tests {
 
     #[test]
     fn a_message_cannot_forge_a_line() {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        let sink = Sink::File(file.path().into(), Mutex::new(file.reopen().unwrap()));
-        LineWriter { sink: Some(&sink), echo: false }.write_all(b"a\nERROR \x1b[0m\n").unwrap();
-        assert_eq!(std::fs::read_to_string(file.path()).unwrap(), "a\\nERROR \\u{1b}[0m\n");
+        assert_eq!(one_line(b"a\nERROR \x1b[0m\n"), "a\\nERROR \\u{1b}[0m\n");
     }
 }

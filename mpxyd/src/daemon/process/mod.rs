@@ -11,9 +11,49 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
+use anyhow::ensure;
+use mix_proto::ext::Layout;
 use nix::fcntl::OFlag;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::geteuid;
+use proxy_core::Settings;
+use sd_notify::NotifyState;
+
+/// Tells systemd, if it listens.
+pub fn notify(states: &[NotifyState<'_>]) {
+    if let Err(error) = sd_notify::notify(false, states) {
+        tracing::debug!("cannot notify systemd: {error}");
+    }
+}
+
+/// Shrinks staging until a client's shared area, which is a file, fits `ulimit -f`.
+pub fn fit_file_size_limit(settings: &mut Settings) -> anyhow::Result<()> {
+    let (limit, _) = getrlimit(Resource::RLIMIT_FSIZE)?;
+    let size = |settings: &Settings| {
+        let staging = Layout::new(settings.staging_size()).staging;
+        staging.offset + staging.len
+    };
+    let wanted = settings.pool_size;
+    while size(settings) > limit && settings.pool_size > settings.segment_size.into() {
+        settings.pool_size /= 2;
+    }
+    ensure!(
+        size(settings) <= limit,
+        "the limit on file size is {} KiB, and the memory shared with each client needs {} KiB; \
+         raise it with `ulimit -f` or LimitFSIZE",
+        limit >> 10,
+        size(settings) >> 10
+    );
+    if settings.pool_size < wanted {
+        tracing::warn!(
+            "staging is {} KiB in each direction, not {} KiB, to fit the limit on file size \
+             (`ulimit -f`)",
+            settings.pool_size >> 10,
+            wanted >> 10
+        );
+    }
+    Ok(())
+}
 
 /// Raises the soft limits on descriptors and locked memory to the hard ones.
 pub fn raise_limits() {

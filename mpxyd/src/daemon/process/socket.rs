@@ -1,28 +1,36 @@
-//! The client socket's place in the file system.
+//! The client sockets' places in the file system.
 
 use std::fs::{self, DirBuilder, Permissions};
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
-use nix::sys::socket::{Backlog, listen};
-use nix::sys::stat::{Mode, umask};
-use nix::unistd::{Group, geteuid};
+use nix::sys::socket::{
+    AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
+};
+use nix::sys::stat::{Mode, fchmod};
+use nix::unistd::{Group, getegid, geteuid, getgroups};
 
-use crate::config::Config;
+use crate::config::{Config, SocketSettings};
 
-/// The socket's file, if it is ours to remove at the end.
+/// A socket that clients attach to.
 #[derive(Debug)]
-pub struct SocketFile(Option<(PathBuf, u64)>);
+pub struct Listener {
+    pub socket: mio::net::UnixListener,
+    pub path: PathBuf,
+    /// Empty for the default tenant.
+    pub tenant: String,
+    /// That of its file, if the file is ours to remove at the end.
+    inode: Option<u64>,
+}
 
-impl Drop for SocketFile {
+impl Drop for Listener {
     fn drop(&mut self) {
-        if let Some((path, inode)) = &self.0
-            && path.symlink_metadata().is_ok_and(|found| found.ino() == *inode)
-        {
-            let _ = fs::remove_file(path);
+        if self.path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == self.inode) {
+            let _ = fs::remove_file(&self.path);
         }
     }
 }
@@ -39,22 +47,26 @@ pub fn inherit(config: &mut Config) -> anyhow::Result<Option<UnixListener>> {
     Ok(listener)
 }
 
-/// Runs `make` under another umask. No other thread exists yet.
-fn with_umask<T>(mask: u32, make: impl FnOnce() -> T) -> T {
-    let old = umask(Mode::from_bits_truncate(mask));
-    let made = make();
-    umask(old);
-    made
+/// Makes the directories of `dir` that are missing, each with `mode` whatever the umask.
+fn make_missing(dir: &Path, mode: u32) -> io::Result<()> {
+    let missing: Vec<_> = dir.ancestors().take_while(|dir| !dir.exists()).collect();
+    DirBuilder::new().recursive(true).mode(mode).create(dir)?;
+    missing.iter().try_for_each(|dir| fs::set_permissions(dir, Permissions::from_mode(mode)))
 }
 
-/// Makes the socket's directory. It is never removed, so that containers can mount it.
+/// Makes a socket's directory. It is never removed, so that containers can mount it.
+fn make_parent(socket: &Path, mode: u32) -> anyhow::Result<&Path> {
+    let dir = socket.parent().with_context(|| format!("{} names no file", socket.display()))?;
+    make_missing(dir, mode)
+        .with_context(|| format!("cannot make the directory of the socket {}", socket.display()))?;
+    Ok(dir)
+}
+
+/// Makes the directory of the main socket, which may hold the log and the lock too.
 pub fn make_directory(config: &Config) -> anyhow::Result<()> {
     let socket = config.socket();
-    let dir = socket.parent().context("socket_path names no file")?;
     let private = config.socket_path.is_none() && config.mode() & 0o077 == 0;
-    let mode = if private { 0o700 } else { 0o755 };
-    with_umask(0, || DirBuilder::new().recursive(true).mode(mode).create(dir))
-        .with_context(|| format!("cannot make {}, the directory of socket_path", dir.display()))?;
+    let dir = make_parent(&socket, if private { 0o700 } else { 0o755 })?;
     if config.socket_path.is_none() && !geteuid().is_root() {
         // The default may be in /tmp, where another user could have got there first.
         let found = dir.symlink_metadata()?;
@@ -78,40 +90,77 @@ fn clear(path: &Path) -> anyhow::Result<()> {
     }
 }
 
-fn set_group(path: &Path, name: &str) -> anyhow::Result<()> {
-    let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
-    let gid = named.or(name.parse().ok()).context("there is no such group")?;
-    if path.metadata()?.gid() != gid {
-        chown(path, None, Some(gid)).context("the daemon's user must belong to it")?;
+/// Listens where only our own user can connect, so far.
+fn create(SocketSettings { tenant, path, .. }: &SocketSettings) -> anyhow::Result<Listener> {
+    let create = || {
+        clear(path)?;
+        let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
+        let fd = socket(AddressFamily::Unix, SockType::Stream, flags, None)?;
+        // The file gets this mode. The umask would serve too, but other threads share it.
+        fchmod(&fd, Mode::S_IRUSR | Mode::S_IWUSR)?;
+        bind(fd.as_raw_fd(), &UnixAddr::new(path)?).map_err(io::Error::from)?;
+        listen(&fd, Backlog::MAXALLOWABLE)?;
+        let (socket, inode) = (fd.into(), Some(path.symlink_metadata()?.ino()));
+        anyhow::Ok(Listener { socket, path: path.clone(), tenant: tenant.clone(), inode })
+    };
+    create().with_context(|| format!("cannot listen on {}", path.display()))
+}
+
+/// The number of the socket's group, if it is to have one that we can give it.
+fn group_of(socket: &SocketSettings) -> anyhow::Result<Option<u32>> {
+    let Some(name) = &socket.group else { return Ok(None) };
+    let find = || {
+        let named = Group::from_name(name).ok().flatten().map(|group| group.gid.as_raw());
+        let gid = named.or(name.parse().ok()).context("there is no such group")?;
+        let ours = getgroups()?.into_iter().chain([getegid()]).any(|own| own.as_raw() == gid);
+        let has_it = socket.path.metadata()?.gid() == gid;
+        ensure!(ours || has_it || geteuid().is_root(), "the daemon's user must belong to it");
+        Ok(Some(gid))
+    };
+    find().with_context(|| format!("cannot use {} {name}", socket.key("socket_group")))
+}
+
+/// Gives sockets that exist their groups and modes. A bad group stops it before any changes.
+pub fn change_access(sockets: &[SocketSettings]) -> anyhow::Result<()> {
+    let groups = sockets.iter().map(group_of).collect::<anyhow::Result<Vec<_>>>()?;
+    for (SocketSettings { path, mode, .. }, gid) in sockets.iter().zip(groups) {
+        let change = || {
+            // A tenant that can write the directory could have put a link there.
+            let found = path.symlink_metadata()?;
+            ensure!(found.file_type().is_socket(), "it is no longer a socket");
+            if gid.is_some_and(|gid| gid != found.gid()) {
+                chown(path, None, gid)?;
+            }
+            Ok(fs::set_permissions(path, Permissions::from_mode(*mode))?)
+        };
+        change().with_context(|| format!("cannot set the group and mode of {}", path.display()))?;
     }
     Ok(())
 }
 
-/// Listens on the socket, or adopts the `inherited` one, and sets who may attach.
-pub fn open(
-    config: &Config,
-    inherited: Option<UnixListener>,
-) -> anyhow::Result<(mio::net::UnixListener, SocketFile)> {
-    let path = config.socket();
-    let set_mode =
+/// Listens on the main socket, or adopts the `inherited` one, and sets who may attach.
+pub fn open_main(config: &Config, inherited: Option<UnixListener>) -> anyhow::Result<Listener> {
+    let settings = config.main_socket();
+    let set_access =
         inherited.is_none() || config.socket_mode.is_some() || config.socket_group.is_some();
-    let (listener, file) = match inherited {
-        Some(listener) => (listener, SocketFile(None)),
-        None => {
-            let listener = clear(&path)
-                .and_then(|()| Ok(with_umask(0o177, || UnixListener::bind(&path))?))
-                .with_context(|| format!("cannot listen on {}", path.display()))?;
-            listen(&listener, Backlog::MAXALLOWABLE)?;
-            (listener, SocketFile(Some((path.clone(), path.symlink_metadata()?.ino()))))
+    let listener = match inherited {
+        None => create(&settings)?,
+        Some(socket) => {
+            socket.set_nonblocking(true)?;
+            let socket = mio::net::UnixListener::from_std(socket);
+            Listener { socket, path: settings.path.clone(), tenant: String::new(), inode: None }
         }
     };
-    if let Some(group) = &config.socket_group {
-        set_group(&path, group).with_context(|| format!("cannot use socket_group {group}"))?;
+    if set_access {
+        change_access(&[settings])?;
     }
-    if set_mode {
-        fs::set_permissions(&path, Permissions::from_mode(config.mode()))
-            .with_context(|| format!("cannot set the mode of {}", path.display()))?;
-    }
-    listener.set_nonblocking(true)?;
-    Ok((mio::net::UnixListener::from_std(listener), file))
+    Ok(listener)
+}
+
+/// Listens on a tenant's socket, and sets who may attach.
+pub fn open_for_tenant(settings: &SocketSettings) -> anyhow::Result<Listener> {
+    make_parent(&settings.path, 0o755)?;
+    let listener = create(settings)?;
+    change_access(std::slice::from_ref(settings))?;
+    Ok(listener)
 }

@@ -1,13 +1,14 @@
 //! The command line of `mpxyd bench`.
 
-use std::net::IpAddr;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 
 use super::plan::{Op, Pace, Plan};
-use crate::tools::endpoint::{Cm, Endpoint, Memory, parse_seconds};
+use crate::config::Environment;
+use crate::tools::endpoint::{Cm, Endpoint, Memory, parse_seconds, parse_service};
 
 /// Bytes in flight by default: enough to fill the pipeline, and within an 8 MiB memlock limit.
 const IN_FLIGHT: usize = 4 << 20;
@@ -67,9 +68,9 @@ pub struct Args {
     #[arg(long, help_heading = "With daemons of its own")]
     pub same_host: bool,
     /// The daemons' address; on RoCE it chooses the GID
-    #[arg(long, value_name = "IP", default_value = "127.0.0.1")]
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1", value_parser = parse_host)]
     #[arg(help_heading = "With daemons of its own")]
-    pub listen: IpAddr,
+    pub listen: SocketAddr,
     /// A setting for the daemons; may be repeated
     #[arg(long, value_name = "KEY=VALUE", help_heading = "With daemons of its own")]
     pub set: Vec<String>,
@@ -83,7 +84,7 @@ pub struct Args {
     #[arg(conflicts_with_all = ["fabric", "same_host", "listen", "set"])]
     pub to: Option<String>,
     /// The number that the target listens on
-    #[arg(long, value_name = "N", default_value_t = 7469)]
+    #[arg(long, value_name = "N", default_value_t = 7469, value_parser = parse_service)]
     #[arg(help_heading = "Through running daemons")]
     pub service: u16,
     /// Give up if there is no connection after this long
@@ -123,6 +124,10 @@ pub const BULK: Plan = Plan {
     size: 1 << 20,
     slots: IN_FLIGHT >> 20,
 };
+
+fn parse_host(text: &str) -> Result<SocketAddr, String> {
+    Environment::current().resolve(text, 0)
+}
 
 fn parse_size(text: &str) -> Result<usize, String> {
     let (digits, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));

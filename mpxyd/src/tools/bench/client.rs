@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use hdrhistogram::Histogram;
 use mix_client::{
-    Access, Completion, ConnectOptions, Connection, ConnectionOptions, Opcode, Remote, Work,
+    Access, Client, Completion, ConnectOptions, Connection, ConnectionOptions, Opcode, Remote, Work,
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
@@ -13,6 +13,7 @@ use super::Job;
 use super::plan::{Op, Pace, Plan};
 use super::slots::{LAPS_PER_CHECK, Slots};
 use crate::tools::channel::{Arrival, Channel, Note, explain_reject};
+use crate::tools::peer_user;
 
 const NAME: &str = "mpxyd bench";
 
@@ -27,7 +28,13 @@ pub struct Stretch {
 }
 
 /// Connects with `plan` and `place` as the request, and returns the target's place.
-fn connect(job: &Job, connection: &Connection, plan: &Plan, place: Remote) -> Result<Remote> {
+fn connect(
+    job: &Job,
+    client: &Client,
+    connection: &Connection,
+    plan: &Plan,
+    place: Remote,
+) -> Result<Remote> {
     let options = ConnectOptions::default()
         .dialect(job.endpoint.cm.into())
         .private(&plan.encode(place))
@@ -35,6 +42,7 @@ fn connect(job: &Job, connection: &Connection, plan: &Plan, place: Remote) -> Re
     let peer =
         connection.connect(job.to.as_str(), job.service, &options).map_err(explain_reject)?;
     let reply = Plan::decode(&peer.private).context("the service is not `mpxyd bench --serve`")?;
+    peer_user::check(&job.endpoint, client, &peer)?;
     Ok(reply.1)
 }
 
@@ -45,7 +53,7 @@ pub fn idle_connections(job: &Job, count: usize) -> Result<Vec<Connection>> {
     let one = |_| {
         let domain = job.endpoint.open("mpxyd bench, idle")?.domain(job.plan.landing())?;
         let connection = domain.connection(&ConnectionOptions::default().depths(1, 1))?;
-        connect(job, &connection, &job.plan, Remote::default())?;
+        connect(job, domain.client(), &connection, &job.plan, Remote::default())?;
         Ok(connection)
     };
     (0..count).map(one).collect()
@@ -87,7 +95,7 @@ impl Driver {
         if !echoed {
             channel.expect_notes(&domain, plan.memory, 2)?;
         }
-        let target = connect(job, &channel.connection, &plan, inbound.place())?;
+        let target = connect(job, &client, &channel.connection, &plan, inbound.place())?;
         let inline = (plan.size <= client.info().max_inline as usize).then(|| vec![0; plan.size]);
         let taken = Vec::with_capacity(plan.slots);
         Ok(Self {

@@ -53,6 +53,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.serve {
         return target::serve(&args.endpoint, args.service, false);
     }
+    crate::stdio::output()?;
     let plan = args.plan()?;
     let rig = Rig::new()?;
     let daemons = start_daemons(&rig, args)?;
@@ -112,6 +113,7 @@ fn start_daemons(rig: &Rig, args: &Args) -> Result<Vec<Daemon>> {
         return Ok(Vec::new());
     }
     ensure!(args.endpoint.socket.is_none(), "--socket needs --to or --serve");
+    ensure!(args.endpoint.peer_user.is_none(), "--peer-user needs --to or --serve");
     let mut settings = vec![format!("fabric={}", word(&args.fabric))];
     if args.endpoint.cm == Cm::Scm {
         settings.push("allow_scm=1".into());

@@ -91,7 +91,10 @@ impl Plan {
     /// Refuses what cannot be done through `daemon`.
     pub fn check(&self, daemon: &Opened) -> Result<()> {
         let longest = daemon.max_message as usize;
-        ensure!(self.size <= longest, "max_message_mb allows {longest} bytes at most");
+        ensure!(
+            self.size <= longest,
+            "--size is over the daemon's longest message, {longest} bytes"
+        );
         ensure!(self.size * self.slots <= MAX_BYTES, "size times depth is over 2 GiB");
         ensure!(*self == self.fitted(daemon), "the depth is more than the daemon allows");
         Ok(())

@@ -16,6 +16,7 @@ use super::plan::{Op, Pace, Plan};
 use super::slots::Slots;
 use crate::tools::channel::{Channel, Note, clip};
 use crate::tools::endpoint::{Endpoint, say};
+use crate::tools::peer_user;
 
 /// The most busy clients of one target.
 const MAX_SESSIONS: usize = 256;
@@ -29,7 +30,9 @@ pub fn serve(endpoint: &Endpoint, service: u16, once: bool) -> Result<()> {
     let mut idlers = None;
     let mut sessions: Vec<thread::JoinHandle<()>> = Vec::new();
     loop {
-        let incoming = listener.wait(None)?;
+        let Some(incoming) = peer_user::screen(endpoint, &client, listener.wait(None)?)? else {
+            continue;
+        };
         let name = incoming.peer().name.clone();
         let report = move |error| say(false, &format!("mpxyd: {name}: {error:#}"));
         let Some((plan, place)) = Plan::decode(&incoming.peer().private) else {

@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use mio::{Registry, Token};
 use mix_proto::model::{Error, ErrorCode};
-use mix_shm::Mapping;
 use proxy_core::fabric::{Path, QpCost, QpId};
 use soft_proto::{Config, MAX_WORKERS, Offer, Readiness, SoftFabric, Transport, TransportEvent};
 use zerocopy::IntoBytes;
@@ -105,7 +104,7 @@ impl Transport for HostTransport {
     type Stream = AnyStream;
 
     fn allocate(&mut self, len: u64) -> Result<Mem, Error> {
-        Mapping::private(len).map(Mem::from).map_err(|error| {
+        Mem::allocate(len).map_err(|error| {
             Error::new(ErrorCode::NoResources, format!("cannot map {len} bytes: {error}"))
         })
     }

@@ -8,6 +8,7 @@ use mio::{Interest, Registry, Token};
 use mix_proto::ext::{Malformed, control, decode_result, encode_job};
 use mix_proto::model::CopyJob;
 use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell};
+use proxy_core::Receipt;
 
 use super::ClientSocket;
 use crate::Mem;
@@ -33,10 +34,12 @@ pub struct Copier {
     waiting: VecDeque<CopyJob>,
     bells: u32,
     closed: Option<Option<&'static str>>,
+    /// For the link's sockets and its shared area, which last as long as this does.
+    _receipts: [Receipt; 3],
 }
 
 impl Copier {
-    pub(super) fn new(area: &Area, tx: ClientSocket) -> Self {
+    pub(super) fn new(area: &Area, tx: ClientSocket, receipts: [Receipt; 3]) -> Self {
         Self {
             tx,
             staging: Mem(area.staging().clone()),
@@ -48,6 +51,7 @@ impl Copier {
             waiting: VecDeque::new(),
             bells: 0,
             closed: None,
+            _receipts: receipts,
         }
     }
 

@@ -1,18 +1,26 @@
 //! A newcomer, from its first byte to its descriptors.
 
 use std::io::{self, ErrorKind, Read};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 
 use mio::net::UnixStream;
 use mix_proto::ext::{Hello, Layout, VERSION, Welcome};
 use mix_proto::model::{Error, ErrorCode};
 use mix_shm::{Area, sealed_memfd, send_all};
 use nix::sys::socket::{getsockopt, sockopt};
-use proxy_core::Settings;
+use proxy_core::{Budget, Receipt, Resource, Settings};
 
 use super::rings::RingLink;
-use super::{ClientSocket, Copier, Leftovers};
+use super::{ClientSocket, Copier, Leftovers, NetworkNamespace};
 use crate::LinkDriver;
+
+/// Takes what a new client's link will hold. The error is worded for that client.
+pub fn charge_for_link(budget: &Budget, resource: Resource, amount: u64) -> Result<Receipt, Error> {
+    budget.take(resource, amount).map_err(|refusal| {
+        let why = format!("it has no room for another client: {refusal}");
+        Error::new(ErrorCode::NoResources, why)
+    })
+}
 
 /// An accepted socket whose Hello may not have arrived yet. Nothing here blocks.
 #[derive(Debug)]
@@ -39,6 +47,11 @@ impl Greeting {
     pub fn credentials(&self) -> io::Result<(u32, u32)> {
         let peer = getsockopt(&self.stream, sockopt::PeerCredentials)?;
         Ok((peer.uid(), peer.pid() as u32))
+    }
+
+    /// Whether the newcomer is known to be in `namespace`.
+    pub fn comes_from(&self, namespace: &NetworkNamespace) -> bool {
+        self.credentials().is_ok_and(|(_, pid)| namespace.holds(self.stream.as_fd(), pid))
     }
 
     /// The Hello, once it is whole. Reads nothing past it. After an error, drop the greeting.
@@ -76,20 +89,35 @@ impl Greeting {
         self.stream
     }
 
-    /// Lets in a client of either kind. On failure the client has been told why.
-    pub fn welcome(mut self, settings: &Settings, leftovers: &Leftovers) -> io::Result<Channel> {
-        let (uid, _) = self.credentials()?;
-        match self.equip(Layout::new(settings.staging_size())) {
-            Ok((area, ev, tx)) => {
-                self.stream.charge_to(leftovers.clone(), uid);
-                Ok(Channel { op: self.stream, ev, copier: Copier::new(&area, tx), area })
-            }
-            Err(error) => {
-                let why = format!("it is out of descriptors or memory ({error}): try again later");
-                self.say_no(&Error::new(ErrorCode::NoResources, why));
-                Err(error)
-            }
-        }
+    /// Lets in a client of either kind, within its `budget`. On failure it has been told why.
+    pub fn welcome(
+        mut self,
+        settings: &Settings,
+        leftovers: &Leftovers,
+        budget: &Budget,
+    ) -> Result<Channel, Error> {
+        let layout = Layout::new(settings.staging_size());
+        let rings = layout.rings.iter().map(|ring| ring.len).sum();
+        let take = |resource, amount| charge_for_link(budget, resource, amount);
+        let failed = |error| {
+            let why = format!("it is out of descriptors or memory ({error}): try again later");
+            Error::new(ErrorCode::NoResources, why)
+        };
+        let prepare = || {
+            let op = take(Resource::Descriptors, 1)?;
+            // `ev`, `tx` and the area's memfd, whose rings and staging are mapped apart.
+            let rest = [
+                take(Resource::Descriptors, 3)?,
+                take(Resource::Mappings, 2)?,
+                take(Resource::Memory, rings)?,
+            ];
+            let (uid, _) = self.credentials().map_err(failed)?;
+            Ok((uid, op, rest, self.equip(layout).map_err(failed)?))
+        };
+        let (uid, op, rest, (area, ev, tx)) = prepare().inspect_err(|why| self.say_no(why))?;
+        self.stream.charge_to(leftovers.clone(), uid, op);
+        let (copier, budget) = (Copier::new(&area, tx, rest), budget.clone());
+        Ok(Channel { op: self.stream, ev, copier, area, budget })
     }
 
     fn equip(&self, layout: Layout) -> io::Result<(Area, ClientSocket, ClientSocket)> {
@@ -123,6 +151,8 @@ pub struct Channel {
     pub copier: Copier,
     /// The shared memory.
     pub area: Area,
+    /// What the client's shared memory is charged to.
+    pub(super) budget: Budget,
 }
 
 impl Channel {

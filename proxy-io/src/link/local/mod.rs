@@ -5,17 +5,19 @@
 
 mod copier;
 mod greeting;
-mod hurry;
+mod interrupt;
 mod leftovers;
-mod regions;
+mod namespace;
 mod requests;
 mod rings;
+mod shared_memory;
 mod socket;
 #[cfg(test)]
 mod tests;
 
 pub use copier::Copier;
-pub use greeting::{Channel, Greeting};
+pub use greeting::{Channel, Greeting, charge_for_link};
 pub use leftovers::Leftovers;
 pub use mix_proto::ext::{Hello, Role};
+pub use namespace::NetworkNamespace;
 pub use socket::ClientSocket;

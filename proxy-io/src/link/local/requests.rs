@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 
 use mix_proto::ext::{Header, Malformed, WireRequest, decode_request};
 use mix_proto::model::{Error, Request};
+use proxy_core::Budget;
 
-use super::regions::Regions;
+use super::shared_memory::SharedMemoryMapper;
 use super::socket::{ClientSocket, Dropped, Passed};
 use crate::Mem;
 
@@ -16,16 +17,16 @@ pub(super) struct Requests {
     pub(super) readable: bool,
     message: Vec<u8>,
     passed: Passed,
-    regions: Regions,
+    mapper: SharedMemoryMapper,
 }
 
 /// A whole request, or the answer to one that cannot be served.
 pub(super) type Parsed = Result<Request<Mem>, Error>;
 
 impl Requests {
-    pub(super) fn new(op: ClientSocket) -> Self {
+    pub(super) fn new(op: ClientSocket, budget: Budget) -> Self {
         let (message, passed) = Default::default();
-        Self { op, readable: true, message, passed, regions: Regions::new() }
+        Self { op, readable: true, message, passed, mapper: SharedMemoryMapper::new(budget) }
     }
 
     /// Reads up to the end of one request. An error ends the link: a hang-up, or a fault.
@@ -58,6 +59,6 @@ impl Requests {
     }
 
     fn map(&self, request: WireRequest, passed: Passed) -> Parsed {
-        request.map_memory(|pieces| self.regions.map(&pieces, passed))
+        request.map_memory(|pieces| self.mapper.map(&pieces, passed))
     }
 }

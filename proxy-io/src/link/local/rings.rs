@@ -41,9 +41,9 @@ pub(super) struct RingLink {
 }
 
 impl RingLink {
-    pub(super) fn new(Channel { op, ev, copier, area }: Channel) -> Self {
+    pub(super) fn new(Channel { op, ev, copier, area, budget }: Channel) -> Self {
         Self {
-            requests: Requests::new(op),
+            requests: Requests::new(op, budget),
             ev,
             copier,
             submissions: Consumer::new(area.ring(control::SUBMISSIONS)),

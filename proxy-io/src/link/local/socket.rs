@@ -14,9 +14,10 @@ use mix_proto::ext::MAX_PIECES;
 use mix_shm::Received;
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{MsgFlags, recvmsg, setsockopt, sockopt};
+use proxy_core::Receipt;
 
 use super::Leftovers;
-use super::hurry::hurried;
+use super::interrupt::without_lingering;
 
 /// Why some of the descriptors that came with a request were not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,8 @@ pub struct ClientSocket {
     epoll: Option<RawFd>,
     /// Its user's account, once descriptors have been sent on it.
     account: Option<(Leftovers, u32)>,
+    /// For its own descriptor, which may outlive the client.
+    receipt: Option<Receipt>,
 }
 
 impl ClientSocket {
@@ -51,16 +54,16 @@ impl ClientSocket {
     pub fn new(stream: UnixStream) -> Self {
         // Otherwise a read would drop an urgent byte, and its files, that a peek does not show.
         let _ = setsockopt(&stream, sockopt::OobInline, &true);
-        Self { stream: Some(stream), epoll: None, account: None }
+        Self { stream: Some(stream), epoll: None, account: None, receipt: None }
     }
 
     fn stream(&self) -> &UnixStream {
         self.stream.as_ref().expect("not dropped")
     }
 
-    /// Charges what passes on this socket to `uid`.
-    pub(super) fn charge_to(&mut self, leftovers: Leftovers, uid: u32) {
-        self.account = Some((leftovers, uid));
+    /// Charges what passes on this socket to `uid`, and keeps `receipt` while it is open.
+    pub(super) fn charge_to(&mut self, leftovers: Leftovers, uid: u32, receipt: Receipt) {
+        (self.account, self.receipt) = (Some((leftovers, uid)), Some(receipt));
     }
 
     /// How many bytes the next read gives, and whether files come with them.
@@ -80,10 +83,10 @@ impl ClientSocket {
         let account = self.account.as_ref().filter(|(all, uid)| all.takes_files_from(*uid));
         let Some((leftovers, uid)) = account else {
             passed.dropped = Some(Dropped::Barred);
-            return hurried(|| self.stream().read(into));
+            return without_lingering(|| self.stream().read(into));
         };
         let mut received = Received::default();
-        let len = hurried(|| received.read(self.stream(), into))?;
+        let len = without_lingering(|| received.read(self.stream(), into))?;
         // Unlike `fstat`, this asks no file system.
         let (memfds, others): (Vec<_>, Vec<_>) =
             received.fds.into_iter().partition(|fd| fcntl(fd, FcntlArg::F_GET_SEALS).is_ok());
@@ -124,10 +127,11 @@ impl Drop for ClientSocket {
                     libc::epoll_ctl(epoll, libc::EPOLL_CTL_DEL, self.as_raw_fd(), none);
                 }
             }
-            let kept = Self { stream: self.stream.take(), epoll: None, account: None };
+            let (stream, receipt) = (self.stream.take(), self.receipt.take());
+            let kept = Self { stream, epoll: None, account: None, receipt };
             leftovers.keep_unread(uid, kept);
         } else if self.queued(libc::FIONREAD) {
-            hurried(|| self.stream = None);
+            without_lingering(|| self.stream = None);
         }
     }
 }
@@ -137,7 +141,7 @@ impl Read for ClientSocket {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         let (len, files) = self.peek(into)?;
         let mut read = || self.stream().read(&mut into[..len]);
-        if files { hurried(read) } else { read() }
+        if files { without_lingering(read) } else { read() }
     }
 }
 

@@ -53,8 +53,11 @@ const DONE: Completion = Completion {
 
 impl Pair {
     fn new() -> Self {
-        let (channel, client) =
-            meet(|greeting| greeting.welcome(&Settings::default(), &Leftovers::default()).unwrap());
+        let (channel, client) = meet(|greeting| {
+            greeting
+                .welcome(&Settings::default(), &Leftovers::default(), &Default::default())
+                .unwrap()
+        });
         let (mut link, poll, client) =
             (channel.into_ring_link(), Poll::new().unwrap(), client.unwrap());
         link.register(poll.registry(), Token(0)).unwrap();

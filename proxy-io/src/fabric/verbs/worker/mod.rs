@@ -17,7 +17,6 @@ use std::time::Instant;
 use mcm_proto::{Phase, PortId};
 use mio::{Registry, Token};
 use mix_proto::model::{Error, ErrorCode};
-use mix_shm::Mapping;
 use proxy_core::Fabric;
 use proxy_core::fabric::{
     DomainId, Event, Path, PathError, QpCost, QpId, QpSpec, Receives, RegionId, Registered,
@@ -357,7 +356,7 @@ impl Fabric for VerbsFabric {
     type Memory = Mem;
 
     fn allocate(&mut self, len: u64) -> Result<Mem, Error> {
-        Mapping::private(len).map(Mem::from).map_err(refusal)
+        Mem::allocate(len).map_err(refusal)
     }
 
     fn own_address(&self, memory: &Mem, offset: u64) -> Option<u64> {

@@ -8,24 +8,25 @@ use mio::event::Source;
 use mio::net::TcpListener;
 use mio::{Interest, Registry, Token};
 
-use super::lobby::ACCEPT_RETRY;
+use super::acceptor::ACCEPT_RETRY;
+use super::pending::PendingTable;
 use super::tokens;
-use super::waiting::Waiting;
 use crate::admin::TIMEOUT;
 
-const MAX_SESSIONS: usize = 64;
+/// The most sessions that are open at once.
+pub const MAX_SESSIONS: usize = 64;
 const MAX_QUESTION: usize = 8192;
 
 /// Who asks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Asker {
-    /// This user, on the client socket.
-    Admin(u32),
+    /// This user, on this tenant's socket.
+    Admin { uid: u32, tenant: String },
     /// Anyone, by HTTP.
     Scraper,
 }
 
-/// A question that awaits [`Desk::answer`].
+/// A question that awaits [`AdminServer::answer`].
 #[derive(Debug)]
 pub struct Question {
     pub token: Token,
@@ -80,20 +81,20 @@ impl Session {
 }
 
 /// The open sessions, and the metrics port.
-pub struct Desk {
-    sessions: Waiting<Session>,
+pub struct AdminServer {
+    sessions: PendingTable<Session>,
     metrics: Option<TcpListener>,
     accept_at: Option<Instant>,
     questions: Vec<Question>,
 }
 
-impl Desk {
+impl AdminServer {
     pub fn new(metrics_listen: Option<SocketAddr>, registry: &Registry) -> io::Result<Self> {
         let mut metrics = metrics_listen.map(TcpListener::bind).transpose()?;
         if let Some(listener) = &mut metrics {
             registry.register(listener, tokens::METRICS, Interest::READABLE)?;
         }
-        let sessions = Waiting::new(tokens::SESSIONS.start, MAX_SESSIONS, TIMEOUT);
+        let sessions = PendingTable::new(tokens::SESSIONS.start, MAX_SESSIONS, TIMEOUT);
         Ok(Self { sessions, metrics, accept_at: None, questions: Vec::new() })
     }
 
@@ -110,7 +111,7 @@ impl Desk {
         asker: Asker,
         stream: Box<dyn Stream>,
     ) {
-        let user = if let Asker::Admin(uid) = asker { Some(uid) } else { None };
+        let user = if let Asker::Admin { uid, .. } = asker { Some(uid) } else { None };
         let session = Session { stream, asker, stage: Stage::Asking(Vec::new()) };
         let (token, session) = self.sessions.insert(now, user, session);
         let both = Interest::READABLE | Interest::WRITABLE;
@@ -131,7 +132,7 @@ impl Desk {
     fn advance(&mut self, token: Token) {
         let Some(session) = self.sessions.get_mut(token) else { return };
         match session.advance() {
-            Ok(line) => self.questions.push(Question { token, asker: session.asker, line }),
+            Ok(line) => self.questions.push(Question { token, asker: session.asker.clone(), line }),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Err(_) => drop(self.sessions.remove(token)),
         }

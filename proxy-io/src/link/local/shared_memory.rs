@@ -1,14 +1,13 @@
 //! Mapping a client's shared regions, within its share of the daemon's mappings and descriptors.
 
 use std::io::ErrorKind;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
 
 use mix_proto::ext::Extent;
 use mix_proto::model::{Error, ErrorCode};
 use mix_shm::{Mapping, Piece};
-use nix::sys::resource::{Resource, getrlimit};
+use nix::sys::resource::{Resource as Rlimit, getrlimit};
+use proxy_core::{Budget, Caps, Level, Resource};
 
 use super::socket::{Dropped, Passed};
 use crate::Mem;
@@ -18,42 +17,12 @@ const LARGE: u64 = 256 << 10;
 /// From this size up, freeing a dead client's pages would hold the others up for milliseconds.
 const HUGE: u64 = 32 << 20;
 /// The memfds that one client's regions keep open.
-const FILES_PER_CLIENT: usize = 16;
+const FILES_PER_CLIENT: u64 = 16;
 
-#[derive(Debug)]
-struct Budget {
-    used: AtomicUsize,
-    limit: usize,
-}
-
-/// A part of a budget, given back on drop.
-struct Share(Arc<Budget>, usize);
-
-impl Budget {
-    fn new(limit: usize) -> Arc<Self> {
-        Arc::new(Self { used: AtomicUsize::new(0), limit })
-    }
-
-    fn take(self: &Arc<Self>, count: usize) -> Option<Share> {
-        let add = |used| Some(used + count).filter(|total| *total <= self.limit);
-        self.used.fetch_update(Relaxed, Relaxed, add).ok().map(|_| Share(self.clone(), count))
-    }
-}
-
-impl Drop for Share {
-    fn drop(&mut self) {
-        self.0.used.fetch_sub(self.1, Relaxed);
-    }
-}
-
-/// A process that runs out of mappings cannot even allocate, so clients get three quarters.
-static ALL_MAPPINGS: LazyLock<Arc<Budget>> = LazyLock::new(|| {
-    let limit = std::fs::read_to_string("/proc/sys/vm/max_map_count").unwrap_or_default();
-    Budget::new(limit.trim().parse().unwrap_or(65530) / 4 * 3)
-});
-
-static ALL_FILES: LazyLock<Arc<Budget>> = LazyLock::new(|| {
-    Budget::new(getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| (soft / 8) as usize))
+/// Open memfds only make sending faster, so most descriptors are left for connections.
+static ALL_FILES: LazyLock<Budget> = LazyLock::new(|| {
+    let most = getrlimit(Rlimit::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 8);
+    Budget::new(Caps::NONE.with(Resource::Descriptors, most))
 });
 
 fn refusal(dropped: Dropped) -> Error {
@@ -73,16 +42,18 @@ fn refusal(dropped: Dropped) -> Error {
     }
 }
 
-/// One client's budgets.
+/// Maps one client's shared memory.
 #[derive(Debug)]
-pub(super) struct Regions {
-    mappings: Arc<Budget>,
-    files: Arc<Budget>,
+pub(super) struct SharedMemoryMapper {
+    budget: Budget,
+    /// The part of it that memfds may take.
+    files: Budget,
 }
 
-impl Regions {
-    pub(super) fn new() -> Self {
-        Self { mappings: Budget::new(ALL_MAPPINGS.limit / 4), files: Budget::new(FILES_PER_CLIENT) }
+impl SharedMemoryMapper {
+    pub(super) fn new(budget: Budget) -> Self {
+        let caps = Caps::NONE.with(Resource::Descriptors, FILES_PER_CLIENT);
+        Self { files: budget.child(Level::Client, caps), budget }
     }
 
     /// Maps `extents` of the `passed` memfds end to end.
@@ -95,15 +66,7 @@ impl Regions {
             let why = format!("{count} pieces came with {} descriptors", passed.memfds.len());
             return Err(Error::new(ErrorCode::Invalid, why));
         }
-        let mappings =
-            self.mappings.take(count).zip(ALL_MAPPINGS.take(count)).ok_or_else(|| {
-                let why = format!(
-                    "too many pieces of shared memory ({} for a client, {} in all): register fewer \
-                 and larger regions, or raise vm.max_map_count",
-                    self.mappings.limit, ALL_MAPPINGS.limit
-                );
-                Error::new(ErrorCode::Limit, why)
-            })?;
+        let mappings = self.budget.take(Resource::Mappings, count as u64)?;
         let piece = |(fd, &Extent { offset, len })| Piece { fd, offset, len };
         let pieces = passed.memfds.into_iter().zip(extents).map(piece).collect();
         let mut mapping = Mapping::shared(pieces).map_err(|error| {
@@ -117,7 +80,8 @@ impl Regions {
             )
         })?;
         let large = mapping.size() >= LARGE;
-        let files = large.then(|| self.files.take(count).zip(ALL_FILES.take(count))).flatten();
+        let keep = |budget: &Budget| budget.take(Resource::Descriptors, count as u64).ok();
+        let files = large.then(|| keep(&self.files).zip(keep(&ALL_FILES))).flatten();
         if files.is_none() {
             mapping.close_files();
         }

@@ -4,14 +4,14 @@ use std::time::{Duration, Instant};
 
 use proxy_core::status::Snapshot;
 
-use super::desk::Question;
+use super::admin_server::Question;
 
 const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
-/// One survey runs at a time, and serves all who asked before it began. The next waits as long as
+/// One round runs at a time, and serves all who asked before it began. The next waits as long as
 /// the last one took, so that no number of askers can keep the workers from their clients.
 #[derive(Debug, Default)]
-pub struct Survey {
+pub struct StatusCollector {
     next: Vec<Question>,
     not_before: Option<Instant>,
     current: Vec<Question>,
@@ -20,7 +20,7 @@ pub struct Survey {
     total: Snapshot,
 }
 
-impl Survey {
+impl StatusCollector {
     /// Queues a question, and forgets those that no longer `matter`.
     pub fn ask(&mut self, question: Question, matter: impl FnMut(&Question) -> bool) {
         self.next.retain(matter);
@@ -32,7 +32,7 @@ impl Survey {
         self.not_before.filter(|_| self.began.is_none() && !self.next.is_empty())
     }
 
-    /// Whether a survey begins now. If so, the caller asks each of the `workers`.
+    /// Whether a round begins now. If so, the caller asks each of the `workers`.
     pub fn begin(&mut self, now: Instant, workers: usize) -> bool {
         if self.began.is_some() || self.next.is_empty() || self.not_before > Some(now) {
             return false;
@@ -47,6 +47,9 @@ impl Survey {
         self.total.clients.extend(part.clients);
         self.total.connections.extend(part.connections);
         self.total.counters += part.counters;
+        for (tenant, counters) in part.tenants {
+            *self.total.tenants.entry(tenant).or_default() += counters;
+        }
         self.missing -= 1;
         let began = self.began.take_if(|_| self.missing == 0)?;
         self.not_before = Some(now + (now - began).min(LONGEST_PAUSE));

@@ -12,7 +12,7 @@ struct Entry<T> {
 }
 
 /// Connections by token. Tokens rise and are never used twice, so the first is the oldest.
-pub struct Waiting<T> {
+pub struct PendingTable<T> {
     entries: BTreeMap<Token, Entry<T>>,
     per_user: HashMap<Option<u32>, usize>,
     next: usize,
@@ -20,7 +20,7 @@ pub struct Waiting<T> {
     timeout: Duration,
 }
 
-impl<T> Waiting<T> {
+impl<T> PendingTable<T> {
     /// A table whose tokens start at `first`.
     pub fn new(first: usize, capacity: usize, timeout: Duration) -> Self {
         let (entries, per_user) = Default::default();
@@ -78,7 +78,7 @@ mod tests {
     #[test]
     fn a_flood_displaces_only_its_own_user_and_the_rest_time_out() {
         let (now, timeout) = (Instant::now(), Duration::from_secs(1));
-        let mut table = Waiting::new(0, 4, timeout);
+        let mut table = PendingTable::new(0, 4, timeout);
         for item in 0..100 {
             table.insert(now, Some(u32::from(item > 0)), item);
         }

@@ -22,7 +22,7 @@ extern "C" fn ignore(_: libc::c_int) {}
 /// Whoever drops the last reference to a file waits for its release, and a socket with `SO_LINGER`
 /// or a terminal makes that wait as long as its owner likes. A signal ends such a wait.
 #[cold]
-pub(super) fn hurried<T>(work: impl FnOnce() -> T) -> T {
+pub(super) fn without_lingering<T>(work: impl FnOnce() -> T) -> T {
     // If the system has no timer to spare, the work is still better done than not.
     let _timer = start_signals();
     work()

@@ -1,0 +1,244 @@
+//! Tenants: kept apart, limited as a whole, seen alone, and changed by SIGHUP.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use mix_client::{Access, Client, Connection, ErrorKind, Landing, MemoryKind, Work};
+use serde_json::Value;
+
+use crate::harness::*;
+use crate::limits::three_fit;
+
+const TWO: &str = "tenant.red.socket_path $DIR/red\ntenant.blue.socket_path $DIR/blue\n";
+const MAIN: &str = "mpxyd.sock";
+
+fn start(more: &str) -> Daemon {
+    Daemon::builder().file(&format!("{TWO}{more}")).start()
+}
+
+fn attach(daemon: &Daemon, socket: &str) -> mix_client::Result<Client> {
+    crate::lifecycle::attach(&daemon.folder().path(socket))
+}
+
+fn tool(daemon: &Daemon, socket: &str, name: &str) -> Command {
+    let mut command = mpxyd();
+    command.args([name, "--socket"]).arg(daemon.folder().path(socket));
+    command
+}
+
+fn status(daemon: &Daemon, socket: &str) -> Value {
+    run(tool(daemon, socket, "status").arg("--json")).json()
+}
+
+fn recv(daemon: &Daemon, socket: &str, service: u16) -> Process {
+    let mut command = tool(daemon, socket, "recv");
+    let mut receiver = Process::spawn(command.args(["--service", &service.to_string(), "-"]));
+    receiver.wait_for_text("listening");
+    receiver
+}
+
+fn send(from: &Daemon, socket: &str, to: &Daemon, service: u16, text: &str) -> Process {
+    let file = from.folder().path(&format!("{socket}-{service}.txt"));
+    fs::write(&file, text).unwrap();
+    let mut command = tool(from, socket, "send");
+    command.args(["--to", &to.listen().to_string(), "--service", &service.to_string()]);
+    Process::spawn(command.args(["--timeout", "600"]).arg(file))
+}
+
+/// Two ends of a connection of one tenant.
+fn connect(from: &Daemon, to: &Daemon, socket: &str) -> [Connection; 2] {
+    let [near, far] =
+        [from, to].map(|at| attach(at, socket).unwrap().domain(Landing::Staged).unwrap());
+    let listener = far.listen(7, &Default::default()).unwrap();
+    let [active, passive] = [&near, &far].map(|end| end.connection(&Default::default()).unwrap());
+    active.start_connect(to.listen(), 7, &Default::default()).unwrap();
+    listener.wait(patience()).unwrap().accept(&passive, &[]).unwrap();
+    active.wait_connected(patience()).unwrap();
+    [active, passive]
+}
+
+#[track_caller]
+fn assert_works([active, passive]: &[Connection; 2]) {
+    passive.receive(0, ()).unwrap();
+    active.post(Work::send(())).unwrap();
+    for end in [active, passive] {
+        end.wait(patience()).unwrap().ok().unwrap();
+    }
+}
+
+#[test]
+fn each_tenant_has_its_own_services_and_reaches_only_itself() {
+    let (near, far) = (start(""), start(""));
+    for from in [&near, &far] {
+        let red = recv(&far, "red", 1);
+        for stranger in ["blue", MAIN] {
+            send(from, stranger, &far, 1, "wrong").finish().fails_with("listen");
+        }
+        let receivers =
+            [("red", red), ("blue", recv(&far, "blue", 1)), (MAIN, recv(&far, MAIN, 1))];
+        for (tenant, receiver) in receivers.into_iter().rev() {
+            send(from, tenant, &far, 1, tenant).finish().succeeds();
+            assert_eq!(receiver.finish().succeeds().stdout, tenant);
+        }
+    }
+}
+
+#[test]
+fn a_tenants_socket_lets_in_only_its_group() {
+    if !need_root() {
+        return;
+    }
+    let (member, other) = (60_011, 60_012);
+    let daemon = start(&format!("socket_mode 0666\ntenant.red.socket_group {member}"));
+    let ask = |uid, socket| run(daemon.tool_of(uid, socket, "status").arg("--json"));
+    assert_eq!(ask(member, "red").json()["tenants"][0]["name"], "red");
+    ask(other, "red").fails_with("no right");
+    // The main socket's mode is not a tenant's.
+    ask(member, "blue").fails_with("no right");
+    ask(other, MAIN).succeeds();
+}
+
+#[test]
+fn a_tenant_with_a_key_of_its_own_needs_that_key_and_sighup_reads_it_again() {
+    let keys = Scratch::new();
+    let [shared, one, other] = ["shared", "one", "other"].map(|name| {
+        run(mpxyd().arg("keygen").arg(keys.path(name))).succeeds();
+        keys.path(name).display().to_string()
+    });
+    let settings = |red: &str| format!("key_file {shared}\ntenant.red.key_file {red}");
+    let (mut near, far) = (start(&settings(&one)), start(&settings(&other)));
+    let (blue, receiver) = (connect(&near, &far, "blue"), recv(&far, "red", 1));
+    send(&near, "red", &far, 1, "wrong").finish().fails_with("key");
+
+    near.reload(&format!("{TWO}{}", settings(&other)));
+    send(&near, "red", &far, 1, "right").finish().succeeds();
+    assert_eq!(receiver.finish().succeeds().stdout, "right");
+    assert_works(&blue);
+}
+
+#[test]
+fn limits_cover_all_of_a_tenants_processes_and_no_others() {
+    let daemon = start("tenant.red.max_clients 3\ntenant.blue.max_pinned_total 3M");
+    let mebibyte = |socket| {
+        let domain = attach(&daemon, socket)?.domain(Landing::Staged)?;
+        domain.region(1 << 20, MemoryKind::Shared, Access::REMOTE_WRITE)
+    };
+    let _others = [(); 4].map(|()| mebibyte(MAIN).unwrap());
+    three_fit("tenant.red.max_clients", || attach(&daemon, "red"));
+    three_fit("per tenant", || mebibyte("blue"));
+}
+
+#[test]
+fn a_rate_covers_all_of_a_tenants_processes_until_sighup_lifts_it() {
+    let (mut near, far) = (start("tenant.red.max_bytes_per_second 1M"), start(""));
+    let text = "x".repeat(8 << 20);
+    let receivers = [1, 2, 3].map(|service| recv(&far, "red", service));
+    let began = Instant::now();
+    let senders = [1, 2, 3].map(|service| send(&near, "red", &far, service, &text));
+    let receiver = recv(&far, "blue", 1);
+    send(&near, "blue", &far, 1, &text).finish().succeeds();
+    receiver.finish().succeeds();
+
+    let sent = wait_for("5 MiB from red", || {
+        status(&near, "red")["counters"]["bytes_out"].as_u64().filter(|sent| *sent >= 5 << 20)
+    });
+    // Each sender may be one piece of half a MiB ahead, and all of them a tenth of a second.
+    let least = Duration::from_secs_f64(sent as f64 / f64::from(1 << 20) - 1.6);
+    assert!(began.elapsed() >= least, "{sent} bytes in {:?}", began.elapsed());
+
+    near.reload(TWO);
+    for (sender, receiver) in senders.into_iter().zip(receivers) {
+        sender.finish().succeeds();
+        assert!(receiver.finish().succeeds().stdout == text);
+    }
+}
+
+#[test]
+fn through_its_socket_a_tenant_sees_only_itself_and_drains_nothing() {
+    let daemon = start("metrics_listen 127.0.0.1:0");
+    let receiver = recv(&daemon, "blue", 1);
+    send(&daemon, "blue", &daemon, 1, &"x".repeat(5000)).finish().succeeds();
+    receiver.finish().succeeds();
+    daemon.wait_for_clients(0);
+    let _clients = (connect(&daemon, &daemon, "red"), attach(&daemon, "blue"), daemon.attach());
+
+    let names = |list: &Value, field: &str| -> Vec<String> {
+        list.as_array().unwrap().iter().map(|one| one[field].as_str().unwrap().into()).collect()
+    };
+    let (red, all) = (status(&daemon, "red"), daemon.status());
+    assert_eq!(names(&all["clients"], "tenant"), ["red", "red", "blue", "default"]);
+    assert_eq!(names(&red["clients"], "tenant"), ["red", "red"]);
+    assert_eq!(names(&red["connections"], "peer_tenant"), ["red", "red"]);
+    assert!(red["counters"]["bytes_out"] == 0 && red["hidden_clients"] == 0);
+    assert!(!red.to_string().contains("blue"), "{red}");
+    let blue = status(&daemon, "blue");
+    assert!(
+        blue["counters"]["bytes_out"].as_u64() >= Some(5000) && blue["connections"][0].is_null()
+    );
+
+    let metrics = crate::visibility::get(&daemon, "/metrics");
+    for sample in [
+        r#"mpxyd_clients{tenant="red"} 2"#,
+        r#"mpxyd_clients{tenant="default"} 1"#,
+        r#"mpxyd_connections{tenant="blue"} 0"#,
+        r#"mpxyd_bytes_out_total{tenant="red"} 0"#,
+        &format!(r#"mpxyd_bytes_out_total{{tenant="blue"}} {}"#, blue["counters"]["bytes_out"]),
+    ] {
+        assert!(metrics.lines().any(|line| line == sample), "no {sample} in\n{metrics}");
+    }
+
+    run(&mut tool(&daemon, "red", "drain")).fails_with("the main socket");
+    assert_eq!(daemon.status()["state"], "running");
+}
+
+#[test]
+fn sighup_adds_moves_and_removes_tenants_and_drops_nothing_of_one_that_stays() {
+    let (mut near, far) = (start(""), start(""));
+    let [red, blue, main] = ["red", "blue", MAIN].map(|socket| connect(&near, &far, socket));
+    let said = near.reload(
+        "tenant.red.socket_path $DIR/new/red\ntenant.red.max_clients 2\n\
+         tenant.green.socket_path $DIR/blue\ntenant.green.socket_mode 0606\nmcm_depth 99",
+    );
+    assert!(said.contains("only a restart changes mcm_depth"), "{said}");
+
+    let end = blue[0].wait(patience()).unwrap_err();
+    assert!(end.to_string().contains("tenant was removed"), "{end}");
+    assert!(matches!(
+        blue[1].wait(patience()).unwrap_err().kind(),
+        ErrorKind::Broken | ErrorKind::Disconnected
+    ));
+    assert_works(&red);
+    assert_works(&main);
+
+    assert!(!near.folder().path("red").exists());
+    let _second = attach(&near, "new/red").unwrap();
+    assert_eq!(attach(&near, "new/red").unwrap_err().kind(), ErrorKind::Limit);
+    let green = attach(&near, "blue").unwrap();
+    assert_eq!(green.info().principal.as_ref().unwrap().tenant, "green");
+    assert_eq!(near.folder().path("blue").metadata().unwrap().mode() & 0o777, 0o606);
+}
+
+#[test]
+fn a_bad_file_changes_nothing_and_says_why() {
+    let mut daemon = start("");
+    let blue = connect(&daemon, &daemon, "blue");
+    let before = (daemon.status()["tenants"].clone(), daemon.folder().names());
+    let good = "max_clients 1\ntenant.red.socket_path $DIR/red\ntenant.red.socket_mode 0666\n\
+                tenant.green.socket_path $DIR/green\n";
+    for (bad, why) in [
+        ("tenant.red.max_bytes_per_secnd 1", "the nearest is tenant.red.max_bytes_per_second"),
+        ("tenant.red.key_file $DIR/absent", "tenant.red.key_file"),
+        ("tenant.red.socket_group no-such-group-here", "no such group"),
+        ("tenant.zinc.socket_path $DIR/mpxyd.conf", "is not a socket"),
+        ("tenant.zinc.socket_path $DIR/mpxyd.sock", "the same socket"),
+    ] {
+        let said = daemon.reload(&format!("{good}{bad}"));
+        assert!(said.contains("stay as they were") && said.contains(why), "{said}");
+        assert_eq!((daemon.status()["tenants"].clone(), daemon.folder().names()), before);
+        assert_eq!(daemon.folder().path("red").metadata().unwrap().mode() & 0o777, 0o600);
+    }
+    attach(&daemon, "blue").unwrap();
+    assert_works(&blue);
+}
