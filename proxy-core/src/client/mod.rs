@@ -213,7 +213,7 @@ impl<P: Platform> Client<P> {
                         self.paused_until =
                             paced.then(|| identity.budget.spend(env.now, len, 1)).flatten();
                         channel.counters.bytes_out += len;
-                        channel.counters.datagrams_out += 1;
+                        channel.counters.ud_messages_out += 1;
                     }
                     continue;
                 }
@@ -347,7 +347,7 @@ impl<P: Platform> Client<P> {
             return false;
         }
         channel.counters.bytes_in += datagram.bytes.len() as u64;
-        channel.counters.datagrams_in += 1;
+        channel.counters.ud_messages_in += 1;
         channel.link.datagram(datagram);
         true
     }
