@@ -140,7 +140,7 @@ pub struct Work<'a> {
     pub lazy: bool,
 }
 
-/// News from the fabric. `qp` is the queue pair's token; its events keep their order.
+/// What the fabric reports. `qp` is the queue pair's token; its events keep their order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Event {

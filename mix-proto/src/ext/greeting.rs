@@ -1,6 +1,6 @@
 //! The first bytes in each direction, and the layout of the shared area that they announce.
 
-use super::wire::{Malformed, Parsed, Wire, get, put};
+use super::wire::{Field, Malformed, Parsed, get, put};
 use crate::model::Error;
 
 /// The newest version of the local link. Both ends use the lower of their two.
@@ -68,7 +68,7 @@ pub struct Extent {
     pub len: u64,
 }
 
-impl Wire for Extent {
+impl Field for Extent {
     fn put(&self, out: &mut Vec<u8>) {
         put!(out, self.offset, self.len);
     }

@@ -20,5 +20,5 @@ pub use record::{
     decode_job, decode_result, encode_datagram, encode_job, encode_post, encode_receive,
     encode_result, record_words,
 };
-pub use request::{Header, MAX_BODY, MAX_PIECES, WireRequest, decode_request, encode_request};
-pub use wire::Malformed;
+pub use request::{Header, MAX_PIECES, WireRequest, decode_request, encode_request};
+pub use wire::{MAX_BODY, Malformed};

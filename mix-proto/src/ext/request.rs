@@ -1,11 +1,9 @@
 //! Requests on the op stream: a MIX 5 header with an op from 64 up and the body's length.
 
 use super::Extent;
-use super::wire::{Malformed, Parsed, Wire, get, get_later, put};
+use super::wire::{Field, MAX_BODY, Malformed, Parsed, get, get_later, put};
 use crate::model::{Backing, Error, ErrorCode, KeyChoice, Request};
 
-/// The longest body of a request, a reply or an event.
-pub const MAX_BODY: usize = 4096;
 /// The most pieces in one shared region.
 pub const MAX_PIECES: usize = 250;
 

@@ -12,6 +12,8 @@ use crate::{
     PortInfo, Principal, PrivateData, QpAddr, Target,
 };
 
+/// The longest body of a request, a reply or an event.
+pub const MAX_BODY: usize = 4096;
 /// Longer text is cut.
 const MAX_TEXT: usize = 1024;
 /// Further GIDs are left out.
@@ -24,23 +26,23 @@ pub struct Malformed(pub &'static str);
 
 pub(super) type Parsed<T> = Result<T, Malformed>;
 
-pub(super) trait Wire: Sized {
+pub(super) trait Field: Sized {
     fn put(&self, out: &mut Vec<u8>);
     fn get(input: &mut &[u8]) -> Parsed<Self>;
 }
 
 /// Appends each value in turn.
 macro_rules! put {
-    ($out:expr $(, $value:expr)*) => {{ $($crate::ext::wire::Wire::put(&$value.clone(), $out);)* }};
+    ($out:expr $(, $value:expr)*) => {{ $($crate::ext::wire::Field::put(&$value.clone(), $out);)* }};
 }
 pub(super) use put;
 
-pub(super) fn get<T: Wire>(input: &mut &[u8]) -> Parsed<T> {
+pub(super) fn get<T: Field>(input: &mut &[u8]) -> Parsed<T> {
     T::get(input)
 }
 
 /// A field that was added to its message later, and that the other end may not know.
-pub(super) fn get_later<T: Wire + Default>(input: &mut &[u8]) -> Parsed<T> {
+pub(super) fn get_later<T: Field + Default>(input: &mut &[u8]) -> Parsed<T> {
     if input.is_empty() { Ok(T::default()) } else { get(input) }
 }
 
@@ -58,7 +60,7 @@ fn get_block<'a>(input: &mut &'a [u8]) -> Parsed<&'a [u8]> {
     take(input, len.into())
 }
 
-impl<const N: usize> Wire for [u8; N] {
+impl<const N: usize> Field for [u8; N] {
     fn put(&self, out: &mut Vec<u8>) {
         out.extend_from_slice(self);
     }
@@ -70,7 +72,7 @@ impl<const N: usize> Wire for [u8; N] {
 /// A type that travels as another.
 macro_rules! via {
     ($type:ty as $plain:ty, $into:expr, $from:expr) => {
-        impl Wire for $type {
+        impl Field for $type {
             fn put(&self, out: &mut Vec<u8>) {
                 let into: fn(&Self) -> $plain = $into;
                 into(self).put(out);
@@ -104,7 +106,7 @@ via!(
 /// An enum that travels as a byte. An unknown number reads as `$otherwise`.
 macro_rules! numbered {
     ($type:ty, $otherwise:expr, $($number:literal $variant:ident),*) => {
-        impl Wire for $type {
+        impl Field for $type {
             fn put(&self, out: &mut Vec<u8>) {
                 out.push(match self { $(Self::$variant => $number,)* });
             }
@@ -135,7 +137,7 @@ numbered!(Phase, Ok(Self::Connecting),
 /// and those after `;` are not sent.
 macro_rules! block {
     ($type:ty { $($field:ident),* $(+ $($later:ident),*)? $(; $($absent:ident),*)? }) => {
-        impl Wire for $type {
+        impl Field for $type {
             fn put(&self, out: &mut Vec<u8>) {
                 let mut fields = Vec::new();
                 $(self.$field.put(&mut fields);)*
@@ -213,7 +215,7 @@ block!(Opened {
 });
 
 /// The first code is one of those up to `Broken`, which every client knows. The exact one follows.
-impl Wire for Error {
+impl Field for Error {
     fn put(&self, out: &mut Vec<u8>) {
         let general = if self.code == ErrorCode::Aborted { ErrorCode::Broken } else { self.code };
         let mut fields = Vec::new();
@@ -228,7 +230,7 @@ impl Wire for Error {
     }
 }
 
-impl Wire for String {
+impl Field for String {
     fn put(&self, out: &mut Vec<u8>) {
         put_block(out, &self.as_bytes()[..self.floor_char_boundary(MAX_TEXT)]);
     }
@@ -237,7 +239,7 @@ impl Wire for String {
     }
 }
 
-impl Wire for PrivateData {
+impl Field for PrivateData {
     fn put(&self, out: &mut Vec<u8>) {
         put_block(out, self);
     }
@@ -246,7 +248,7 @@ impl Wire for PrivateData {
     }
 }
 
-impl Wire for Vec<Gid> {
+impl Field for Vec<Gid> {
     fn put(&self, out: &mut Vec<u8>) {
         put_block(out, &self.iter().take(MAX_GIDS).flat_map(|gid| gid.0).collect::<Vec<u8>>());
     }
@@ -255,7 +257,7 @@ impl Wire for Vec<Gid> {
     }
 }
 
-impl Wire for Access {
+impl Field for Access {
     fn put(&self, out: &mut Vec<u8>) {
         self.bits().put(out);
     }
@@ -264,7 +266,7 @@ impl Wire for Access {
     }
 }
 
-impl Wire for SocketAddr {
+impl Field for SocketAddr {
     fn put(&self, out: &mut Vec<u8>) {
         let scope = if let Self::V6(addr) = self { addr.scope_id() } else { 0 };
         put!(out, Gid::from(self.ip()), self.port(), scope);
@@ -279,7 +281,7 @@ impl Wire for SocketAddr {
     }
 }
 
-impl Wire for Target {
+impl Field for Target {
     fn put(&self, out: &mut Vec<u8>) {
         match self {
             Self::Ip(addr) => put!(out, 0u8, addr),
@@ -296,11 +298,11 @@ impl Wire for Target {
 }
 
 /// A block that may be missing, after a `bool` that says whether it is there.
-trait Optional: Wire {}
+trait Optional: Field {}
 impl Optional for Error {}
 impl Optional for Principal {}
 
-impl<T: Optional> Wire for Option<T> {
+impl<T: Optional> Field for Option<T> {
     fn put(&self, out: &mut Vec<u8>) {
         self.is_some().put(out);
         if let Some(block) = self {

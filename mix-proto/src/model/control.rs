@@ -367,7 +367,7 @@ pub struct PeerInfo {
     pub image: Option<Box<[u8; 256]>>,
 }
 
-/// News that the client did not ask for. Events and completions keep their order.
+/// What the client is told unasked. Events and completions keep their order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Event {
