@@ -160,6 +160,8 @@ pub enum Event {
     },
     /// A write with immediate has landed; see [`Receives::Immediates`].
     Immediate { qp: u64, data: [u8; 4] },
+    /// Its stream has opened; see [`Fabric::await_open`].
+    Opened { qp: u64 },
     /// The queue pair's last event: it is dead, and touches no memory any more. `status` belongs
     /// to the oldest outstanding request, if there is one; it is `FLUSHED` if that request was not
     /// at fault. Other requests and its own receives get no event. A receive that it had taken
@@ -244,6 +246,11 @@ pub trait Fabric {
     fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, u32), Error>;
     /// Makes it ready to receive and send.
     fn connect_qp(&mut self, qp: QpId, path: &Path) -> Result<(), PathError>;
+    /// Whether a connected queue pair has its TCP stream, or needs none. If not, [`Event::Opened`]
+    /// or [`Event::Stopped`] follows.
+    fn await_open(&mut self, _qp: QpId) -> bool {
+        true
+    }
     /// Queues a request. If that fails, the queue pair stops. A stopping one ignores it.
     fn post(&mut self, qp: QpId, work: &Work<'_>);
     /// Posts a receive within the depth, likewise.

@@ -305,6 +305,7 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             | AtomicDone { qp, .. }
             | Received { qp, .. }
             | Immediate { qp, .. }
+            | Opened { qp }
             | Stopped { qp, .. } => {
                 let token = QpToken::unpack(qp);
                 if token.object.slot == SLOT_OF_CARRIERS {

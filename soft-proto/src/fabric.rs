@@ -384,6 +384,10 @@ impl<T: Transport> Fabric for SoftFabric<T> {
         Ok(())
     }
 
+    fn await_open(&mut self, qp: QpId) -> bool {
+        self.with_qp(qp.0 as usize, |qp, _| qp.await_open())
+    }
+
     #[inline]
     fn post(&mut self, id: QpId, work: &Work<'_>) {
         let slot = id.0 as usize;

@@ -76,6 +76,8 @@ pub struct QueuePair<S> {
     state: State<S>,
     pub connection: Connection,
     traffic: Traffic,
+    /// Its owner wants to be told when its stream opens.
+    awaited: bool,
     /// Why it has stopped, until its last event says so.
     unreported: Option<Box<Stop>>,
     /// Its owner has let go; it lives on only to close its stream.
@@ -91,6 +93,7 @@ impl<S: Stream> QueuePair<S> {
             state: State::Created(Vec::new()),
             connection: Connection::new(spec, slot),
             traffic: Traffic::default(),
+            awaited: false,
             unreported: None,
             destroyed: false,
         }
@@ -155,6 +158,15 @@ impl<S: Stream> QueuePair<S> {
         self.state = State::Open(stream);
         env.schedule.timers.cancel(Timer::State(self.slot));
         self.ready(env, Readiness::BOTH);
+        if self.awaited {
+            env.cx.events.push(Event::Opened { qp: self.token });
+        }
+    }
+
+    /// See [`proxy_core::Fabric::await_open`].
+    pub fn await_open(&mut self) -> bool {
+        self.awaited = true;
+        matches!(self.state, State::Open(_))
     }
 
     pub fn ready(&mut self, env: &mut Env<S::Memory>, readiness: Readiness) {
@@ -436,8 +448,9 @@ impl<S: Stream> QueuePair<S> {
             | Event::AtomicDone { qp, .. }
             | Event::Received { qp, .. }
             | Event::Immediate { qp, .. }
+            | Event::Opened { qp }
             | Event::Stopped { qp, .. } => *qp != self.token,
-            _ => true,
+            Event::Registered { .. } | Event::Deregistered { .. } => true,
         });
         self.connection.responder.disown(&mut env.cx);
         self.stop(env, Stop::local(Status::FLUSHED, "the queue pair was destroyed"));

@@ -18,6 +18,7 @@ mod rogues;
 mod scale;
 mod service;
 mod storms;
+mod streams;
 mod tenants;
 mod tool_errors;
 mod transfer;

@@ -15,7 +15,7 @@ use super::drain::ProgressWatch;
 use super::peers::{check_dialect, check_private, departure, peer_info};
 use crate::context::Context;
 use crate::env::{Owned, Platform};
-use crate::fabric::PathError;
+use crate::fabric::{Fabric, PathError};
 use crate::link::Link;
 use crate::proxy_in::Serving;
 use crate::qp::{Failure, LocalEnd, Needs, QueuePair};
@@ -67,10 +67,13 @@ pub enum Step {
 enum State {
     /// The REQ is out.
     Connecting,
-    /// A plain client has been shown the REP.
+    /// The REP is in. The RTU waits for a plain client's word, or else for the fabric's streams, so
+    /// that a connection which can carry nothing fails within the connect's own time.
     Replied {
         peer: Box<PeerInfo>,
         mtu: u8,
+        /// Where those streams go, on tcp.
+        tcp_port: u32,
     },
     /// Our REP or RTU is on its way. The client may have asked to leave meanwhile.
     Completing {
@@ -249,7 +252,15 @@ impl Connection {
         match (notice, &mut self.state) {
             (Notice::Reply { peer }, State::Connecting) => self.replied(cx, qp, &peer),
             (Notice::Established { wc_ring }, _) => self.establish(cx, qp, wc_ring),
-            (Notice::Failed { error, image }, _) => {
+            (Notice::Failed { mut error, image }, state) => {
+                if let (State::Replied { tcp_port, .. }, Outcome::TimedOut) = (state, error.outcome)
+                    && !cx.client.plain
+                {
+                    let cause = &error.cause;
+                    error.cause = format!(
+                        "the peer replied, but its TCP stream got {cause}; is TCP port {tcp_port} open?"
+                    );
+                }
                 self.end(cx, qp, Ending::Refused(error, image), DisconnectReason::Broken);
             }
             // The peer may still be draining, in which case the fabric will tell us of its end.
@@ -281,11 +292,19 @@ impl Connection {
                 return cx.env.command(Command::Fail { owner: self.owner, phase, cause });
             }
         };
-        let peer = peer_info(peer, port.as_ref(), cx.client.plain);
-        self.state = State::Replied { peer: peer.clone(), mtu };
+        let (tcp_port, peer) = (peer.route.qpn, peer_info(peer, port.as_ref(), cx.client.plain));
+        self.state = State::Replied { peer: peer.clone(), mtu, tcp_port };
         if cx.client.plain {
             cx.client.channel.link.event(Event::Replied { qp: qp.config.handle, peer: *peer });
         } else {
+            self.ready_once_open(cx, qp);
+        }
+    }
+
+    fn ready_once_open<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>) {
+        let mut ours = qp.path.iter().flat_map(|path| path.transport.qps.iter().flatten());
+        // Nobody waits for a connection by number to be made.
+        if self.by_number || ours.all(|qp| cx.env.fabric.await_open(qp.id)) {
             self.ready(cx);
         }
     }
@@ -293,7 +312,7 @@ impl Connection {
     /// Has the RTU sent, if that is what the connection waits for.
     pub fn ready<P: Platform>(&mut self, cx: &mut Context<P>) {
         self.state = match std::mem::replace(&mut self.state, State::Stopping) {
-            State::Replied { peer, mtu } => {
+            State::Replied { peer, mtu, .. } => {
                 cx.env.command(Command::Ready { owner: self.owner, mtu });
                 State::Completing { peer, leave: None }
             }
@@ -499,6 +518,9 @@ impl Connection {
         let retry = path.traffic.retry_at.take();
         if matches!(self.state, State::Established) && path.lost.is_none() {
             return Step::Wait(retry);
+        }
+        if matches!(self.state, State::Replied { .. }) && !cx.client.plain {
+            self.ready_once_open(cx, qp);
         }
         let deadline = self.wind_down(cx, qp);
         let settled = matches!(self.state, State::Stopping)

@@ -218,7 +218,7 @@ impl<M: Memory> DataPath<M> {
                 let fault = Fault { vendor_error, ..Fault::new(Stage::Fabric, status, cause) };
                 return self.stopped(cx.env.now, &mut queues.sends, role, fault);
             }
-            Event::Registered { .. } | Event::Deregistered { .. } => return,
+            Event::Opened { .. } | Event::Registered { .. } | Event::Deregistered { .. } => return,
         };
         let Transport { qps, rings } = &mut self.transport;
         let (Some(qp), Gate::Open(_, engines)) = (&mut qps[role as usize], &mut self.gate) else {

@@ -471,6 +471,7 @@ impl Fabric for VerbsFabric {
             | Event::AtomicDone { qp, .. }
             | Event::Received { qp, .. }
             | Event::Immediate { qp, .. }
+            | Event::Opened { qp }
             | Event::Stopped { qp, .. } => *qp != token,
             Event::Registered { .. } | Event::Deregistered { .. } => true,
         });
