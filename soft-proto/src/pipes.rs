@@ -419,7 +419,7 @@ impl<M: Memory> Stream for Pipe<M> {
         self.is_reset()
     }
 
-    fn delivered(&self) -> u64 {
+    fn progress(&self) -> u64 {
         self.network.0.borrow().lanes[&self.incoming.reverse()].delivered
     }
 }

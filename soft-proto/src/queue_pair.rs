@@ -336,7 +336,7 @@ impl<S: Stream> QueuePair<S> {
     pub fn progress(&mut self, awaits_turn: bool) -> u64 {
         self.traffic.progress += u64::from(awaits_turn);
         match &self.state {
-            State::Open(stream) => self.traffic.progress + stream.delivered(),
+            State::Open(stream) => self.traffic.progress + stream.progress(),
             _ => self.traffic.progress,
         }
     }

@@ -94,8 +94,9 @@ pub trait Stream {
         false
     }
 
-    /// A count that grows as bytes which `send` took earlier reach the peer's host.
-    fn delivered(&self) -> u64 {
+    /// A count that grows as bytes move out of the fabric's sight: those that `send` took reach the
+    /// peer's host, or some come that `receive` cannot give yet.
+    fn progress(&self) -> u64 {
         0
     }
 

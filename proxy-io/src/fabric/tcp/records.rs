@@ -81,13 +81,15 @@ pub struct Records {
     opened: Buffer,
     /// The last read filled `arrived`, so it is worth enlarging.
     cramped: bool,
+    /// Bytes read in all.
+    read: u64,
 }
 
 impl Records {
     /// Takes over from the handshake.
     pub fn new(cipher: TransportState) -> Self {
         let (sealed, arrived, opened) = Default::default();
-        Self { cipher, sealed, arrived, opened, cramped: false }
+        Self { cipher, sealed, arrived, opened, cramped: false, read: 0 }
     }
 
     fn seal(&mut self, plain: &[u8]) -> io::Result<()> {
@@ -168,12 +170,15 @@ impl Records {
     fn read(&mut self, socket: &mut impl Read) -> io::Result<(usize, bool)> {
         let size = self.arrived.bytes.len();
         let size = if self.cramped { (4 * size).min(BATCH) } else { size }.max(SMALL);
-        // Less than one record waits, so there is room after this.
-        self.arrived.move_to_front();
+        // Less than one record waits. It is moved only if its end might not fit.
+        if self.arrived.waiting.start + HEADER + MAX_PLAIN + TAG > size {
+            self.arrived.move_to_front();
+        }
         let room = self.arrived.room(size.saturating_sub(self.arrived.waiting.end).max(SMALL));
         let len = socket.read(room)?;
         self.cramped = len == room.len();
         self.arrived.waiting.end += len;
+        self.read += len as u64;
         Ok((len, !self.cramped))
     }
 
@@ -219,6 +224,11 @@ impl Records {
             }
         }
         Ok((done, false))
+    }
+
+    /// Bytes that have come, including those of a record that is not whole yet.
+    pub fn bytes_read(&self) -> u64 {
+        self.read
     }
 
     /// Gives back the room that past traffic took.
@@ -277,6 +287,22 @@ mod tests {
             let plain: Vec<_> = (0..251).cycle().take(size).collect();
             assert!(open(&mut far, &seal(&mut near, &plain)) == (plain, true), "{size} bytes");
         }
+    }
+
+    #[test]
+    fn part_of_a_record_gives_nothing_yet_but_is_progress() {
+        struct Dry;
+        impl Read for Dry {
+            fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+                Err(io::ErrorKind::WouldBlock.into())
+            }
+        }
+        let (mut near, mut far) = pair();
+        let wire = seal(&mut near, &[5; 3000]);
+        let error = far.receive(&mut wire[..2000].chain(Dry), NOTHING, &mut [0; 8]).unwrap_err();
+        assert_eq!((error.kind(), far.bytes_read()), (io::ErrorKind::WouldBlock, 2000));
+        far.trim();
+        assert!(open(&mut far, &wire[2000..]) == (vec![5; 3000], true));
     }
 
     #[test]

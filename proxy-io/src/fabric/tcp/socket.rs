@@ -111,6 +111,11 @@ impl Socket {
         len
     }
 
+    /// Bytes of `written` that the peer's host has confirmed.
+    fn delivered(&self) -> u64 {
+        self.written.saturating_sub(kernel::unconfirmed(&self.inner))
+    }
+
     /// Why the peer's host confirms no more than `delivered` of our bytes, if it has stalled.
     fn stall(&self, info: &libc::tcp_info, delivered: u64) -> Option<&'static str> {
         // One timeout can be chance.
@@ -317,8 +322,8 @@ impl Stream for TcpStream {
         self.was_reset
     }
 
-    fn delivered(&self) -> u64 {
-        self.socket.written.saturating_sub(kernel::unconfirmed(&self.socket.inner))
+    fn progress(&self) -> u64 {
+        self.socket.delivered() + self.records.as_ref().map_or(0, |records| records.bytes_read())
     }
 
     /// `TCP_USER_TIMEOUT` would not do: it also ends a stream whose peer answers, but keeps its
@@ -334,7 +339,7 @@ impl Stream for TcpStream {
     }
 
     fn status(&self) -> StreamStatus {
-        let (info, delivered) = (kernel::tcp_info(&self.socket.inner), self.delivered());
+        let (info, delivered) = (kernel::tcp_info(&self.socket.inner), self.socket.delivered());
         let stall = self.socket.stall(&info, delivered).filter(|_| delivered < self.socket.written);
         StreamStatus { rtt_us: info.tcpi_rtt, retransmissions: info.tcpi_total_retrans, stall }
     }

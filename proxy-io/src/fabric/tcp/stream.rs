@@ -64,8 +64,8 @@ impl Stream for AnyStream {
         either!(self, stream => stream.is_known_reset())
     }
 
-    fn delivered(&self) -> u64 {
-        either!(self, stream => stream.delivered())
+    fn progress(&self) -> u64 {
+        either!(self, stream => stream.progress())
     }
 
     fn silence(&self) -> Option<Duration> {
