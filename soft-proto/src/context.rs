@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use proxy_core::fabric::Event;
 
-use crate::regions::Regions;
+use crate::regions::RegionTable;
 use crate::shared_queue::SharedQueues;
 
 pub struct Context<M> {
-    pub regions: Regions<M>,
+    pub regions: RegionTable<M>,
     pub shared_queues: SharedQueues,
     /// For the core's next poll.
     pub events: Vec<Event>,

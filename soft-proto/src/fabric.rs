@@ -17,7 +17,7 @@ use slab::Slab;
 use crate::context::Context;
 use crate::output::BATCH;
 use crate::queue_pair::{Env, QueuePair};
-use crate::regions::{Regions, Sges};
+use crate::regions::{RegionTable, Sges};
 use crate::schedule::{BULK_FROM, KEEP_ALIVE_PERIOD, Schedule};
 use crate::shared_queue::{REVIEW_PERIOD, Receive, SharedQueues};
 use crate::stop::Stop;
@@ -61,7 +61,7 @@ pub struct Config {
 ///
 /// Each pass of the worker calls [`tick`](Self::tick), then [`Fabric::poll`], and [`Fabric::flush`]
 /// after its posts. The worker may sleep if [`rest`](Self::rest) says so, until the time that
-/// `tick` gave or until the transport has news.
+/// `tick` gave or until the transport has an event.
 pub struct SoftFabric<T: Transport> {
     transport: T,
     env: Env<T::Memory>,
@@ -82,7 +82,7 @@ impl<T: Transport> SoftFabric<T> {
     pub fn new(transport: T, config: Config, now: Instant) -> Self {
         let Config { worker, peer_timeout, listen_port } = config;
         assert!(worker < MAX_WORKERS, "a queue pair's number has no room for worker {worker}");
-        let (regions, shared_queues) = (Regions::new(), SharedQueues::default());
+        let (regions, shared_queues) = (RegionTable::new(), SharedQueues::default());
         let cx = Context { regions, shared_queues, events: Vec::new(), now };
         let (schedule, scratch) = (Schedule::default(), Box::new([0; BATCH]));
         Self {
@@ -103,7 +103,7 @@ impl<T: Transport> SoftFabric<T> {
         &mut self.transport
     }
 
-    /// The same as [`TransportEvent::Ready`], for news that comes through the worker's event loop.
+    /// The same as [`TransportEvent::Ready`], for what comes through the worker's event loop.
     pub fn handle_ready(&mut self, qp: QpId, readiness: Readiness) {
         self.with_qp(qp.0 as usize, |qp, env| qp.ready(env, readiness));
     }

@@ -9,7 +9,7 @@ use proxy_core::fabric::{RegionId, Sge};
 use crate::context::Context;
 use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS};
 use crate::idle;
-use crate::regions::Regions;
+use crate::regions::RegionTable;
 use crate::stop::{Step, Stop};
 use crate::transport::{Span, Stream};
 
@@ -114,7 +114,7 @@ impl Output {
     pub fn write_to<S: Stream>(
         &mut self,
         stream: &mut S,
-        regions: &Regions<S::Memory>,
+        regions: &RegionTable<S::Memory>,
         limit: usize,
     ) -> io::Result<usize> {
         let tail = self.tail.map(|sge| regions.lent(sge).first(limit));

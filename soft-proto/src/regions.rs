@@ -39,13 +39,13 @@ impl<M> Region<M> {
 }
 
 /// A worker's registrations.
-pub struct Regions<M> {
+pub struct RegionTable<M> {
     by_key: FxHashMap<u32, Region<M>>,
     /// Those that are retiring, and when [`Self::overdue`] first saw them so.
     retiring: Vec<(RegionId, Option<Instant>)>,
 }
 
-impl<M: Memory> Regions<M> {
+impl<M: Memory> RegionTable<M> {
     pub fn new() -> Self {
         Self { by_key: FxHashMap::default(), retiring: Vec::new() }
     }
