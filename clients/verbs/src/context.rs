@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use verbs_sys::*;
 
 use crate::channel::{Channel, Unacknowledged};
+use crate::exit::LiveQps;
 use crate::export::{Result, minus_one, tell};
 use crate::report::Traffic;
 
@@ -23,6 +24,7 @@ pub struct Context {
     pub c: verbs_context,
     pub client: Client,
     pub events: Arc<Events>,
+    pub live: Arc<LiveQps>,
     pub traffic: Option<Arc<Traffic>>,
     dispatcher: Option<JoinHandle<()>>,
 }
@@ -121,13 +123,15 @@ impl Context {
         let events =
             Arc::new(Events { queue, notices: Channel::new()?, sharing: Mutex::default() });
         c.context.async_fd = events.notices.descriptor();
+        // Programs duplicate this one, to share the device. They learn at the next step that they cannot.
+        c.context.cmd_fd = c.context.async_fd;
         let dispatcher = mix_shm::spawn_helper("mpxy-verbs", {
             let (events, client) = (events.clone(), client.clone());
             move || events.dispatch(&client, observer)
         })?;
         let thread = dispatcher.thread().clone();
-        let traffic = Traffic::of_process();
-        let context = Self { c, client, events, traffic, dispatcher: Some(dispatcher) };
+        let (live, traffic) = (LiveQps::new(client.clone()), Traffic::of_process());
+        let context = Self { c, client, events, live, traffic, dispatcher: Some(dispatcher) };
         context.client.set_notifier(queue, Some(Box::new(move |_| thread.unpark())))?;
         context.client.arm(queue, Arm::Always)?;
         context.client.set_news_queue(Some(queue))?;
@@ -164,6 +168,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        self.live.disconnect();
         if let Some(dispatcher) = self.dispatcher.take() {
             // Anything but an event ends the thread.
             let _ = self.client.notify(self.events.queue, 0);

@@ -8,8 +8,8 @@ use mix_client::raw::Client;
 use verbs_sys::*;
 
 use crate::context::{Context, Observer};
-use crate::export::{Errno, Result, minus_one, pointer, tell, uncancelled};
-use crate::{cq, post, qp, query, srq};
+use crate::export::{Errno, Result, c_text, minus_one, pointer, tell, uncancelled};
+use crate::{cq, post, query, srq};
 
 /// Stands for sysfs. It does not exist, so nobody takes a real adapter's files for ours.
 const SYSFS: &CStr = c"/nonexistent/mpxyd";
@@ -26,13 +26,6 @@ struct Device {
 unsafe impl Send for Device {}
 // SAFETY: likewise.
 unsafe impl Sync for Device {}
-
-/// Text in a C array, cut to fit.
-pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
-    let mut array = [0; N];
-    array[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
-    array
-}
 
 fn device(client: &Client) -> *mut ibv_device {
     static DEVICE: OnceLock<Device> = OnceLock::new();
@@ -74,13 +67,13 @@ pub fn open(observer: Option<Observer>) -> Result<*mut ibv_context> {
         query_port: Some(query::port_ex),
         query_device_ex: Some(query::device_ex),
         create_cq_ex: Some(cq::extended::create),
-        create_qp_ex: Some(qp::create_ex),
+        create_qp_ex: Some(post::batch::create_qp),
         create_srq_ex: Some(srq::create_ex),
         sz: size_of::<verbs_context>(),
         context: ibv_context {
             device: device(&client),
             ops,
-            cmd_fd: -1,
+
             num_comp_vectors: 1,
             abi_compat: VERBS_ABI_IS_EXTENDED,
             ..Default::default()

@@ -1,6 +1,6 @@
 //! The C edge: exporting a function under its version, and the ways in which calls report failure.
 
-use std::ffi::c_int;
+use std::ffi::{c_char, c_int};
 use std::io::Write;
 
 use mix_client::ErrorKind;
@@ -114,6 +114,13 @@ pub fn uncancelled<T>(call: impl FnOnce() -> T) -> T {
     let result = call();
     pthread_setcancelstate(before, &mut 0);
     result
+}
+
+/// Text in a C array, cut to fit.
+pub fn c_text<const N: usize>(text: &str) -> [c_char; N] {
+    let mut array = [0; N];
+    array[..N - 1].iter_mut().zip(text.bytes()).for_each(|(to, byte)| *to = byte as c_char);
+    array
 }
 
 /// A C array, which may be null if it is empty.

@@ -18,6 +18,7 @@ mod cm;
 mod context;
 mod cq;
 mod device;
+mod exit;
 mod memory;
 mod names;
 mod post;

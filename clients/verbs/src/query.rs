@@ -8,11 +8,12 @@ use mix_client::raw::MAX_SEGMENTS;
 use verbs_sys::*;
 
 use crate::context::Context;
-use crate::device::c_text;
-use crate::export::{Errno, Result, minus_one, number, require};
+
+use crate::export::{Errno, Result, c_text, minus_one, number, require};
 
 pub const PORT: u8 = 1;
 pub const PKEY: u16 = 0xffff;
+pub const MAX_INLINE: usize = 1024;
 pub const MAX_CQE: c_int = (1 << 22) - 1;
 /// Reads and atomics at once. The daemon has no such limit, but programs want a number.
 pub const MAX_READS: u8 = 128;

@@ -1,9 +1,9 @@
 //! `mpxyd run --report`: what a process moved, told as it ends.
 
 use std::io::Write;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Once};
 
 use parking_lot::Mutex;
 
@@ -37,17 +37,15 @@ pub struct Traffic {
 impl Traffic {
     /// Where to count, if the user asked for a report.
     pub fn of_process() -> Option<Arc<Self>> {
-        static AT_EXIT: Once = Once::new();
         std::env::var_os("MPXYD_REPORT").filter(|value| !value.is_empty() && value != "0")?;
-        // SAFETY: the library is never unloaded.
-        AT_EXIT.call_once(|| _ = unsafe { libc::atexit(report) });
+
         let (mut traffic, process) = (TRAFFIC.lock(), std::process::id());
         traffic.take_if(|(owner, _)| *owner != process);
         Some(traffic.get_or_insert_with(|| (process, Arc::default())).1.clone())
     }
 }
 
-extern "C" fn report() {
+pub fn write() {
     let Some((process, traffic)) = TRAFFIC.try_lock().and_then(|traffic| traffic.clone()) else {
         return;
     };

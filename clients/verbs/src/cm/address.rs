@@ -11,10 +11,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use mix_proto::Gid;
 use verbs_sys::*;
 
-use super::event::{News, complete};
+use super::event::complete;
 use super::id::{Id, Locked, Phase};
 use super::manager::{Binding, Manager};
-use super::sockaddr::{self, is_own};
+use super::route::News;
+use super::sockaddr::{self, is_own, is_taken};
 use crate::export::{Errno, Result, minus_one, require};
 
 /// The address that peers know this program by, in the family of `like`.
@@ -33,72 +34,75 @@ fn passing_port() -> u16 {
     0x8000 | start.wrapping_add(COUNT.fetch_add(1, Relaxed))
 }
 
-impl Locked<'_> {
-    /// What the program is told that it has bound.
-    fn source_for(&self, ip: IpAddr) -> Result<IpAddr> {
-        let (plain, host) = (ip.to_canonical(), self.manager.host());
-        if plain.is_unspecified() || plain.is_loopback() {
-            Ok(ip)
-        } else if plain == host || plain.is_ipv4() == host.is_ipv4() && is_own(plain) {
-            Ok(published(self.manager, ip))
-        } else {
-            Err(Errno::EADDRNOTAVAIL.into())
-        }
+/// What the program is told that it has bound.
+fn source_for(id: &Locked<'_>, ip: IpAddr) -> Result<IpAddr> {
+    let (plain, host) = (ip.to_canonical(), id.manager.host());
+    if plain.is_unspecified() || plain.is_loopback() {
+        Ok(ip)
+    } else if plain == host || plain.is_ipv4() == host.is_ipv4() && is_own(plain) {
+        Ok(published(id.manager, ip))
+    } else {
+        Err(Errno::EADDRNOTAVAIL.into())
     }
+}
 
-    fn bind(&mut self, address: SocketAddr) -> Result<()> {
-        require(self.state.phase == Phase::Idle)?;
-        let (source, ip) = (self.source_for(address.ip())?, address.ip().to_canonical());
-        let binding =
-            Binding { route: self.route.clone(), port_space: self.c.ps, ip, listening: false };
-        let (listener, port) = self.manager.bind(address.port(), binding)?;
-        (self.state.listener, self.state.phase) = (Some(listener), Phase::Bound);
-        self.set_source(SocketAddr::new(source, port));
-        if !ip.is_unspecified() {
-            self.attach();
-        }
-        Ok(())
+fn bind(id: &mut Locked<'_>, address: SocketAddr) -> Result<()> {
+    require(id.state.phase == Phase::Idle)?;
+    let (source, ip) = (source_for(id, address.ip())?, address.ip().to_canonical());
+    let binding = Binding { route: id.route.clone(), port_space: id.c.ps, ip, listening: false };
+    let (listener, port) = id.manager.bind(address.port(), binding)?;
+    (id.state.listener, id.state.phase) = (Some(listener), Phase::Bound);
+    id.set_source(SocketAddr::new(source, port));
+    // As in Linux, loopback has no device. libfabric would else publish that address.
+    if ip == id.manager.host() || !ip.is_unspecified() && !ip.is_loopback() {
+        id.attach()?;
     }
+    Ok(())
+}
 
-    fn resolve(&mut self, source: Option<SocketAddr>, mut destination: SocketAddr) -> Result<()> {
-        require(matches!(self.state.phase, Phase::Idle | Phase::Bound))?;
-        let source = match (self.state.source, source) {
-            (None, Some(asked)) => {
-                Some(SocketAddr::new(self.source_for(asked.ip())?, asked.port()))
-            }
-            (bound, _) => bound,
-        };
-        require(source.is_none_or(|source| source.is_ipv4() == destination.is_ipv4()))?;
-        match destination.ip() {
-            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => destination.set_ip(Ipv4Addr::LOCALHOST.into()),
-            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => destination.set_ip(Ipv6Addr::LOCALHOST.into()),
-            _ => {}
-        }
-        let (plain, host) = (destination.ip().to_canonical(), self.manager.host());
-        let daemon = if plain == host || is_own(plain) { host } else { plain };
-        let port = source.map(|source| source.port()).filter(|port| *port != 0);
-        let ip = published(self.manager, destination.ip());
-        // It can no longer listen.
-        self.unbind();
-        self.attach();
-        self.set_source(SocketAddr::new(ip, port.unwrap_or_else(passing_port)));
-        self.set_destination(destination, ibv_gid { raw: Gid::from(daemon).0 });
-        self.state.phase = Phase::AddressResolved;
-        self.route.tell(News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
-        Ok(())
+fn resolve(
+    id: &mut Locked<'_>,
+    source: Option<SocketAddr>,
+    mut destination: SocketAddr,
+) -> Result<()> {
+    require(matches!(id.state.phase, Phase::Idle | Phase::Bound))?;
+    let source = match (id.state.source, source) {
+        (None, Some(asked)) => Some(SocketAddr::new(source_for(id, asked.ip())?, asked.port())),
+        (bound, _) => bound,
+    };
+    require(source.is_none_or(|source| source.is_ipv4() == destination.is_ipv4()))?;
+    match destination.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => destination.set_ip(Ipv4Addr::LOCALHOST.into()),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => destination.set_ip(Ipv6Addr::LOCALHOST.into()),
+        _ => {}
     }
+    let (plain, host) = (destination.ip().to_canonical(), id.manager.host());
+    // An address of this namespace means our daemon, unless it has a daemon of its own.
+    let gateway = SocketAddr::new(plain, id.manager.context().info().listen.port());
+    let ours = plain == host || is_own(plain) && !is_taken(gateway);
+    let daemon = if ours { host } else { plain };
+    let port = source.map(|source| source.port()).filter(|port| *port != 0);
+    let ip = published(id.manager, destination.ip());
+    // It can no longer listen.
+    id.unbind();
+    id.attach()?;
+    id.set_source(SocketAddr::new(ip, port.unwrap_or_else(passing_port)));
+    id.set_destination(destination, ibv_gid { raw: Gid::from(daemon).0 });
+    id.state.phase = Phase::AddressResolved;
+    id.route.tell(News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+    Ok(())
 }
 
 export! {
     "RDMACM_1.0" fn rdma_bind_addr(id: *mut Id, address: *const libc::sockaddr) -> c_int {
-        minus_one(|| Id::lock(id).bind(sockaddr::read(address)?))
+        minus_one(|| bind(&mut Id::lock(id), sockaddr::read(address)?))
     }
 
     "RDMACM_1.0" fn rdma_listen(id: *mut Id, _backlog: c_int) -> c_int {
         minus_one(|| {
             let mut id = Id::lock(id);
             if id.state.phase == Phase::Idle {
-                id.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
+                bind(&mut id, (Ipv4Addr::UNSPECIFIED, 0).into())?;
             }
             require(id.state.phase == Phase::Bound)?;
             id.state.phase = Phase::Listening;
@@ -119,7 +123,7 @@ export! {
         minus_one(|| {
             let given = source.as_ref().filter(|source| source.sa_family != 0);
             let source = given.map(|_| sockaddr::read(source)).transpose()?;
-            Id::lock(id).resolve(source, sockaddr::read(destination)?)?;
+            resolve(&mut Id::lock(id), source, sockaddr::read(destination)?)?;
             complete(id)
         })
     }

@@ -134,7 +134,8 @@ export! {
             if addresses.ai_flags & RAI_PASSIVE != 0 {
                 done(rdma_bind_addr(id, addresses.ai_src_addr))?;
                 let mut listener = Id::lock(id);
-                (listener.public().pd, listener.state.template) = (pd, with.copied());
+                listener.state.template = with.copied();
+if !pd.is_null() { listener.public().pd = pd; }
                 return Ok(());
             }
             done(rdma_resolve_addr(id, addresses.ai_src_addr, addresses.ai_dst_addr, 0))?;

@@ -117,7 +117,7 @@ pub struct Request {
     pub header: Header,
     pub addressing: Addressing,
     pub private: Vec<u8>,
-    /// Whether it comes from a client of our own daemon.
+    /// Whether it comes from this host.
     pub local: bool,
 }
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use verbs_sys::*;
 
-use super::event::{EventChannel, Route, rdma_ack_cm_event};
 use super::header::Header;
 use super::manager::{Manager, refuse};
+use super::route::{CmEvent, EventChannel, Route};
 use super::sockaddr;
 use crate::device::{free_list, list};
 use crate::export::{Errno, Result, UNSUPPORTED, minus_one, pointer, require};
@@ -93,11 +93,16 @@ impl Locked<'_> {
     }
 
     /// Ties it to the device.
-    pub fn attach(&mut self) {
+    pub fn attach(&mut self) -> Result<()> {
+        if self.c.pd.is_null() {
+            self.public().pd = self.manager.domain()?;
+        }
+
         let (verbs, gid) = (self.manager.verbs, query::gid(self.manager.context().info()));
         let c = self.public();
         (c.verbs, c.port_num) = (verbs, PORT);
         (c.route.addr.addr.sgid, c.route.addr.addr.pkey) = (gid, PKEY);
+        Ok(())
     }
 
     pub fn set_source(&mut self, source: SocketAddr) {
@@ -181,7 +186,7 @@ impl Id {
         };
         let mut id = Box::<Self>::new_uninit();
         // SAFETY: as the caller promises.
-        let route = Route::new(id.as_mut_ptr(), unsafe { &*channel });
+        let route = Route::new(id.as_mut_ptr().cast(), unsafe { &*channel });
         let (path, state) = Default::default();
         Ok(Box::into_raw(Box::write(id, Self { c, manager, route, synchronous, path, state })))
     }
@@ -206,7 +211,7 @@ impl Id {
         unsafe {
             let event = std::mem::take(&mut (*id).c.event);
             if !event.is_null() {
-                rdma_ack_cm_event(event.cast());
+                drop(Box::from_raw(event.cast::<CmEvent>()));
             }
         }
     }

@@ -9,8 +9,8 @@ use mix_client::{Outcome, PeerInfo};
 use parking_lot::Mutex;
 use verbs_sys::*;
 
-use super::event::{News, Route};
 use super::header::{Header, Request};
+use super::route::{News, Route};
 use crate::context::Context;
 use crate::export::{Errno, Result};
 use crate::memory::{Domain, ibv_alloc_pd};
@@ -107,7 +107,8 @@ pub fn refuse(client: &Client, request: u32) {
 
 impl Routes {
     fn request(&mut self, client: &Client, listener: u32, handle: u32, peer: &PeerInfo) {
-        let local = peer.addr.qp.gid == client.info().port.gid;
+        let port = &client.info().port;
+        let local = peer.addr.qp.gid == port.gid || port.host.ip().is_loopback();
         match (self.ports.get_mut(&listener), Request::parse(handle, &peer.private, local)) {
             (Some(port), Some(request)) => port.offer(client, request),
             _ => refuse(client, handle),

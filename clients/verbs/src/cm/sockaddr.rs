@@ -1,9 +1,13 @@
 //! Socket addresses, to and from C.
 
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
 
 use libc::{sockaddr, sockaddr_storage};
-use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockType, SockaddrLike, SockaddrStorage, bind, setsockopt, socket,
+    sockopt,
+};
 
 use crate::export::{Errno, INVALID, Result};
 
@@ -42,4 +46,16 @@ pub fn is_own(ip: IpAddr) -> bool {
                 .filter_map(|interface| convert(&interface.address?))
                 .any(|own| own.ip() == ip)
         })
+}
+
+/// Whether a UDP socket of this namespace has the address.
+pub fn is_taken(address: SocketAddr) -> bool {
+    let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+    let probe =
+        socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None).and_then(|probe| {
+            // Probes are not to find each other.
+            setsockopt(&probe, sockopt::ReuseAddr, &true)?;
+            bind(probe.as_raw_fd(), &SockaddrStorage::from(address))
+        });
+    probe == Err(Errno::EADDRINUSE)
 }

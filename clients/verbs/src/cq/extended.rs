@@ -28,7 +28,7 @@ operations! {
             let (cqe, cq_context) = ((*with).cqe, (*with).cq_context);
             let (channel, comp_vector) = ((*with).channel, (*with).comp_vector);
             let with = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
-            Ok(Cq::create(context, &with)?.cast())
+            Ok(Cq::create(context, &with, operations())?.cast())
         })
     }
 
@@ -57,7 +57,7 @@ operations! {
 }
 
 /// A queue with only its functions filled in.
-pub fn operations() -> ibv_cq_ex {
+fn operations() -> ibv_cq_ex {
     macro_rules! reader {
         ($field:ident: $type:ty) => {{
             operations! {

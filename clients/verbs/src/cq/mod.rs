@@ -76,7 +76,11 @@ fn translate(entry: &Entry) -> Option<ibv_wc> {
 }
 
 impl Cq {
-    fn create(context: *mut ibv_context, with: &ibv_cq_init_attr_ex) -> Result<*mut Self> {
+    fn create(
+        context: *mut ibv_context,
+        with: &ibv_cq_init_attr_ex,
+        operations: ibv_cq_ex,
+    ) -> Result<*mut Self> {
         let cqe = with.cqe as c_int;
         require((1..=MAX_CQE).contains(&cqe) && with.comp_vector == 0)?;
         // SAFETY: the program passes its open context, and a channel or null.
@@ -90,7 +94,7 @@ impl Cq {
             cq_context: with.cq_context,
             handle,
             cqe,
-            ..extended::operations()
+            ..operations
         };
         let mut cq = Box::new(Self {
             c,
@@ -182,7 +186,7 @@ export! {
         comp_vector: u32,
     ) -> *mut Cq {
         let with = ibv_cq_init_attr_ex { cqe, cq_context, channel, comp_vector, ..Default::default() };
-        pointer(|| Cq::create(context, &with))
+        pointer(|| Cq::create(context, &with, ibv_cq_ex::default()))
     }
 
     /// A queue grows as needed, so its size is only a number.

@@ -1,70 +1,46 @@
-//! Posting with `ibv_wr_start` and its companions. Requests are collected until `ibv_wr_complete`.
+//! Extended queue pairs: making one, and posting with `ibv_wr_start` and its companions.
 
 use std::ffi::{c_int, c_void};
-use std::ops::Range;
 
 use parking_lot::Mutex;
 use verbs_sys::*;
 
 use super::{Publish, check, send_one};
-use crate::export::{Errno, Result, array, number, require};
-use crate::qp::Qp;
+use crate::export::{Errno, Result, UNSUPPORTED, array, number, pointer, require};
+use crate::qp::{Batch, Qp};
 
-/// Locked from `ibv_wr_start` to the end of the batch. Its vectors keep their room between batches.
-#[derive(Default)]
-pub struct Batch(Mutex<Collected>);
-
-#[derive(Default)]
-struct Collected {
-    /// Each with its part of `segments`.
-    requests: Vec<(ibv_send_wr, Range<usize>)>,
-    /// The address of one with inline data is its place in `bytes`, until the batch is complete.
-    segments: Vec<ibv_sge>,
-    bytes: Vec<u8>,
-    invalid: bool,
-}
-
-impl Collected {
-    fn set_data(&mut self, list: &[ibv_sge], flags: u32) {
-        let Some((request, range)) = self.requests.last_mut() else { return self.invalid = true };
-        request.send_flags |= flags;
-        *range = self.segments.len()..self.segments.len() + list.len();
-        self.segments.extend_from_slice(list);
+/// # Safety
+/// The address handles in it are valid.
+unsafe fn post(batch: &mut Batch, qp: &Qp) -> Result<()> {
+    require(!batch.invalid)?;
+    if batch.requests.len() > qp.cap.max_send_wr as usize {
+        return Err(Errno::ENOMEM.into());
     }
-
-    /// # Safety
-    /// The address handles in it are valid.
-    unsafe fn post(&mut self, qp: &Qp) -> Result<()> {
-        require(!self.invalid)?;
-        if self.requests.len() > qp.cap.max_send_wr as usize {
-            return Err(Errno::ENOMEM.into());
+    for (request, range) in &batch.requests {
+        if request.send_flags & IBV_SEND_INLINE != 0 {
+            batch.segments[range.start].addr += batch.bytes.as_ptr().expose_provenance() as u64;
         }
-        for (request, range) in &self.requests {
-            if request.send_flags & IBV_SEND_INLINE != 0 {
-                self.segments[range.start].addr += self.bytes.as_ptr().expose_provenance() as u64;
-            }
-            require(range.len() <= qp.cap.max_send_sge as usize)?;
-            check(qp, request, &self.segments[range.clone()])?;
-        }
-        let _publish = Publish(&qp.context().client);
-        self.requests.iter().try_for_each(|(request, range)| {
-            // SAFETY: as the caller promises, and the inline data is ours.
-            unsafe { send_one(qp, request, &self.segments[range.clone()]) }
-        })
+        require(range.len() <= qp.cap.max_send_sge as usize)?;
+        check(qp, request, &batch.segments[range.clone()])?;
     }
+    let _publish = Publish(&qp.context().client);
+    batch.requests.iter().try_for_each(|(request, range)| {
+        // SAFETY: as the caller promises, and the inline data is ours.
+        unsafe { send_one(qp, request, &batch.segments[range.clone()]) }
+    })
 }
 
 /// # Safety
 /// The queue pair came from `ibv_qp_to_qp_ex`, and lives for `'a`.
-unsafe fn lock<'a>(qp: *mut ibv_qp_ex) -> &'a Mutex<Collected> {
+unsafe fn lock<'a>(qp: *mut ibv_qp_ex) -> &'a Mutex<Batch> {
     // SAFETY: as the caller promises.
     let batch = unsafe { (*qp.cast::<Qp>()).batch.as_ref() };
-    &batch.expect("ibv_qp_to_qp_ex gives only queue pairs that have a batch").0
+    batch.expect("ibv_qp_to_qp_ex gives only queue pairs that have a batch")
 }
 
 /// # Safety
 /// The same, and this thread has started a batch.
-unsafe fn collected<'a>(qp: *mut ibv_qp_ex) -> &'a mut Collected {
+unsafe fn collected<'a>(qp: *mut ibv_qp_ex) -> &'a mut Batch {
     // SAFETY: as the caller promises.
     unsafe { &mut *lock(qp).data_ptr() }
 }
@@ -76,6 +52,29 @@ fn rdma(rkey: u32, remote_addr: u64) -> ibv_send_target {
 }
 
 operations! {
+    pub fn create_qp(_: *mut ibv_context, with: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
+        const KNOWN: u32 =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        pointer(|| {
+            // The program's structure may end after the last field that its mask names.
+            let has = |field| (*with).comp_mask & field != 0;
+            let offered = match (*with).qp_type {
+                IBV_QPT_UD => IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM,
+                _ => IBV_QP_EX_WITH_LOCAL_INV - 1,
+            };
+            let extended = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
+            if has(!KNOWN)
+                || has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*with).create_flags != 0
+                || extended && (*with).send_ops_flags & !u64::from(offered) != 0
+            {
+                return Err(UNSUPPORTED);
+            }
+            require(has(IBV_QP_INIT_ATTR_PD) && !(*with).pd.is_null())?;
+            // The one structure starts with the other.
+            Ok(Qp::create(&*(*with).pd.cast(), &mut *with.cast(), extended.then(operations))?.cast())
+        })
+    }
+
     fn add(qp: *mut ibv_qp_ex, opcode: u32, wr: ibv_send_target, imm_data: u32) {
         let (wr_id, send_flags) = ((*qp).wr_id, (*qp).wr_flags & !IBV_SEND_INLINE);
         let request = ibv_send_wr { wr_id, opcode, send_flags, imm_data, wr, ..Default::default() };
@@ -150,23 +149,19 @@ operations! {
     }
 
     fn complete(qp: *mut ibv_qp_ex) -> c_int {
-        let outcome = number(|| collected(qp).post(&*qp.cast()));
+        let outcome = number(|| post(collected(qp), &*qp.cast()));
         end(qp);
         outcome
     }
 
     fn end(qp: *mut ibv_qp_ex) {
-        let collected = collected(qp);
-        collected.requests.clear();
-        collected.segments.clear();
-        collected.bytes.clear();
-        collected.invalid = false;
+        collected(qp).clear();
         lock(qp).force_unlock();
     }
 }
 
 /// A queue pair with only its functions filled in.
-pub fn batch_operations() -> ibv_qp_ex {
+fn operations() -> ibv_qp_ex {
     ibv_qp_ex {
         wr_atomic_cmp_swp: Some(compare_swap),
         wr_atomic_fetch_add: Some(fetch_add),

@@ -1,6 +1,6 @@
 //! Posting work requests.
 
-mod batch;
+pub mod batch;
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
@@ -13,14 +13,12 @@ use mix_client::raw::{
 use mix_proto::QpAddr;
 use verbs_sys::*;
 
-pub use self::batch::{Batch, batch_operations};
 use crate::address::AddressHandle;
 use crate::context::Context;
 use crate::export::{INVALID, Result, array, number, require};
 use crate::qp::Qp;
+use crate::query::MAX_INLINE;
 use crate::srq::Srq;
-
-pub const MAX_INLINE: usize = 1024;
 
 /// Shows the daemon a chain of requests at once, however its posting ends.
 struct Publish<'a>(&'a Client);

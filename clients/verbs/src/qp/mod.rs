@@ -1,5 +1,6 @@
 //! Queue pairs.
 
+mod batch;
 mod transition;
 
 use std::ffi::c_int;
@@ -13,11 +14,12 @@ use mix_proto::model::{QpAttributes, QpState};
 use parking_lot::Mutex;
 use verbs_sys::*;
 
+pub use self::batch::Batch;
 use crate::address::daemon_at;
 use crate::context::{Context, freed};
 use crate::export::{Result, UNSUPPORTED, number, pointer, require};
 use crate::memory::Domain;
-use crate::post::{self, MAX_INLINE};
+use crate::query::MAX_INLINE;
 
 #[repr(C)]
 pub struct Qp {
@@ -28,12 +30,17 @@ pub struct Qp {
     /// For the data path. The program can write to the state in `c`.
     pub state: AtomicU32,
     attributes: Mutex<ibv_qp_attr>,
-    /// Only for those made to be used with `ibv_wr_start`.
-    pub batch: Option<post::Batch>,
+    /// Only for those made to be used with `ibv_wr_start`, which locks it until the batch ends.
+    pub batch: Option<Mutex<Batch>>,
 }
 
 impl Qp {
-    fn create(domain: &Domain, with: &mut ibv_qp_init_attr, extended: bool) -> Result<*mut Self> {
+    /// An `extended` one has these operations.
+    pub fn create(
+        domain: &Domain,
+        with: &mut ibv_qp_init_attr,
+        extended: Option<ibv_qp_ex>,
+    ) -> Result<*mut Self> {
         let (context, shares) = (domain.context(), !with.srq.is_null());
         if !matches!(with.qp_type, IBV_QPT_RC | IBV_QPT_UD) {
             return Err(UNSUPPORTED);
@@ -71,13 +78,16 @@ impl Qp {
             ..Default::default()
         };
         let qp = Box::into_raw(Box::new(Self {
-            c: ibv_qp_ex { qp_base, ..post::batch_operations() },
+            c: ibv_qp_ex { qp_base, ..extended.unwrap_or_default() },
             cap,
             signals_all: with.sq_sig_all != 0,
             state: AtomicU32::new(IBV_QPS_RESET),
             attributes: Mutex::new(ibv_qp_attr { cap, ..Default::default() }),
-            batch: extended.then(post::Batch::default),
+            batch: extended.map(|_| Mutex::default()),
         }));
+        if with.qp_type == IBV_QPT_RC {
+            context.live.handles.lock().insert(handle);
+        }
         if shares {
             context.events.add_sharer(handle, qp.cast());
         }
@@ -164,34 +174,9 @@ fn grant(context: &Context, asked: ibv_qp_cap, shares: bool) -> Result<ibv_qp_ca
     Ok(ibv_qp_cap { max_recv_wr, max_recv_sge, ..sending })
 }
 
-operations! {
-    pub fn create_ex(_: *mut ibv_context, with: *mut ibv_qp_init_attr_ex) -> *mut ibv_qp {
-        const KNOWN: u32 =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-        pointer(|| {
-            // The program's structure may end after the last field that its mask names.
-            let has = |field| (*with).comp_mask & field != 0;
-            let offered = match (*with).qp_type {
-                IBV_QPT_UD => IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_SEND_WITH_IMM,
-                _ => IBV_QP_EX_WITH_LOCAL_INV - 1,
-            };
-            let extended = has(IBV_QP_INIT_ATTR_SEND_OPS_FLAGS);
-            if has(!KNOWN)
-                || has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && (*with).create_flags != 0
-                || extended && (*with).send_ops_flags & !u64::from(offered) != 0
-            {
-                return Err(UNSUPPORTED);
-            }
-            require(has(IBV_QP_INIT_ATTR_PD) && !(*with).pd.is_null())?;
-            // The one structure starts with the other.
-            Ok(Qp::create(&*(*with).pd.cast(), &mut *with.cast(), extended)?.cast())
-        })
-    }
-}
-
 export! {
     "IBVERBS_1.1" fn ibv_create_qp(domain: &Domain, with: &mut ibv_qp_init_attr) -> *mut Qp {
-        pointer(|| Qp::create(domain, with, false))
+        pointer(|| Qp::create(domain, with, None))
     }
 
     "IBVERBS_1.6" fn ibv_qp_to_qp_ex(qp: *mut Qp) -> *mut Qp {
@@ -224,6 +209,7 @@ export! {
         number(|| {
             let (context, handle) = ((*qp).context(), (*qp).handle());
             if freed(context.client.discard_completions(handle))? {
+                context.live.handles.lock().remove(&handle);
                 context.client.destroy_qp(handle)?;
                 context.events.forget_qp(handle);
                 drop(Box::from_raw(qp));
