@@ -4,6 +4,14 @@
 # shellcheck source=lib.sh
 source "$(dirname "${BASH_SOURCE[0]}")/lib.sh"
 
+# build_profiles: for a suite's before_boot, if it uses with_profile.
+build_profiles() {
+    need_programs cc
+    [ -f /usr/include/infiniband/verbs.h ] || skip "it needs libibverbs-dev"
+    cc -O1 -Wall -Wextra -Werror -shared -fPIC -o "$work/adapter-profile.so" \
+        "$root/tests/vm/adapter-profile.c" -ldl -Wl,--no-as-needed -libverbs
+}
+
 if [ -z "${RXE_OUT:-}" ] || [ ! -d /rxe-job ]; then
     need_programs qemu-system-x86_64 busybox cpio rdma
     if declare -F before_boot >/dev/null; then before_boot; fi
@@ -33,6 +41,16 @@ ordinary() {
     echo "$wrapper"
 }
 
+# with_profile NAME: prints the path of a wrapper that runs mpxyd on that adapter.
+with_profile() {
+    local wrapper=$work/mpxyd-$1
+    [ -f "$work/adapter-profile.so" ] || cp "$RXE_OUT/adapter-profile.so" "$work/"
+    printf '#!/bin/sh\nADAPTER_PROFILE=%s LD_PRELOAD=%s exec %s "$@"\n' \
+        "$1" "$work/adapter-profile.so" "$work/mpxyd" >"$wrapper"
+    chmod 755 "$wrapper"
+    echo "$wrapper"
+}
+
 # random_file BYTES: prints the path of a file of that size.
 random_file() {
     [ -f "$work/$1.bin" ] || head -c "$1" /dev/urandom >"$work/$1.bin"
@@ -56,15 +74,19 @@ refuses() {
     grep -qF -- "$text" "$work/said.log" || fail "no '$text' from $*"
 }
 
-# self_test SKIPPED [ARGUMENT]...: doctor's self-test must pass, but for that many skipped checks.
-self_test() {
-    local skipped=$1
-    shift
-    "$mpxyd" doctor -O /dev/null --set "socket_path=$work/none.sock" --set "lock_file=$work/none.pid" \
-        --set listen=127.0.0.1:0 --self-test "$@" >"$work/self-test.log" 2>&1 ||
-        { cat "$work/self-test.log"; fail "the self-test"; }
-    grep -E "^[1-9][0-9]* passed, $skipped skipped, 0 failed" "$work/self-test.log" ||
-        fail "the self-test did not skip $skipped checks"
+# The arguments that run doctor for a daemon that could start here.
+doctor=(doctor -O /dev/null --set "socket_path=$work/none.sock" --set "lock_file=$work/none.pid"
+    --set listen=127.0.0.1:0)
+
+# start_self_test [ARGUMENT]...
+# shellcheck disable=SC2120
+start_self_test() { spawn self-test "$mpxyd" "${doctor[@]}" --self-test "$@"; }
+
+# finish_self_test SKIPPED: it must pass, but for that many checks of what the device lacks.
+finish_self_test() {
+    reap self-test || { grep -A 5 ^FAIL "$work/self-test.log" || true; fail "the self-test"; }
+    grep -E "^[1-9][0-9]* passed, $1 skipped, 0 failed" "$work/self-test.log" ||
+        fail "the self-test did not skip $1 checks"
 }
 
 # stop_cleanly NAME...: each daemon must still run, and end with success.

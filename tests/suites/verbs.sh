@@ -19,9 +19,11 @@ transfers() {
 }
 
 step "conformance, as root"
-self_test 0
+start_self_test
+finish_self_test 0
 step "conformance, as an ordinary user and without inline data"
-mpxyd=$(ordinary 8192 "$mpxyd") self_test 0 --set mcm_ib_inline=0
+mpxyd=$(ordinary 8192 "$mpxyd") start_self_test --set mcm_ib_inline=0
+finish_self_test 0
 
 step "files, as root, with a key"
 "$mpxyd" keygen "$work/key"
