@@ -47,7 +47,7 @@ paths=$(grep -h '^adapter: .* sends with' "$work"/[ab].log | sort -u)
 
 check hns 0 "32 bytes inline, atomics: yes, data in order: no"
 check bnxt_re 0 "96 bytes inline"
-check irdma 3 "96 bytes inline, atomics: no"
+check irdma 4 "96 bytes inline, atomics: no"
 
 step "mana has no datagrams, so fabric auto takes tcp and says why"
 mana=$(with_profile mana)

@@ -1,6 +1,6 @@
 //! Requests that succeed.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mix_proto::model::{Atomic, CompletionFlags, Op, Remote, Status};
 use proxy_core::Memory;
@@ -289,4 +289,20 @@ pub fn no_completion_is_lost_when_every_queue_is_full(subject: Subject) {
         assert_eq!(id, expected[qp as usize]);
         expected[qp as usize] += 1;
     }
+}
+
+pub fn a_full_queue_behind_the_fabrics_own_probe_loses_nothing(subject: Subject) {
+    let timeout = Duration::from_secs(60);
+    let mut rig = Rig::with_peer_timeout(subject, timeout);
+    let (a, b) = rig.connect();
+    // Two rounds of silence make a probe due. Its completion is not taken before the queue fills.
+    for round in 1..=2 {
+        rig.a().fabric.tick(Instant::now() + timeout / 5 * round);
+    }
+    for id in 0..DEPTH {
+        rig.b().fabric.post_receive(b, id.into(), &[]);
+        rig.a().post(a, Op::Send, NOTHING);
+    }
+    rig.a().fabric.flush();
+    rig.expect_done(A, DEPTH);
 }

@@ -104,31 +104,6 @@ pub fn a_key_dies_with_its_registration(subject: Subject) {
     }
 }
 
-pub fn a_receive_that_outlives_its_region_fails_when_it_is_used(subject: Subject) {
-    for shared in [false, true] {
-        let mut rig = Rig::new(subject);
-        let domain = rig.b().domain;
-        let srq = shared.then(|| rig.b().fabric.create_srq(domain, 4).unwrap());
-        let (a, b) = rig.connect_with(1, srq.map_or(Receives::Own(DEPTH), Receives::Shared));
-        let (kept, ended) = (rig.b().area(4096), rig.b().area(4096));
-        for (id, area) in [(1, &kept), (2, &ended)] {
-            match srq {
-                Some(srq) => rig.b().fabric.post_srq(srq, id, &[area.sge(0, 8)]).unwrap(),
-                None => rig.b().fabric.post_receive(b, id, &[area.sge(0, 8)]),
-            }
-        }
-        rig.b().fabric.begin_deregister(7, ended.registered.id);
-        assert_eq!(rig.next(B), Event::Deregistered { token: 7 });
-        let successor = rig.b().area(4096);
-        rig.a().post(a, Op::Send, Payload::Inline(b"first"));
-        assert_eq!(rig.expect_receive(B), (1, 5, None));
-        rig.a().post(a, Op::Send, Payload::Inline(b"second"));
-        let Event::Received { id: 2, status, .. } = rig.next(B) else { panic!("no receive") };
-        assert_eq!(status, Status::LOCAL_PROTECTION);
-        assert_eq!([ended.bytes(0, 8), successor.bytes(0, 8)], [[0; 8]; 2]);
-    }
-}
-
 pub fn a_misaligned_atomic_is_invalid(subject: Subject) {
     let mut rig = Rig::new(subject);
     require(rig.has_atomics(), "atomics");

@@ -4,6 +4,7 @@
 pub mod control;
 pub mod data;
 pub mod faults;
+pub mod receives;
 pub mod rig;
 
 /// Gives every case, as `module::function`, to the macro named.
@@ -30,11 +31,13 @@ macro_rules! with_conformance_cases {
             data::a_shared_receive_queue_serves_several_connections,
             data::a_region_may_start_anywhere_in_its_memory,
             data::no_completion_is_lost_when_every_queue_is_full,
+            data::a_full_queue_behind_the_fabrics_own_probe_loses_nothing,
+            receives::a_receive_that_outlives_its_region_fails_and_touches_nothing,
+            receives::a_shared_receive_that_outlives_its_region_does_likewise,
             faults::a_wrong_key_or_range_is_refused,
             faults::each_right_is_needed,
             faults::another_domains_memory_is_out_of_reach,
             faults::a_key_dies_with_its_registration,
-            faults::a_receive_that_outlives_its_region_fails_when_it_is_used,
             faults::a_misaligned_atomic_is_invalid,
             faults::a_send_longer_than_its_receive_fails_both_ends,
             faults::a_stop_reports_what_has_succeeded_and_nothing_after,

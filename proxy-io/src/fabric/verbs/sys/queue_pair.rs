@@ -9,6 +9,7 @@ use mix_proto::model::{Atomic, Op, PathOptions};
 use proxy_core::fabric::MAX_SGES;
 use verbs_sys as ffi;
 
+use super::shared_queue::receive_request;
 use super::{
     AddressHandle, CompletionQueue, Destination, Domain, Handle, Sge, SharedQueue, check,
     check_destroyed, explain, operation, verbs,
@@ -109,11 +110,6 @@ pub struct QueuePair {
     /// What was asked for, but for what the device granted less of.
     pub size: QpSize,
     transport: Transport,
-}
-
-pub(super) fn receive_request(wr_id: u64, sges: &[Sge]) -> ffi::ibv_recv_wr {
-    let (sg_list, num_sge) = (sges.as_ptr().cast_mut(), sges.len() as i32);
-    ffi::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }
 }
 
 fn attributes(qp_state: u32) -> ffi::ibv_qp_attr {

@@ -5,8 +5,12 @@ use std::{io, ptr};
 
 use verbs_sys as ffi;
 
-use super::queue_pair::receive_request;
 use super::{Domain, Handle, Sge, check, check_destroyed, explain, operation, verbs};
+
+pub(super) fn receive_request(wr_id: u64, sges: &[Sge]) -> ffi::ibv_recv_wr {
+    let (sg_list, num_sge) = (sges.as_ptr().cast_mut(), sges.len() as i32);
+    ffi::ibv_recv_wr { wr_id, next: ptr::null_mut(), sg_list, num_sge }
+}
 
 /// A shared receive queue.
 pub struct SharedQueue {
