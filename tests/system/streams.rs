@@ -3,8 +3,10 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::net::SocketAddr;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
+use mix_client::{ConnectOptions, Landing, MemoryKind, Work};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{
     AddressFamily, SockFlag, SockProtocol, SockType, setsockopt, socket, sockopt,
@@ -12,8 +14,8 @@ use nix::sys::socket::{
 use serde_json::Value;
 
 use crate::harness::{
-    Builder, Daemon, MEMORIES, Netns, Process, Scratch, assert_same_file, mpxyd, pattern, run,
-    wait_for, wait_until,
+    Builder, Daemon, MEMORIES, Netns, Process, Scratch, assert_same_file, mpxyd, need_programs,
+    patience, pattern, run, wait_for, wait_until, which,
 };
 
 /// A daemon on each host, with one key.
@@ -143,4 +145,35 @@ fn an_mtu_black_hole_is_named() {
 fn a_stopped_daemon_is_named() {
     let signal = |signal| move |_: &Netns, daemon: &mut Daemon| daemon.signal(signal);
     stall_of(100, signal(Signal::SIGSTOP), "is it stopped?", signal(Signal::SIGCONT));
+}
+
+#[test]
+fn an_orderly_disconnect_outlasts_a_send_that_crawls_over_a_slow_link() {
+    // It takes over 4 s, and most of it fits into the sender's socket at once.
+    const LEN: usize = 256 << 10;
+    let Some((a, b)) = Netns::pair().filter(|_| need_programs(&["tc"])) else { return };
+    let shape = "qdisc add dev eth0 root tbf rate 500kbit burst 4kb limit 1mb";
+    run(a.place(Command::new(which("tc").unwrap()).args(shape.split(' ')))).succeeds();
+    let folder = Scratch::new();
+    let [near, far] = keyed([&a, &b], &folder, |daemon| daemon);
+    let [ours, theirs] =
+        [&near, &far].map(|daemon| daemon.attach().unwrap().domain(Landing::Direct).unwrap());
+    let [active, passive] =
+        [&ours, &theirs].map(|domain| domain.connection(&Default::default()).unwrap());
+    let [mut source, target] =
+        [&ours, &theirs].map(|domain| domain.buffer(LEN, MemoryKind::Shared).unwrap());
+    source.copy_from_slice(&pattern(1, LEN));
+    passive.receive(1, target).unwrap();
+    let listener = theirs.listen(1, &Default::default()).unwrap();
+    active.start_connect(far.listen(), 1, &ConnectOptions::default().timeout(patience())).unwrap();
+    listener.wait(patience()).unwrap().accept(&passive, &[]).unwrap();
+    active.wait_connected(patience()).unwrap();
+
+    let began = Instant::now();
+    active.post(Work::send(source)).unwrap();
+    active.disconnect().unwrap();
+    assert!(began.elapsed() > Duration::from_secs(3), "the link was not slow");
+    assert!(active.wait(patience()).unwrap().status.is_ok());
+    let received = passive.wait(patience()).unwrap();
+    assert!(received.status.is_ok() && *received.buffer.unwrap() == pattern(1, LEN));
 }
