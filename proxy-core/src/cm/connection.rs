@@ -495,7 +495,8 @@ impl Connection {
         }
         cx.env.release(self.owner, reason);
         qp.queues.receives.leave_line(&mut cx.client.srqs);
-        qp.draining = true;
+        // By number another handshake may follow, and what is posted meanwhile waits for that.
+        qp.draining |= !self.by_number || qp.path.as_ref().is_some_and(|path| path.is_open());
         if let Some(path) = &mut qp.path {
             path.stop(cx.env);
         }

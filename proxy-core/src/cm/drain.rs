@@ -37,6 +37,8 @@ impl ProgressWatch {
         // Asking the fabric may cost a system call, so that waits until it matters.
         if !moved && self.moved_at + patience <= env.now {
             moved = std::mem::replace(&mut self.fabric, path.fabric_progress(env)) != self.fabric;
+            // Asking a peer again and again for a receive would keep a drain going for ever.
+            moved &= !path.engines().is_some_and(|engines| engines.outbound.only_asks_for_credit());
         }
         if moved || path.is_paced(env.now) {
             self.moved_at = env.now;

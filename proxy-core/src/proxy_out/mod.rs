@@ -115,6 +115,11 @@ impl ProxyOut {
         self.delivered < self.transmitted
     }
 
+    /// Whether all that it has on the wire is its question whether the peer has a receive.
+    pub fn only_asks_for_credit(&self) -> bool {
+        self.credit_wait.is_some() && !self.awaits_peer()
+    }
+
     /// Does all that can be done now.
     #[inline]
     pub fn run<P: Platform>(

@@ -145,6 +145,19 @@ fn a_client_that_does_not_read_is_not_read_from_and_costs_little() {
 }
 
 #[test]
+fn a_drain_gives_up_on_a_send_that_waits_to_be_staged_for_a_receive() {
+    let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
+    let mut world = World::new(1, &[locking, Settings::default()]);
+    let (a, _) = End::pair(&mut world, [Setup::of(Kind::FullOffload), Setup::of(Kind::Host)]);
+    a.post(&world, 1, Op::Send, 0, 100_000);
+    let start = world.now;
+    world.ask(a.client.id, Request::Disconnect { qp: a.qp, abrupt: false });
+    let event = a.client.event(&mut world);
+    assert!(matches!(event, Event::Disconnected { error: Some(_), .. }), "{event:?}");
+    assert!(world.now - start < 3 * Settings::default().drain_timeout);
+}
+
+#[test]
 fn a_daemon_that_stops_drains_first() {
     let (mut world, a, b) = cards(&Settings::default());
     let data = a.post(&world, 1, Op::Write(b.area.remote(0)), 0, 3 * MIB);
