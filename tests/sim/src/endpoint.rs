@@ -59,6 +59,7 @@ pub struct Client {
     pub daemon: usize,
     pub kind: Kind,
     pub domain: u32,
+    pub tenant: &'static str,
 }
 
 /// How a client is set up.
@@ -79,9 +80,12 @@ impl Setup {
 
 /// Bytes that are never 0, and differ from place to place.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
-    let mut bytes = vec![0; len];
-    fastrand::Rng::with_seed(seed).fill(&mut bytes);
-    bytes.iter_mut().for_each(|byte| *byte |= 1);
+    let mut rng = fastrand::Rng::with_seed(seed);
+    let mut bytes = Vec::with_capacity(len + 8);
+    while bytes.len() < len {
+        bytes.extend_from_slice(&(rng.u64(..) | 0x0101_0101_0101_0101).to_ne_bytes());
+    }
+    bytes.truncate(len);
     bytes
 }
 
@@ -159,7 +163,7 @@ impl World {
     ) -> Client {
         let id = self.attach(daemon, window, tenant);
         self.request(id, Request::Open { device: String::new(), port: 0, path, plain }).unwrap();
-        Client { id, daemon, kind, domain: self.handle(id, Request::CreateDomain { kind }) }
+        Client { id, daemon, kind, tenant, domain: self.handle(id, Request::CreateDomain { kind }) }
     }
 }
 
@@ -266,7 +270,20 @@ impl Client {
 
     /// Connects one of its queue pairs to one of `passive`.
     pub fn join_qps(&self, world: &mut World, passive: &Client, qps: (u32, u32)) {
-        let listener = passive.listen(world, Dialect::Mcm, 7);
+        let listen = || Request::Listen {
+            dialect: Dialect::Mcm,
+            service: 7,
+            backlog: 64,
+            domain: Some(passive.domain),
+        };
+        let listener = match world.request(passive.id, listen()) {
+            Ok(Reply::Handle(listener)) => listener,
+            // The last listener's worker has yet to tell the connection service that it is gone.
+            _ => {
+                world.settle();
+                world.handle(passive.id, listen())
+            }
+        };
         self.connect(world, qps.0, Dialect::Mcm, passive.daemon, 7);
         world.reply(self.id).unwrap();
         passive.accept(world, qps.1).unwrap();

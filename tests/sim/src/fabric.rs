@@ -124,6 +124,7 @@ impl Fabric for SimFabric {
         if self.net.borrow().paths_fail {
             return Err(PathError { phase: Phase::MovingToRtr, cause: "no route".into() });
         }
+        self.net.borrow_mut().changed = true;
         self.with_qp(qp, |qp| assert!(qp.path.replace(path.clone()).is_none(), "connected twice"));
         Ok(())
     }
@@ -162,10 +163,12 @@ impl Fabric for SimFabric {
 
     fn stop_qp(&mut self, qp: QpId) {
         self.with_qp(qp, |qp| qp.stopping = true);
+        self.net.borrow_mut().changed = true;
     }
 
     fn destroy_qp(&mut self, qp: QpId) {
         let net = &mut *self.net.borrow_mut();
+        net.changed = true;
         let token = net.qps.remove(&qp.0).expect("the queue pair is destroyed twice").spec.token;
         net.seats[self.seat].events.retain(|event| match *event {
             Event::Done { qp, .. }

@@ -1,29 +1,65 @@
-//! Memory as a plain vector.
+//! Memory that costs nothing until it is written, as a daemon's mappings do.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use mix_proto::model::Atomic;
 use proxy_core::Memory;
 
+const PAGE: usize = 4096;
+static ZEROS: [u8; PAGE] = [0; PAGE];
+
+type Page = Option<Box<[u8]>>;
+
 #[derive(Clone, Debug)]
-pub struct Bytes(Rc<RefCell<Vec<u8>>>);
+pub struct Bytes {
+    len: u64,
+    /// Up to the last that has been written. One that is all zeros may be missing.
+    pages: Rc<RefCell<Vec<Page>>>,
+}
 
 impl Bytes {
     pub fn new(len: u64) -> Self {
-        Self(Rc::new(RefCell::new(vec![0; len as usize])))
+        Self { len, pages: Rc::default() }
+    }
+
+    /// Cuts `len` bytes from `offset` at page boundaries. Gives each part's page, its place in that
+    /// page, and its place among the `len`.
+    fn parts(
+        &self,
+        offset: u64,
+        len: usize,
+    ) -> impl Iterator<Item = (usize, Range<usize>, Range<usize>)> + use<> {
+        assert!(
+            offset + len as u64 <= self.len,
+            "{len} bytes at {offset} are outside {} bytes",
+            self.len
+        );
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let at = offset as usize + done;
+            let part = (len - done).min(PAGE - at % PAGE);
+            done += part;
+            (part > 0).then_some((at / PAGE, at % PAGE..at % PAGE + part, done - part..done))
+        })
+    }
+
+    fn with_page<T>(&self, index: usize, look: impl FnOnce(&[u8]) -> T) -> T {
+        look(self.pages.borrow().get(index).and_then(Option::as_deref).unwrap_or(&ZEROS))
     }
 
     pub fn get(&self, offset: u64, len: u32) -> Vec<u8> {
-        self.0.borrow()[offset as usize..][..len as usize].to_vec()
+        let mut bytes = Vec::with_capacity(len as usize);
+        for (index, within, _) in self.parts(offset, len as usize) {
+            self.with_page(index, |page| bytes.extend_from_slice(&page[within]));
+        }
+        bytes
     }
 
     pub fn holds(&self, offset: u64, bytes: &[u8]) -> bool {
-        self.0.borrow()[offset as usize..][..bytes.len()] == *bytes
-    }
-
-    pub fn fill(&self, offset: u64, len: u64, byte: u8) {
-        self.0.borrow_mut()[offset as usize..][..len as usize].fill(byte);
+        self.parts(offset, bytes.len())
+            .all(|(index, within, part)| self.with_page(index, |page| page[within] == bytes[part]))
     }
 }
 
@@ -37,15 +73,27 @@ pub fn apply(atomic: Atomic, old: u64) -> u64 {
 
 impl Memory for Bytes {
     fn size(&self) -> u64 {
-        self.0.borrow().len() as u64
+        self.len
     }
 
     fn read(&self, offset: u64, into: &mut [u8]) {
-        into.copy_from_slice(&self.0.borrow()[offset as usize..][..into.len()]);
+        for (index, within, part) in self.parts(offset, into.len()) {
+            self.with_page(index, |page| into[part].copy_from_slice(&page[within]));
+        }
     }
 
     fn place(&self, offset: u64, bytes: &[u8]) {
-        self.0.borrow_mut()[offset as usize..][..bytes.len()].copy_from_slice(bytes);
+        let pages = &mut *self.pages.borrow_mut();
+        for (index, within, part) in self.parts(offset, bytes.len()) {
+            if index >= pages.len() {
+                pages.resize(index + 1, None);
+            }
+            match &mut pages[index] {
+                page @ None if within.len() == PAGE => *page = Some(bytes[part].into()),
+                page => page.get_or_insert_with(|| vec![0; PAGE].into())[within]
+                    .copy_from_slice(&bytes[part]),
+            }
+        }
     }
 
     fn place_from(&self, offset: u64, source: &Self, source_offset: u64, len: usize) {
@@ -61,6 +109,13 @@ impl Memory for Bytes {
     }
 
     fn discard(&self, offset: u64, len: u64) {
-        self.fill(offset, len, 0);
+        let pages = &mut *self.pages.borrow_mut();
+        for (index, within, _) in self.parts(offset, len as usize) {
+            match pages.get_mut(index) {
+                Some(page) if within.len() == PAGE => *page = None,
+                Some(Some(page)) => page[within.clone()].copy_from_slice(&ZEROS[within]),
+                _ => {}
+            }
+        }
     }
 }

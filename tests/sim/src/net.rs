@@ -55,7 +55,7 @@ pub struct Qp {
     pub peer_lost: Option<Instant>,
     /// On a slow link, when its oldest request will have crossed.
     crossing: Option<Instant>,
-    /// Changes whenever one of its requests has moved.
+    /// Changes when one of its requests ends, and while a slow one crosses in either direction.
     moves: u64,
 }
 
@@ -115,6 +115,8 @@ pub struct Net {
     pub registers_slowly: bool,
     /// Bytes a second that each queue pair sends or reads; `None` for no limit.
     pub rate: Option<u64>,
+    /// A queue pair has been connected, stopped or destroyed since [`Self::steps`] last looked.
+    pub changed: bool,
     /// Whether moving a queue pair to RTR fails.
     pub paths_fail: bool,
     /// Every request, if a test asks for it.
@@ -152,15 +154,11 @@ impl Net {
 
     /// See [`proxy_core::Fabric::progress`].
     pub fn progress(&mut self, qpn: u32) -> u64 {
-        let peer = self.qps[&qpn].path.as_ref().map(|path| path.remote.qpn);
-        let mut sum = 0;
-        for qpn in [Some(qpn), peer].into_iter().flatten() {
-            if let Some(qp) = self.qps.get_mut(&qpn) {
-                qp.moves += u64::from(qp.crossing.is_some() && !qp.stopped);
-                sum += qp.moves;
-            }
-        }
-        sum
+        let crosses = |qp: &Qp| qp.crossing.is_some() && !qp.stopped;
+        let moving = crosses(&self.qps[&qpn]) || self.peer(&self.qps[&qpn]).is_some_and(crosses);
+        let qp = self.qps.get_mut(&qpn).unwrap();
+        qp.moves += u64::from(moving);
+        qp.moves
     }
 
     fn peer(&self, qp: &Qp) -> Option<&Qp> {
@@ -187,6 +185,10 @@ impl Net {
             } else if let Some(at) = qp.peer_lost {
                 wake(at);
             }
+            // Looking its peer up is most of a step's cost, so an idle one does that only if it must.
+            if qp.queue.is_empty() && !self.changed {
+                continue;
+            }
             match (self.peer(qp), qp.queue.front()) {
                 (None, _) if qp.path.is_some() && qp.peer_lost.is_none() => lost.push(qpn),
                 (Some(peer), Some(work)) if peer.path.is_some() && !qp.refused && !qp.stopping => {
@@ -204,6 +206,7 @@ impl Net {
                 _ => {}
             }
         }
+        self.changed = false;
         for qpn in lost {
             // A stream shows it at once, an adapter only after its retries.
             let at = now + if qpn % 2 == 0 { PEER_TIMEOUT } else { Duration::from_micros(1) };
@@ -236,7 +239,7 @@ impl Net {
 
     pub fn stop(&mut self, qpn: u32, status: Status) {
         let Some(qp) = self.qps.get_mut(&qpn).filter(|qp| !qp.stopped) else { return };
-        qp.stopped = true;
+        (qp.stopped, self.changed) = (true, true);
         let (token, events) = (qp.spec.token, &mut self.seats[qp.fabric].events);
         if qp.held > 0 {
             events.push(Event::Done { qp: token, count: qp.held });

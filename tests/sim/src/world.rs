@@ -299,6 +299,7 @@ impl World {
         for qp in net.qps.values_mut().filter(|qp| net.seats[qp.fabric].machine == daemon) {
             qp.stopped = true;
         }
+        net.changed = true;
         for client in self.clients.iter().filter(|client| client.daemon == daemon) {
             client.channel.borrow_mut().dead = true;
         }

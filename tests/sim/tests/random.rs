@@ -96,6 +96,11 @@ fn lengths() {
 }
 
 #[test]
+fn numbers() {
+    holds(random::numbers::run, |all| vec![all.succeeded, all.failed]);
+}
+
+#[test]
 fn datagrams() {
     holds(random::datagrams::run, |all| vec![all.steps]);
 }

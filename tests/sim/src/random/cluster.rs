@@ -1,15 +1,19 @@
 //! Random daemons and clients, with settings so small that every queue fills.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 use mcm_proto::Kind;
 use mix_proto::model::Request;
-use proxy_core::Settings;
+use proxy_core::{Caps, Settings};
 
 use crate::endpoint::{Client, Setup};
 use crate::medium::Medium;
 use crate::world::{Weather, World};
 
 pub const MAX_MESSAGE: u32 = 20_000;
+/// A peer timeout that no handshake takes, however its datagrams fare.
+pub const OUTLASTS_WEATHER: Duration = Duration::from_secs(1000);
 pub const DIRECT: Kind = Kind::Host;
 pub const STAGED: Kind = Kind::FullOffload;
 
@@ -43,8 +47,17 @@ pub fn daemons(
     adjust: impl Fn(&mut Settings),
 ) -> World {
     let mut all: Vec<_> = (0..count).map(|_| settings(rng)).collect();
-    all.iter_mut().for_each(adjust);
+    for settings in &mut all {
+        // Only an adapter locks memory.
+        settings.staging_budget = settings.staging_budget.filter(|_| medium == Medium::Adapter);
+        adjust(settings);
+    }
     let mut world = World::on(medium, rng.u64(..), &all);
+    for daemon in &mut world.daemons {
+        // Low enough to make work wait, and high enough that it waits for well under a second.
+        daemon.client_caps =
+            pick(rng, &[Caps::NONE, Caps::NONE, Caps::NONE, Caps::NONE.with_rates(400_000, 200)]);
+    }
     // Where there is a budget, registering locks memory.
     let locks = all.iter().any(|settings| settings.staging_budget.is_some());
     world.net.borrow_mut().registers_slowly = locks || rng.bool();
@@ -58,7 +71,11 @@ pub fn kind(rng: &mut Rng) -> Kind {
 
 /// A client with `window` bytes of ordinary memory, whose copies may end out of order.
 pub fn client(world: &mut World, daemon: usize, kind: Kind, window: u64) -> Client {
-    let client = world.open(daemon, Setup { window, ..Setup::of(kind) });
+    client_of(world, daemon, Setup { window, ..Setup::of(kind) })
+}
+
+pub fn client_of(world: &mut World, daemon: usize, setup: Setup) -> Client {
+    let client = world.open(daemon, setup);
     world.channel(client.id).in_order = world.rng.bool();
     if world.rng.bool() {
         world.request(client.id, Request::TakeDeliveries).unwrap();

@@ -8,6 +8,7 @@ pub mod endings;
 pub mod ids;
 pub mod lengths;
 pub mod mixed;
+pub mod numbers;
 pub mod progress;
 mod tally;
 pub mod turns;

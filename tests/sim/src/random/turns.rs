@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mix_proto::model::{Op, ReceiveQueue, Request};
+use proxy_core::Caps;
 
 use super::cluster::{self, DIRECT, STAGED, pick};
 use super::tally::Tally;
@@ -62,6 +63,8 @@ impl Server {
 pub fn run(rng: &mut Rng) -> Tally {
     let (medium, stops) = (cluster::medium(rng), rng.u8(..4) == 0);
     let world = &mut cluster::daemons(rng, medium, FAR + 1, |_| {});
+    // One that waits for its rate is not waiting for its turn.
+    world.daemons.iter_mut().for_each(|daemon| daemon.client_caps = Caps::NONE);
     // In a direct domain the turns are the fabric's to give, and the pretend adapter is not ours.
     let kind = if world.is_soft() && rng.bool() { DIRECT } else { STAGED };
     let client = cluster::client(world, 0, kind, (DEPTH * LONGEST).into());

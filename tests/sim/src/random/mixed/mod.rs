@@ -11,11 +11,12 @@ mod side;
 use std::time::Duration;
 
 use fastrand::Rng;
-use mix_proto::model::{Event, QpState, Reply, Request};
+use mix_proto::model::{Completion, Error, ErrorCode, Event, QpState, Reply, Request};
+use proxy_core::Resource;
 
 use super::cluster::{self, pick};
 use super::tally::Tally;
-use crate::endpoint::{Client, connect_request};
+use crate::endpoint::{Client, Setup, connect_request};
 use crate::link::Heard;
 use crate::world::{Weather, World};
 use pair::{Pair, Way};
@@ -37,6 +38,8 @@ enum Asked {
     Deregister(usize, usize, u32),
     /// The move of this pair and side to the error state.
     Error(usize, usize),
+    /// A step towards a connection, by this pair and side.
+    Connect(usize, usize),
     Other,
 }
 
@@ -78,23 +81,28 @@ impl Run {
     fn new(rng: &mut Rng) -> Self {
         let (medium, daemons) = (cluster::medium(rng), rng.usize(1..=3));
         let mut world = cluster::daemons(rng, medium, daemons, |settings| {
-            // Longer than the weather can hold a handshake up.
-            settings.peer_timeout = Duration::from_secs(1000);
+            settings.peer_timeout = cluster::OUTLASTS_WEATHER;
         });
+        let plain = rng.u8(..4) == 0;
+        // An original daemon knows no tenants.
+        let tenants =
+            pick::<&[_]>(rng, if plain { &[&[""]] } else { &[&[""], &["red"], &["", "red"]] });
         let clients: Vec<_> = (0..rng.usize(2..=4))
             .map(|_| {
-                cluster::client(
-                    &mut world,
-                    rng.usize(..daemons),
-                    cluster::kind(rng),
-                    8 * side::ORDINARY,
-                )
+                let setup = Setup {
+                    window: 8 * side::ORDINARY,
+                    tenant: pick(rng, tenants),
+                    ..Setup::of(cluster::kind(rng))
+                };
+                cluster::client_of(&mut world, rng.usize(..daemons), setup)
             })
             .collect();
-        let plain = rng.u8(..4) == 0;
         let pairs = (1..=rng.u16(1..=4))
             .map(|service| {
-                let ends = [(); 2].map(|()| pick(rng, &clients));
+                let first = pick(rng, &clients);
+                let colleagues: Vec<_> =
+                    clients.iter().filter(|client| client.tenant == first.tenant).collect();
+                let ends = [first, *pick(rng, &colleagues)];
                 Pair::new(rng, &mut world, ends, service, plain)
             })
             .collect();
@@ -106,6 +114,7 @@ impl Run {
             plain,
             withhold: None,
         };
+        world.set_link_rate((rng.u8(..8) == 0).then_some(50_000));
         Self { asked: vec![Default::default(); clients.len()], world, clients, pairs }
     }
 
@@ -157,7 +166,7 @@ impl Run {
             _ => return self.work_as(index, which),
         };
         self.pairs[index].sides[which].state = state;
-        self.ask(client.id, request, Asked::Other);
+        self.ask(client.id, request, Asked::Connect(index, which));
         true
     }
 
@@ -174,7 +183,7 @@ impl Run {
         if unready {
             side.ready_to_send = true;
             let (client, request) = (side.client.id, pair.modify(which, QpState::ReadyToSend));
-            self.ask(client, request, Asked::Other);
+            self.ask(client, request, Asked::Connect(index, which));
             return true;
         }
         // An eager completion does not say that a write has arrived. Only a disconnect drains.
@@ -234,14 +243,32 @@ impl Run {
                     (Err(error), Asked::Accept(index)) if error.message.contains("gave up") => {
                         self.pairs[index].sides[1].state = State::New;
                     }
+                    (Err(error), Asked::Accept(index)) if self.pairs[index].disturbed => {
+                        self.refused(index, 1, &error)
+                    }
+                    (Err(error), Asked::Connect(index, which)) if self.pairs[index].disturbed => {
+                        self.refused(index, which, &error)
+                    }
+                    (Err(error), _) if error.code == ErrorCode::ShuttingDown => {}
                     (other, _) => panic!("unexpected reply {other:?}"),
                 }
+            }
+            // A shared queue has refused a receive.
+            Heard::Completion(Completion { qp: 0, id, status, .. }) => {
+                let (index, which) =
+                    self.side_of(client, |side| side.receives.iter().any(|(own, _)| *own == id));
+                assert!(
+                    !status.is_ok() && self.pairs[index].disturbed,
+                    "a receive ended with {status}"
+                );
+                self.pairs[index].sides[which].receives.retain(|(own, _)| *own != id);
             }
             Heard::Completion(completion) => {
                 let (index, which) = self.side_of(client, |side| side.qp == completion.qp);
                 check::completion(&mut self.pairs[index], which, &completion, &self.world);
             }
             Heard::Datagram(packet) => panic!("unexpected {packet:?}"),
+            Heard::Event(Event::Closing(_)) => self.world.kill_client(client),
             Heard::Event(Event::Request { listener, request, .. }) => {
                 let mine = |pair: &Pair| {
                     matches!(pair.way, Way::Listener { listener: own, .. } if own == listener)
@@ -278,6 +305,22 @@ impl Run {
         }
     }
 
+    /// A side whose daemon will not connect it gives its queue pair up.
+    fn refused(&mut self, index: usize, which: usize, error: &Error) {
+        let pair = &mut self.pairs[index];
+        // A queue pair that has failed meanwhile is in the wrong state.
+        let expected =
+            matches!(error.code, ErrorCode::Limit | ErrorCode::Broken | ErrorCode::ShuttingDown)
+                || (error.code == ErrorCode::Invalid && pair.is_by_number());
+        assert!(expected, "unexpected refusal: {error:?}");
+        if pair.sides[which].state != State::Ended {
+            pair.sides[which].state = State::Leaving;
+            let (client, request) =
+                (pair.sides[which].client.id, pair.modify(which, QpState::Error));
+            self.ask(client, request, Asked::Error(index, which));
+        }
+    }
+
     fn disturb(&mut self, affected: impl Fn(&Side) -> bool) {
         for pair in self.pairs.iter_mut().filter(|pair| pair.sides.iter().any(&affected)) {
             pair.disturb(&self.world);
@@ -286,7 +329,7 @@ impl Run {
 
     fn fault(&mut self) {
         let rng = &mut self.world.rng;
-        let (index, which, kind) = (rng.usize(..self.pairs.len()), rng.usize(..2), rng.u8(..9));
+        let (index, which, kind) = (rng.usize(..self.pairs.len()), rng.usize(..2), rng.u8(..11));
         let side = &mut self.pairs[index].sides[which];
         let client = side.client;
         match kind {
@@ -321,6 +364,26 @@ impl Run {
                         Request::Deregister { region: area.region, force: kind == 6 || rng.bool() };
                     self.ask(client.id, request, Asked::Deregister(index, which, area.region));
                 }
+            }
+            9 => {
+                self.world.shut_down(client.daemon);
+                self.disturb(|side| side.client.daemon == client.daemon);
+            }
+            10 => {
+                // Whatever the daemon needs next may be refused.
+                let (resource, room) = pick(
+                    rng,
+                    &[
+                        (Resource::Memory, 0),
+                        (Resource::Memory, 20_000),
+                        (Resource::Mappings, 0),
+                        (Resource::Descriptors, 1),
+                        (Resource::AdapterQueues, 0),
+                    ],
+                );
+                let budget = &self.world.daemons[client.daemon].budget;
+                budget.set_caps(budget.caps().with(resource, budget.held(resource) + room));
+                self.disturb(|side| side.client.daemon == client.daemon);
             }
             _ if matches!(side.state, State::New | State::Ended) => {}
             _ => _ = self.leave(index, which, kind == 7),

@@ -39,7 +39,11 @@ impl Pair {
         let way = if both(STAGED) && !original && rng.u8(..4) > 0 {
             Way::Numbers { by_gid: rng.bool() }
         } else {
-            let dialect = if both(DIRECT) && rng.bool() { Dialect::Ucm } else { Dialect::Mcm };
+            let dialect = if both(DIRECT) && clients[0].tenant.is_empty() && rng.bool() {
+                Dialect::Ucm
+            } else {
+                Dialect::Mcm
+            };
             Way::Listener { dialect, service, listener: clients[1].listen(world, dialect, service) }
         };
         let extended = !original && !matches!(way, Way::Listener { dialect: Dialect::Ucm, .. });

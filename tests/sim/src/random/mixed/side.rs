@@ -175,7 +175,8 @@ impl Side {
             target,
             model: vec![0; TARGET as usize],
             to_post: pick(&mut rng, &[0, 1, 3, 10, 30]),
-            last_id: 0,
+            // No two sides of a client have an id in common.
+            last_id: u64::from(qp) << 32,
             accepted: None,
             cut_short: false,
             abrupt: false,
@@ -226,10 +227,8 @@ impl Side {
     }
 
     pub fn gather(&self, segments: &[Segment]) -> Vec<u8> {
-        segments
-            .iter()
-            .flat_map(|segment| self.area(segment).get(segment.offset, segment.len))
-            .collect()
+        let part = |segment: &Segment| self.area(segment).get(segment.offset, segment.len);
+        segments.iter().map(part).collect::<Vec<_>>().concat()
     }
 
     pub fn scatter(&self, segments: &[Segment], mut data: &[u8]) {
