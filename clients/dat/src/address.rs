@@ -1,6 +1,6 @@
 //! IA addresses: a `sockaddr_in`, a `sockaddr_in6`, or uDAPL's fabric address in place of the latter.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
+use std::net::{Ipv6Addr, SocketAddr, SocketAddrV6};
 
 use mix_client::{Addr, Dialect, Opened, PeerInfo, Target};
 use mix_proto::LinkLayer;
@@ -23,8 +23,8 @@ impl Address {
     pub fn local(daemon: &Opened, dialect: Dialect) -> Self {
         match dialect {
             Dialect::Ucm => Addr::published(daemon.port.route(dialect), None).into(),
-            _ if daemon.listen.ip().is_unspecified() && daemon.port.gid.ip().is_ipv4() => {
-                SocketAddr::new(daemon.port.gid.ip(), daemon.listen.port()).into()
+            _ if daemon.listen.ip().is_unspecified() && daemon.port.host.ip().is_ipv4() => {
+                SocketAddr::new(daemon.port.host.ip(), daemon.listen.port()).into()
             }
             _ => daemon.listen.into(),
         }
@@ -90,9 +90,12 @@ impl From<Addr> for Address {
 impl From<SocketAddr> for Address {
     fn from(addr: SocketAddr) -> Self {
         let mut bytes = [0; Addr::LEN];
-        match addr.ip() {
-            IpAddr::V4(ip) => bytes[4..8].copy_from_slice(&ip.octets()),
-            IpAddr::V6(ip) => bytes[8..24].copy_from_slice(&ip.octets()),
+        match addr {
+            SocketAddr::V4(addr) => bytes[4..8].copy_from_slice(&addr.ip().octets()),
+            SocketAddr::V6(addr) => {
+                bytes[8..24].copy_from_slice(&addr.ip().octets());
+                bytes[24..].copy_from_slice(&addr.scope_id().to_ne_bytes());
+            }
         }
         bytes[..2].copy_from_slice(&if addr.is_ipv4() { INET } else { INET6 }.to_ne_bytes());
         bytes[2..4].copy_from_slice(&addr.port().to_be_bytes());
@@ -108,7 +111,7 @@ mod tests {
 
     #[test]
     fn each_form_of_address_becomes_its_target() {
-        for text in ["192.0.2.1:7468", "192.0.2.1:0", "[2001:db8::1]:7468"] {
+        for text in ["192.0.2.1:7468", "192.0.2.1:0", "[2001:db8::1]:7468", "[fe80::1%3]:7468"] {
             let addr: SocketAddr = text.parse().unwrap();
             assert_eq!(Address::from(addr).target(Dialect::Mcm), Target::Ip(addr));
         }

@@ -7,11 +7,12 @@ use mix_proto::LinkLayer;
 use mix_proto::model::MAX_DIRECT_SEGMENTS;
 
 use crate::abi::constants::*;
-use crate::abi::structs::{EpAttr, IaAttr, NamedAttr, Pointer, ProviderAttr};
-use crate::evd::MAX_EVENTS;
+use crate::abi::structs::{EpAttr, IaAttr, NamedAttr, Pointer, ProviderAttr, ProviderInfo};
+use crate::address::Address;
 use crate::handle::MAX_OBJECTS;
-use crate::ia::Ia;
 
+/// The most events in an EVD that still takes new work.
+pub const MAX_EVENTS: usize = 1 << 20;
 pub const SEGMENTS: i32 = MAX_DIRECT_SEGMENTS as i32;
 
 pub fn count(value: u32) -> i32 {
@@ -61,8 +62,7 @@ fn reads(limit: u8) -> i32 {
     i32::from(limit.max(1))
 }
 
-pub fn of_ia(ia: &Ia) -> IaAttr {
-    let daemon = ia.client.info();
+pub fn of_ia(daemon: &Opened, address: &Address) -> IaAttr {
     let limits = &daemon.port.limits;
     let mut firmware = limits.firmware.split('.').map(|part| part.parse().unwrap_or(0));
     let endpoints = count(daemon.max_qps);
@@ -72,7 +72,7 @@ pub fn of_ia(ia: &Ia) -> IaAttr {
         hardware_version_major: limits.vendor_part_id,
         firmware_version_major: firmware.next().unwrap_or(0),
         firmware_version_minor: firmware.next().unwrap_or(0),
-        ia_address_ptr: ia.address.pointer(),
+        ia_address_ptr: address.pointer(),
         max_eps: endpoints,
         max_dto_per_ep: count(daemon.max_send_depth.min(daemon.max_receive_depth)),
         max_rdma_read_per_ep_in: reads(limits.max_reads_in),
@@ -102,8 +102,7 @@ pub fn of_ia(ia: &Ia) -> IaAttr {
     }
 }
 
-pub fn of_provider(ia: &Ia) -> ProviderAttr {
-    let line = &ia.provider.info;
+pub fn of_provider(line: &ProviderInfo, dialect: Dialect, named: &Named) -> ProviderAttr {
     ProviderAttr {
         provider_name: "mpxyd".into(),
         provider_version_major: env!("CARGO_PKG_VERSION_MAJOR").parse().unwrap_or(0),
@@ -116,15 +115,15 @@ pub fn of_provider(ia: &Ia) -> ProviderAttr {
         completion_flags_supported: COMPLETION_SUPPRESS_FLAG
             | COMPLETION_SOLICITED_WAIT_FLAG
             | COMPLETION_BARRIER_FENCE_FLAG,
-        max_private_data_size: ia.dialect.max_private_data() as i32,
+        max_private_data_size: dialect.max_private_data() as i32,
         ep_creator: PSP_CREATES_EP_IFASKED,
         optimal_buffer_alignment: OPTIMAL_ALIGNMENT,
         evd_stream_merging_supported: [[1; 6]; 6],
         srq_supported: 1,
         srq_info_supported: 1,
         ep_recv_info_supported: 1,
-        num_provider_specific_attr: ia.named.list.len() as i32,
-        provider_specific_attr: ia.named.list.as_ptr() as Pointer,
+        num_provider_specific_attr: named.list.len() as i32,
+        provider_specific_attr: named.list.as_ptr() as Pointer,
         ..ProviderAttr::default()
     }
 }

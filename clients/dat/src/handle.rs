@@ -1,5 +1,6 @@
 //! What handles point to, and the pools that own the objects behind them.
 
+use std::any::Any;
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -9,23 +10,25 @@ use crate::abi::constants::{INSUFFICIENT_RESOURCES, INVALID_HANDLE, INVALID_HAND
 use crate::abi::structs::Pointer;
 use crate::argument::Out;
 use crate::error::{Code, Result};
-use crate::ia::Ia;
 
 /// The most objects of one kind in an IA.
 pub const MAX_OBJECTS: usize = 1 << 20;
+
+/// The IA, of which the objects in it know nothing.
+type Owner = dyn Any + Send + Sync;
 
 /// It lives as long as its IA, so that a handle that was freed is refused, and not followed.
 #[repr(C)]
 pub struct Header {
     table: Pointer,
-    ia: Weak<Ia>,
+    ia: Weak<Owner>,
     kind: u32,
     index: usize,
     context: AtomicU64,
 }
 
 impl Header {
-    pub fn new(table: Pointer, ia: Weak<Ia>, kind: u32) -> Self {
+    pub fn new(table: Pointer, ia: Weak<Owner>, kind: u32) -> Self {
         Self { table, ia, kind, index: 0, context: AtomicU64::new(0) }
     }
 
@@ -42,7 +45,7 @@ impl Handle {
     }
 
     /// The IA that it belongs to.
-    pub fn ia(self) -> Result<Arc<Ia>> {
+    pub fn owner(self) -> Result<Arc<Owner>> {
         self.header()?.ia.upgrade().ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE1))
     }
 }

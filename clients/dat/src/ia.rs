@@ -1,108 +1,47 @@
-//! The interface adapter: one client of the daemon, and everything made on it.
+//! The interface adapter: one client of the daemon, and the lock on everything made on it.
 
-use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
-use mix_client::raw::{Client, Item};
-use mix_client::{Dialect, Landing};
+use mix_client::raw::Client;
+use mix_client::{Dialect, ErrorKind, Landing};
 use parking_lot::{Mutex, MutexGuard};
-use slab::Slab;
 
 use crate::abi::Handle;
 use crate::abi::constants::*;
-use crate::abi::structs::{IaAttr, Pointer, ProviderAttr};
+use crate::abi::structs::Pointer;
 use crate::address::Address;
-use crate::argument::{Out, Text};
-use crate::attributes::{self, Named};
-use crate::cno::{Call, Cno};
-use crate::dispatch::Waiters;
-use crate::ep::Ep;
+use crate::argument::In;
+use crate::attributes::Named;
 use crate::error::{Code, Result, report};
-use crate::evd::Evd;
-use crate::handle::{Header, Pool};
-use crate::listen::{Cr, ServicePoint};
-use crate::memory::{Lmr, Pz};
+use crate::handle::Header;
 use crate::provider::{self, Provider};
-use crate::receive::Posted;
-use crate::srq::Srq;
+use crate::state::State;
+use crate::state::events::Call;
 
 /// Every open IA. Handles refer to theirs weakly.
 static OPEN: Mutex<Vec<Arc<Ia>>> = Mutex::new(Vec::new());
 
+/// A DAT timeout, which counts microseconds.
+pub fn duration(timeout: u32) -> Option<Duration> {
+    (timeout != TIMEOUT_INFINITE).then(|| Duration::from_micros(timeout.into()))
+}
+
 pub struct Ia {
-    header: Header,
+    /// This and the address are boxed, since the state points to them before the IA has its place.
+    header: Box<Header>,
+    pub address: Box<Address>,
     pub provider: Arc<Provider>,
     pub dialect: Dialect,
     pub client: Client,
     /// The library's queue that everything reports to.
     pub queue: u32,
-    pub address: Address,
     pub named: Named,
     state: Mutex<State>,
-}
-
-/// What the IA's lock guards.
-pub struct State {
-    pub pzs: Pool<Pz>,
-    pub lmrs: Pool<Lmr>,
-    pub evds: Pool<Evd>,
-    pub cnos: Pool<Cno>,
-    pub eps: Pool<Ep>,
-    pub srqs: Pool<Srq>,
-    pub psps: Pool<ServicePoint>,
-    pub rsps: Pool<ServicePoint>,
-    pub crs: Pool<Cr>,
-    /// From the library's handles to ours.
-    pub by_region: BTreeMap<u32, Handle>,
-    pub by_qp: BTreeMap<u32, Handle>,
-    pub by_listener: BTreeMap<u32, Handle>,
-    /// Receives that have not completed, by the id that they were posted with.
-    pub receives: Slab<Posted>,
-    pub receives_ever: u64,
-    pub async_evd: Handle,
-    pub waiters: Waiters,
-    /// Kept for its capacity.
-    pub items: Vec<Item>,
-    /// The thread that serves CNOs with an agent or a descriptor, and its work.
-    pub notifier: Option<JoinHandle<()>>,
-    pub calls: Vec<Call>,
-    /// No more events will come: the daemon is gone, or the IA is closed.
-    pub over: bool,
-}
-
-impl State {
-    fn new(ia: &Header) -> Self {
-        Self {
-            pzs: Pool::new(ia, HANDLE_TYPE_PZ, INVALID_HANDLE_PZ),
-            lmrs: Pool::new(ia, HANDLE_TYPE_LMR, INVALID_HANDLE_LMR),
-            evds: Pool::new(ia, HANDLE_TYPE_EVD, INVALID_HANDLE1),
-            cnos: Pool::new(ia, HANDLE_TYPE_CNO, INVALID_HANDLE_CNO),
-            eps: Pool::new(ia, HANDLE_TYPE_EP, INVALID_HANDLE_EP),
-            srqs: Pool::new(ia, HANDLE_TYPE_SRQ, INVALID_HANDLE_SRQ),
-            psps: Pool::new(ia, HANDLE_TYPE_PSP, INVALID_HANDLE_PSP),
-            rsps: Pool::new(ia, HANDLE_TYPE_RSP, INVALID_HANDLE_RSP),
-            crs: Pool::new(ia, HANDLE_TYPE_CR, INVALID_HANDLE_CR),
-            by_region: BTreeMap::new(),
-            by_qp: BTreeMap::new(),
-            by_listener: BTreeMap::new(),
-            receives: Slab::new(),
-            receives_ever: 0,
-            async_evd: Handle::NULL,
-            waiters: Waiters::default(),
-            items: Vec::new(),
-            notifier: None,
-            calls: Vec::new(),
-            over: false,
-        }
-    }
-
-    /// Whether the consumer has anything left to free. The rest hangs on these.
-    fn is_in_use(&self) -> bool {
-        let own_evds = usize::from(self.async_evd.given().is_some());
-        self.pzs.count() + self.cnos.count() + self.eps.count() > 0 || self.evds.count() > own_evds
-    }
+    /// The thread that serves CNOs with an agent or a descriptor.
+    notifier: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Ia {
@@ -116,21 +55,26 @@ impl Ia {
         let client = Client::open(&parameters.options).inspect_err(|why| refuse(why))?;
         let (dialect, queue) = (parameters.dialect, client.create_queue()?);
         client.set_news_queue(Some(queue))?;
-        let ia = Arc::new_cyclic(|ia| {
+        let ia = Arc::<Self>::new_cyclic(|ia| {
             let table = &raw const provider.table as Pointer;
-            let header = Header::new(table, ia.clone(), HANDLE_TYPE_IA);
-            let state = Mutex::new(State::new(&header));
-            let address = Address::local(client.info(), dialect);
-            let named = Named::new(client.info(), dialect);
-            Self { header, provider, dialect, client, queue, address, named, state }
+            let header = Box::new(Header::new(table, ia.clone(), HANDLE_TYPE_IA));
+            let address = Box::new(Address::local(client.info(), dialect));
+            let state = Mutex::new(State::new(&header, &client, queue, address.pointer()));
+            let (named, notifier) = (Named::new(client.info(), dialect), Mutex::new(None));
+            Self { header, address, provider, dialect, client, queue, named, state, notifier }
         });
         OPEN.lock().push(Arc::clone(&ia));
         Ok(ia)
     }
 
+    /// The IA that `handle` belongs to.
+    pub fn of(handle: Handle) -> Result<Arc<Self>> {
+        handle.owner()?.downcast().map_err(|_| Code::new(INVALID_HANDLE, INVALID_HANDLE1))
+    }
+
     /// The IA that `handle` is, and not just belongs to.
     pub fn named_by(handle: Handle) -> Result<Arc<Self>> {
-        let ia = handle.ia().ok().filter(|ia| ia.handle() == handle);
+        let ia = Self::of(handle).ok().filter(|ia| ia.handle() == handle);
         ia.ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE_IA))
     }
 
@@ -151,80 +95,100 @@ impl Ia {
         if self.dialect == Dialect::Mcm { Landing::Staged } else { Landing::Direct }
     }
 
-    /// Frees whatever would let the daemon reach the program's memory or its services. The rest
-    /// goes with the link.
-    fn tear_down(&self, state: &mut State) {
-        for listener in state.by_listener.keys() {
-            let _ = self.client.unlisten(*listener);
+    /// Private data from the arguments before and at `position`.
+    pub fn private<'a>(&self, size: i32, data: &'a In<u8>, position: u32) -> Result<&'a [u8]> {
+        if size > self.dialect.max_private_data() as i32 {
+            return Err(Code::argument(position - 1));
         }
-        for qp in state.by_qp.keys() {
-            let _ = self.client.destroy_qp(*qp);
+        data.slice(size, position)
+    }
+
+    /// Dispatches and sleeps until `ready` gives something; `None` if time runs out first.
+    /// Whatever may change its answer must wake the waiters `on` that handle.
+    pub fn wait<T>(
+        &self,
+        state: &mut MutexGuard<State>,
+        on: Handle,
+        timeout: Option<Duration>,
+        mut ready: impl FnMut(&mut State) -> Result<Option<T>>,
+    ) -> Result<Option<T>> {
+        if let Some(found) = ready(state)? {
+            return Ok(Some(found));
         }
-        for (_, srq) in state.srqs.iter() {
-            let _ = self.client.destroy_srq(srq.id);
-        }
-        for (region, lmr) in std::mem::take(&mut state.by_region) {
-            let _ = self.client.deregister(region);
-            let _ = state.lmrs.remove(lmr);
+        let deadline = timeout.map(|timeout| Instant::now() + timeout);
+        loop {
+            state.dispatch();
+            if let Some(found) = ready(state)? {
+                return Ok(Some(found));
+            }
+            if state.over {
+                return Err(Code::new(ABORT, 0));
+            }
+            match deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())) {
+                Some(Duration::ZERO) => return Ok(None),
+                left => self.sleep(state, on, left)?,
+            }
         }
     }
-}
 
-pub fn open(name: Text, qlen: i32, async_evd: Out<Handle>, out: Out<Handle>) -> Result {
-    out.require(4)?;
-    // Anything else says that the consumer has its own, or will create one.
-    let wanted = async_evd.as_input().get(3)? == Handle::NULL;
-    let evd = wanted.then(|| Evd::new(qlen.max(1), EVD_ASYNC_FLAG)).transpose()?;
-    let ia = Ia::open(name.get().ok_or(Code::argument(1))?)?;
-    if let Some(evd) = evd {
-        let mut state = ia.lock();
-        state.async_evd = state.evds.insert(evd)?;
-        async_evd.set(state.async_evd);
+    fn sleep(&self, state: &mut MutexGuard<State>, on: Handle, limit: Option<Duration>) -> Result {
+        let bell = state.events.waiters.enter(on);
+        let woken = bell.map(|bell| {
+            let woken =
+                MutexGuard::unlocked(state, || self.client.wait_any(&[self.queue, bell], 1, limit));
+            state.events.waiters.leave(bell);
+            woken
+        });
+        match woken {
+            // The next dispatch reports that the daemon is gone.
+            Err(_) if self.client.check().is_err() => Ok(()),
+            Err(code) => Err(code),
+            Ok(Err(error))
+                if !matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::DaemonGone) =>
+            {
+                Err(error.into())
+            }
+            Ok(_) => Ok(()),
+        }
     }
-    out.put(4, ia.handle())
-}
 
-pub fn query(
-    handle: Handle,
-    async_evd: Out<Handle>,
-    _ia_mask: u64,
-    ia_attr: Out<IaAttr>,
-    _provider_mask: u64,
-    provider_attr: Out<ProviderAttr>,
-) -> Result {
-    let ia = Ia::named_by(handle)?;
-    async_evd.set(ia.lock().async_evd);
-    ia_attr.set(attributes::of_ia(&ia));
-    provider_attr.set(attributes::of_provider(&ia));
-    Ok(())
-}
+    /// Agents and descriptors must fire while the program makes no call, which takes a thread.
+    pub fn start_notifier(self: &Arc<Self>) -> Result {
+        let mut notifier = self.notifier.lock();
+        if notifier.is_none() {
+            let ia = Arc::clone(self);
+            let thread = mix_shm::spawn_helper("mpxy-cno", move || ia.call_agents());
+            *notifier = Some(thread.map_err(|_| Code::new(INSUFFICIENT_RESOURCES, 0))?);
+        }
+        Ok(())
+    }
 
-pub fn close(handle: Handle, flags: u32) -> Result {
-    let ia = Ia::named_by(handle)?;
-    let mut state = ia.lock();
-    match flags {
-        CLOSE_GRACEFUL_FLAG if state.is_in_use() => {
+    fn call_agents(&self) {
+        let pending = |state: &mut State| Ok(state.events.calls.pop());
+        loop {
+            let call = self.wait(&mut self.lock(), self.handle(), None, pending);
+            let Ok(Some(Call(function, data, evd))) = call else { return };
+            function(data, evd);
+        }
+    }
+
+    /// With `graceful`, only if the consumer has freed everything.
+    pub fn close(self: &Arc<Self>, graceful: bool) -> Result {
+        let mut state = self.lock();
+        if graceful && state.is_in_use() {
             return Err(Code::state(INVALID_STATE_IA_IN_USE));
         }
-        CLOSE_GRACEFUL_FLAG | CLOSE_ABRUPT_FLAG => {}
-        _ => return Err(Code::argument(2)),
+        state.close();
+        drop(state);
+        // An agent may close its own IA, and a forked child has no such thread.
+        let elsewhere =
+            |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
+        let forked = self.client.check().is_err_and(|error| error.kind() == ErrorKind::Forked);
+        let notifier = self.notifier.lock().take();
+        if let Some(thread) = notifier.filter(|thread| elsewhere(thread) && !forked) {
+            let _ = thread.join();
+        }
+        OPEN.lock().retain(|other| !Arc::ptr_eq(other, self));
+        Ok(())
     }
-    state.over = true;
-    state.waiters.wake_all(&ia.client);
-    ia.tear_down(&mut state);
-    let notifier = state.notifier.take();
-    drop(state);
-    // An agent may close its own IA, and a forked child has no such thread.
-    let elsewhere = |thread: &JoinHandle<()>| thread.thread().id() != std::thread::current().id();
-    let forked =
-        ia.client.check().is_err_and(|error| error.kind() == mix_client::ErrorKind::Forked);
-    if let Some(thread) = notifier.filter(|thread| elsewhere(thread) && !forked) {
-        let _ = thread.join();
-    }
-    OPEN.lock().retain(|other| !Arc::ptr_eq(other, &ia));
-    Ok(())
-}
-
-pub fn ha_related(_: Handle, _name: Text, answer: Out<u32>) -> Result {
-    answer.put(3, 0)
 }

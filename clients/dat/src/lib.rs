@@ -2,28 +2,22 @@
 //!
 //! libdat2 loads it through [`dat_provider_init`] and then calls the functions in `table`. Each
 //! open IA is one client of the daemon, with one lock and one library queue. Whichever thread asks
-//! for an event sorts that queue into the EVDs (`dispatch`), so no thread of ours stands between a
-//! completion and the program.
+//! for an event sorts that queue into the EVDs, so no thread of ours stands between a completion
+//! and the program.
+//!
+//! `calls` check arguments and lock the `ia`, whose `state` is made of parts that can each be
+//! understood alone.
 
 mod abi;
 mod address;
 mod argument;
 mod attributes;
-mod cno;
-mod connect;
-mod dispatch;
-mod ep;
+mod calls;
 mod error;
-mod evd;
-mod extension;
 mod handle;
 mod ia;
-mod listen;
-mod memory;
-mod post;
 mod provider;
-mod receive;
-mod srq;
+mod state;
 mod table;
 
 use abi::structs::ProviderInfo;
@@ -32,7 +26,9 @@ use argument::{In, Text};
 /// Called by libdat2 before the first open of an IA, with the parameters from `dat.conf`.
 #[unsafe(no_mangle)]
 extern "C" fn dat_provider_init(info: In<ProviderInfo>, parameters: Text) {
-    table::guard(|| provider::register(info.get(1)?, parameters.get().unwrap_or_default()));
+    table::guard(|| {
+        provider::register(info.get(1)?, parameters.get().unwrap_or_default(), table::table)
+    });
 }
 
 /// Called by libdat2 after its last close.

@@ -100,9 +100,10 @@ fn name_in(info: &ProviderInfo) -> Result<&CStr> {
     CStr::from_bytes_until_nul(&info.ia_name.0).map_err(|_| Code::argument(1))
 }
 
-pub fn register(info: ProviderInfo, parameters: &CStr) -> Result {
+/// `table` makes the functions for an IA name.
+pub fn register(info: ProviderInfo, parameters: &CStr, table: fn(Pointer) -> Table) -> Result {
     let name = name_in(&info)?.to_owned();
-    let table = crate::table::table(name.as_ptr() as Pointer);
+    let table = table(name.as_ptr() as Pointer);
     let parameters = Parameters::parse(&parameters.to_string_lossy());
     let provider = Arc::new(Provider { name, info, table, parameters });
     let mut providers = PROVIDERS.lock();

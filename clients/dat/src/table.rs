@@ -5,8 +5,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use crate::abi::Handle;
 use crate::abi::constants::{INTERNAL_ERROR, NOT_IMPLEMENTED};
 use crate::abi::structs::{Pointer, Table};
+use crate::calls::{cno, connect, ep, evd, extension, ia, listen, memory, post, srq};
 use crate::error::{Code, Result};
-use crate::{cno, connect, ep, evd, extension, handle, ia, listen, memory, post, receive, srq};
+use crate::handle;
 
 /// Runs `body`, and gives what DAT returns for it.
 pub fn guard(body: impl FnOnce() -> Result) -> u32 {
@@ -86,7 +87,7 @@ pub fn table(device_name: Pointer) -> Table {
         ep_dup_connect_func: connect::dup_connect.entry(),
         ep_disconnect_func: connect::disconnect.entry(),
         ep_post_send_func: post::send.entry(),
-        ep_post_recv_func: receive::post_to_ep.entry(),
+        ep_post_recv_func: post::receive.entry(),
         ep_post_rdma_read_func: post::read.entry(),
         ep_post_rdma_write_func: post::write.entry(),
         ep_get_status_func: ep::get_status.entry(),
@@ -118,7 +119,7 @@ pub fn table(device_name: Pointer) -> Table {
         ep_set_watermark_func: not_implemented.entry(),
         srq_create_func: srq::create.entry(),
         srq_free_func: srq::free.entry(),
-        srq_post_recv_func: receive::post_to_srq.entry(),
+        srq_post_recv_func: post::receive_shared.entry(),
         srq_query_func: srq::query.entry(),
         srq_resize_func: srq::resize.entry(),
         srq_set_lw_func: not_implemented.entry(),

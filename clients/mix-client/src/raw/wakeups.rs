@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Instant;
 
-use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::eventfd::EventFd;
 use nix::sys::time::TimeSpec;
 use nix::time::{ClockId, clock_gettime};
 
@@ -54,12 +54,7 @@ impl BitOrAssign for Topics {
 }
 
 pub(super) fn event_fd() -> Result<EventFd> {
-    let make = || {
-        let fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        // SAFETY: it is still an eventfd.
-        mix_shm::above_stdio(fd.into()).map(|fd| unsafe { EventFd::from_owned_fd(fd) })
-    };
-    make().map_err(|error| Error::resources("create an eventfd", error))
+    mix_shm::event_fd().map_err(|error| Error::resources("create an eventfd", error))
 }
 
 /// A follower's registration. Take it, look once more, and then sleep with it.

@@ -4,13 +4,14 @@ use std::mem::transmute_copy;
 
 use mix_client::raw::{Atomic, Op};
 
+use super::ia;
+use super::post::{remote, request};
 use crate::abi::Handle;
 use crate::abi::constants::*;
 use crate::abi::structs::LmrTriplet;
 use crate::argument::{In, Out, Text};
 use crate::error::{Code, Result};
-use crate::ia::{self, Ia};
-use crate::post::{remote, request};
+use crate::ia::Ia;
 
 /// A C `va_list` as a function receives it. Stable Rust has none, so this follows each 64-bit
 /// little-endian ABI for the one case needed: arguments that travel as integers.

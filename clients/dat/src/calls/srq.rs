@@ -5,21 +5,12 @@ use crate::abi::constants::*;
 use crate::abi::structs::{SrqAttr, SrqParam};
 use crate::argument::{In, Out};
 use crate::attributes::SEGMENTS;
-use crate::error::{Code, Result, freed};
+use crate::error::{Code, Result};
 use crate::ia::Ia;
+use crate::state::endpoints::Srq;
 
 /// The daemon's queue cannot grow while it is in use, so it starts at least this deep.
 const LEAST_ROOM: u32 = 1024;
-
-pub struct Srq {
-    pub id: u32,
-    pub pz: Handle,
-    /// The depth of the daemon's queue.
-    pub room: u32,
-    /// The depth that the consumer asked for.
-    depth: i32,
-    pub receives: usize,
-}
 
 fn room_for(ia: &Ia, depth: i32) -> Option<u32> {
     let most = ia.client.info().max_receive_depth;
@@ -35,15 +26,24 @@ pub fn create(ia: Handle, pz: Handle, attr: In<SrqAttr>, out: Out<Handle>) -> Re
     }
     let room = room_for(&ia, attr.max_recv_dtos).ok_or(Code::argument(3))?;
     let mut state = ia.lock();
-    let id = ia.client.create_srq(state.pzs.get(pz)?.domain, room, ia.queue)?;
-    out.put(4, state.srqs.insert(Srq { id, pz, room, depth: attr.max_recv_dtos, receives: 0 })?)
+    let id = ia.client.create_srq(state.memory.pzs.get(pz)?.domain, room, ia.queue)?;
+    out.put(
+        4,
+        state.endpoints.srqs.insert(Srq {
+            id,
+            pz,
+            room,
+            depth: attr.max_recv_dtos,
+            receives: 0,
+        })?,
+    )
 }
 
 pub fn query(handle: Handle, _mask: u32, out: Out<SrqParam>) -> Result {
-    let ia = handle.ia()?;
+    let ia = Ia::of(handle)?;
     let mut state = ia.lock();
-    ia.dispatch(&mut state);
-    let srq = state.srqs.get(handle)?;
+    state.dispatch();
+    let srq = state.endpoints.srqs.get(handle)?;
     let param = SrqParam {
         ia_handle: ia.consumer_handle(),
         srq_state: SRQ_STATE_OPERATIONAL,
@@ -58,12 +58,12 @@ pub fn query(handle: Handle, _mask: u32, out: Out<SrqParam>) -> Result {
 }
 
 pub fn resize(handle: Handle, depth: i32) -> Result {
-    let ia = handle.ia()?;
+    let ia = Ia::of(handle)?;
     let room = room_for(&ia, depth).ok_or(Code::argument(2))?;
     let mut state = ia.lock();
-    ia.dispatch(&mut state);
-    let idle = state.is_idle(handle);
-    let srq = state.srqs.get_mut(handle)?;
+    state.dispatch();
+    let idle = state.endpoints.is_idle(handle);
+    let srq = state.endpoints.srqs.get_mut(handle)?;
     if srq.receives > depth as usize || (room > srq.room && !idle) {
         return Err(Code::state(INVALID_STATE_SRQ_IN_USE));
     }
@@ -72,18 +72,15 @@ pub fn resize(handle: Handle, depth: i32) -> Result {
         return Ok(());
     }
     srq.room = room;
-    ia.rebuild(&mut state, handle, None)
+    state.rebuild(handle, None)
 }
 
 pub fn free(handle: Handle) -> Result {
-    let ia = handle.ia()?;
+    let ia = Ia::of(handle)?;
     let mut state = ia.lock();
-    let id = state.srqs.get(handle)?.id;
-    if state.eps.any(|ep| ep.param.srq_handle == handle) {
+    state.endpoints.srqs.get(handle)?;
+    if state.endpoints.eps.any(|ep| ep.param.srq_handle == handle) {
         return Err(Code::state(INVALID_STATE_SRQ_IN_USE));
     }
-    freed(ia.client.destroy_srq(id))?;
-    ia.dispatch(&mut state);
-    ia.forget_receives(&mut state, handle)?;
-    state.srqs.remove(handle).map(drop)
+    state.free_srq(handle)
 }
