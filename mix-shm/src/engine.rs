@@ -2,7 +2,8 @@
 //!
 //! A helper thread does the daemon's copy jobs, so that data moves while the program makes no call.
 //! A thread that polls or waits anyway does them instead: while there is one, the helper asks for
-//! no wake-ups and only looks in now and then.
+//! no wake-ups and only looks in now and then. A program may also poll for its own request and then
+//! spin on memory for the answer. So once the helper has had to do a lone job, it stays on call.
 
 use std::io;
 use std::net::Shutdown;
@@ -14,7 +15,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use mix_proto::ext::{Malformed, control, decode_job, encode_result};
+use mix_proto::ext::{JOB_WORDS, Malformed, control, decode_job, encode_result};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::Mutex;
 
@@ -28,6 +29,8 @@ use crate::windows::{Window, Windows};
 /// The helper's naps. The longest bounds the delay of a job when the program stops polling.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// Lone jobs in a row for which it stays on call, before it tries again to leave them to a poller.
+const ON_CALL: u32 = 32;
 /// Results are published after this many bytes, so that the daemon works while we copy.
 const PUBLISH_BYTES: u64 = 32 << 10;
 
@@ -209,10 +212,18 @@ impl Engine {
     /// The helper thread.
     fn serve(&self) {
         preempt_when_woken();
-        let (mut nap, mut patience) = (SHORTEST_NAP, Patience::default());
+        // By default the kernel would double the shortest nap.
+        let _ = nix::sys::prctl::set_timerslack(1000);
+        let (mut nap, mut patience, mut on_call) = (SHORTEST_NAP, Patience::default(), 0u32);
         while !self.stopped.load(Relaxed) {
-            let worked = self.copier.try_lock().map(|mut copier| self.run(&mut copier));
-            if self.attended.swap(false, Relaxed) || worked.is_none() {
+            let words = self.copier.try_lock().map(|mut copier| {
+                let before = copier.jobs.position();
+                self.run(&mut copier);
+                (copier.jobs.position() - before) as usize
+            });
+            let (worked, lone) = (words.map(|words| words > 0), words == Some(JOB_WORDS));
+            on_call = if lone { on_call.checked_sub(1).unwrap_or(ON_CALL) } else { 0 };
+            if (self.attended.swap(false, Relaxed) && on_call == 0) || worked.is_none() {
                 nap = if worked == Some(true) { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };
                 self.sleep(Some(nap));
                 continue;
@@ -221,7 +232,7 @@ impl Engine {
             let mut spin = patience.begin(Instant::now());
             let idle = || !self.has_jobs() && !self.attended.load(Relaxed);
             while worked == Some(true) && idle() && spin.pause() {}
-            if idle() {
+            if idle() || on_call > 0 {
                 self.helper.arm();
                 if !self.has_jobs() {
                     self.sleep(None);

@@ -23,4 +23,4 @@ pub use ring::{Consumer, Producer, Ring, SleepFlag};
 pub use shared_producer::{Pushed, SharedProducer};
 pub use socket::{Received, ring_bell, send_all, silence_bell};
 pub use spin::{Patience, Spin, poll_missed, poll_succeeded, preempt_when_woken, spawn_helper};
-pub use windows::{Accessor, Window};
+pub use windows::{Accessor, Window, split_window_address};

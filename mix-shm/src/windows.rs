@@ -119,8 +119,14 @@ impl Window {
 #[derive(Debug, Default)]
 pub(crate) struct Windows(Slab<Window>);
 
+/// The number of the window that an address lies in, which is never 0, and the offset there.
+#[inline]
+pub fn split_window_address(address: u64) -> (u32, u64) {
+    ((address >> OFFSET_BITS) as u32, address & ((1 << OFFSET_BITS) - 1))
+}
+
 fn slot(address: u64) -> usize {
-    ((address >> OFFSET_BITS) as usize).wrapping_sub(1)
+    (split_window_address(address).0 as usize).wrapping_sub(1)
 }
 
 impl Windows {
@@ -140,7 +146,7 @@ impl Windows {
     #[inline]
     pub(crate) fn copy(&self, job: &CopyJob, staging: &Mapping) -> Result<(), i32> {
         let window = self.0.get(slot(job.window)).ok_or(libc::ENXIO)?;
-        let offset = job.window & ((1 << OFFSET_BITS) - 1);
+        let (_, offset) = split_window_address(job.window);
         let len = if let CopyKind::Atomic(_) = job.kind { 8 } else { job.len as usize };
         if job.staging.saturating_add(len as u64) > staging.size() {
             return Err(libc::ENXIO);

@@ -22,7 +22,7 @@ c++ -Wall -Wextra -Werror -fsyntax-only -x c++ "$header"
 build() { cc -Wall -Wextra -Werror -O1 -pthread -o "$work/$(basename "$1" .c)" "$@"; }
 read -ra shared < <(pkg-config --cflags --libs mpxy)
 read -ra static < <(pkg-config --cflags --libs --static mpxy | sed 's/-lmpxy/-l:libmpxy.a/')
-for source in "$root"/clients/mpxy/examples/*.c "$root"/tests/c/mpxy/{rules,process}.c; do
+for source in "$root"/clients/mpxy/examples/*.c "$root"/tests/c/mpxy/{rules,process,threads,numbers}.c; do
     build "$source" "${shared[@]}"
 done
 build "$root/tests/c/mpxy/operations.c" "${static[@]}"
@@ -57,6 +57,10 @@ step "every operation, linked statically"
 within "$work/operations" "$(socket_of near)" "$(socket_of far)"
 step "the rules of the interface"
 within "$work/rules" "$(socket_of near)"
+step "queue pair numbers, datagrams and ids"
+within "$work/numbers" "$(socket_of near)"
+step "every pair of calls from two threads"
+within "$work/threads" "$(socket_of near)"
 step "closed streams, a file size limit and signals"
 within "$work/process" "$(socket_of near)"
 

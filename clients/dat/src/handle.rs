@@ -37,17 +37,15 @@ impl Header {
     }
 }
 
-impl Handle {
-    fn header(&self) -> Result<&Header> {
-        // SAFETY: the consumer passes only handles that we gave it for an IA that is still open.
-        let header = unsafe { (self.0 as *const Header).as_ref() };
-        header.ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE1))
-    }
+fn header(handle: &Handle) -> Result<&Header> {
+    // SAFETY: the consumer passes only handles that we gave it for an IA that is still open.
+    let header = unsafe { (handle.0 as *const Header).as_ref() };
+    header.ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE1))
+}
 
-    /// The IA that it belongs to.
-    pub fn owner(self) -> Result<Arc<Owner>> {
-        self.header()?.ia.upgrade().ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE1))
-    }
+/// The IA that `handle` belongs to.
+pub fn owner(handle: Handle) -> Result<Arc<Owner>> {
+    header(&handle)?.ia.upgrade().ok_or(Code::new(INVALID_HANDLE, INVALID_HANDLE1))
 }
 
 /// All the objects of one kind. Each has a fixed address, so the consumer can be given pointers
@@ -88,7 +86,7 @@ impl<T> Pool<T> {
     }
 
     fn index(&self, handle: Handle) -> Result<usize> {
-        let index = handle.header().map_err(|_| self.invalid)?.index;
+        let index = header(&handle).map_err(|_| self.invalid)?.index;
         let ours = self.slots.get(index).is_some_and(|slot| slot.0.handle() == handle);
         if ours { Ok(index) } else { Err(self.invalid) }
     }
@@ -127,14 +125,14 @@ impl<T> Pool<T> {
 }
 
 pub fn set_context(handle: Handle, context: u64) -> Result {
-    handle.header()?.context.store(context, Ordering::Release);
+    header(&handle)?.context.store(context, Ordering::Release);
     Ok(())
 }
 
 pub fn context(handle: Handle, out: Out<u64>) -> Result {
-    out.put(2, handle.header()?.context.load(Ordering::Acquire))
+    out.put(2, header(&handle)?.context.load(Ordering::Acquire))
 }
 
 pub fn kind(handle: Handle, out: Out<u32>) -> Result {
-    out.put(2, handle.header()?.kind)
+    out.put(2, header(&handle)?.kind)
 }

@@ -16,7 +16,7 @@ use crate::address::Address;
 use crate::argument::In;
 use crate::attributes::Named;
 use crate::error::{Code, Result, report};
-use crate::handle::Header;
+use crate::handle::{Header, owner};
 use crate::provider::{self, Provider};
 use crate::state::State;
 use crate::state::events::Call;
@@ -69,7 +69,7 @@ impl Ia {
 
     /// The IA that `handle` belongs to.
     pub fn of(handle: Handle) -> Result<Arc<Self>> {
-        handle.owner()?.downcast().map_err(|_| Code::new(INVALID_HANDLE, INVALID_HANDLE1))
+        owner(handle)?.downcast().map_err(|_| Code::new(INVALID_HANDLE, INVALID_HANDLE1))
     }
 
     /// The IA that `handle` is, and not just belongs to.

@@ -62,12 +62,13 @@ pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
     connect: Option<Box<ConnectError>>,
+    aborted: bool,
 }
 
 impl Error {
     /// Makes one. With a literal message it allocates nothing.
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into(), connect: None }
+        Self { kind, message: message.into(), connect: None, aborted: false }
     }
 
     /// The kind, for programs.
@@ -78,6 +79,12 @@ impl Error {
     /// The outcome, phase, peer and reject data of a failed handshake.
     pub fn connect_error(&self) -> Option<&ConnectError> {
         self.connect.as_deref()
+    }
+
+    /// Whether a `Broken` connection was ended abruptly by a peer that is still there, and not by a
+    /// death or a lost link.
+    pub fn is_abort(&self) -> bool {
+        self.aborted
     }
 
     pub(crate) fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
@@ -108,14 +115,14 @@ impl From<model::Error> for Error {
             ErrorCode::Broken | ErrorCode::Aborted => ErrorKind::Broken,
             _ => ErrorKind::Invalid,
         };
-        Self::new(kind, error.message)
+        Self { aborted: error.code == ErrorCode::Aborted, ..Self::new(kind, error.message) }
     }
 }
 
 impl From<ConnectError> for Error {
     fn from(error: ConnectError) -> Self {
         let message = error.to_string().into();
-        Self { kind: ErrorKind::Connect, message, connect: Some(Box::new(error)) }
+        Self { kind: ErrorKind::Connect, message, connect: Some(Box::new(error)), aborted: false }
     }
 }
 

@@ -17,7 +17,8 @@
 //! A [`Client`] has [`Domain`]s, which make memory ([`Buffer`], [`Region`]), [`Connection`]s and
 //! [`Listener`]s. [`Work`] goes in and [`Completion`]s come out, by polling, by blocking with a
 //! timeout (a `Duration` or `None`), through a descriptor, or with the feature `tokio` by the
-//! `*_async` methods. All handles are `Send` and `Sync`. [`raw`] is the layer underneath, and
+//! `*_async` methods, which are cancel-safe and need the runtime's I/O driver. All handles are
+//! `Send` and `Sync`. [`raw`] is the layer underneath, and
 //! [`transfer`] one above, for messages of any size and long lists of blocks.
 
 pub mod adopt;

@@ -186,6 +186,9 @@
 // The peer cannot be reached.
 #define MPXY_OUTCOME_UNREACHABLE 5
 
+// With `MPXY_EBROKEN`: the peer is still there, and ended the connection abruptly.
+#define MPXY_OUTCOME_ABORTED 6
+
 // A request has ended. Any failure ends the connection and flushes what follows.
 #define MPXY_EVENT_COMPLETION 1
 
@@ -209,6 +212,9 @@
 
 // The peer has accepted a bare id: answer with `mpxy_id_ready`.
 #define MPXY_EVENT_REPLIED 8
+
+// The daemon waits for its clients to leave, and listeners get no more requests.
+#define MPXY_EVENT_DRAINING 9
 
 // A receive's `value` is an immediate.
 #define MPXY_WITH_IMMEDIATE 1
@@ -455,7 +461,7 @@ struct mpxy_qp_state {
     uint32_t state;
     // `MPXY_EDISCONNECTED` if it ended in order.
     int error;
-    // For `MPXY_ECONNECT`, an `MPXY_OUTCOME` value.
+    // For `MPXY_ECONNECT` and an abort, an `MPXY_OUTCOME` value.
     uint32_t outcome;
     uint32_t private_len;
     // What the peer gave to `mpxy_reject`.
@@ -757,7 +763,8 @@ int mpxy_queue_create(const struct mpxy_client *client, uint32_t *queue);
 // `MPXY_EBUSY` while something reports to it. Its waiters get `MPXY_EINVAL`.
 int mpxy_queue_destroy(const struct mpxy_client *client, uint32_t queue);
 
-// Says where `MPXY_EVENT_PORT` and `MPXY_EVENT_CLOSING` go. At first, and with 0, nowhere.
+// Says where `MPXY_EVENT_PORT`, `MPXY_EVENT_DRAINING` and `MPXY_EVENT_CLOSING` go. At first, and
+// with 0, nowhere.
 int mpxy_queue_news(const struct mpxy_client *client, uint32_t queue);
 
 // Appends an `MPXY_EVENT_USER`, which wakes the queue's waiters.

@@ -55,6 +55,8 @@ pub const MPXY_OUTCOME_BROKEN: u32 = 3;
 pub const MPXY_OUTCOME_TIMED_OUT: u32 = 4;
 /// The peer cannot be reached.
 pub const MPXY_OUTCOME_UNREACHABLE: u32 = 5;
+/// With `MPXY_EBROKEN`: the peer is still there, and ended the connection abruptly.
+pub const MPXY_OUTCOME_ABORTED: u32 = 6;
 
 /// What a queue pair is made of.
 #[derive(Clone, Copy)]
@@ -106,7 +108,7 @@ pub struct mpxy_qp_state {
     state: u32,
     /// `MPXY_EDISCONNECTED` if it ended in order.
     error: c_int,
-    /// For `MPXY_ECONNECT`, an `MPXY_OUTCOME` value.
+    /// For `MPXY_ECONNECT` and an abort, an `MPXY_OUTCOME` value.
     outcome: u32,
     private_len: u32,
     /// What the peer gave to `mpxy_reject`.
@@ -201,6 +203,9 @@ pub unsafe extern "C" fn mpxy_qp_query(
             QpState::Connected(_) => MPXY_QP_CONNECTED,
             QpState::Ended(error) => {
                 (out.error, out.message) = (code(error.kind()), fixed(error.to_string()));
+                if error.is_abort() {
+                    out.outcome = MPXY_OUTCOME_ABORTED;
+                }
                 if let Some(failure) = error.connect_error() {
                     out.private_len = failure.private.len() as u32;
                     (out.private_data, out.id_private_data) =

@@ -26,6 +26,8 @@ pub const MPXY_EVENT_CLOSING: u32 = 6;
 pub const MPXY_EVENT_USER: u32 = 7;
 /// The peer has accepted a bare id: answer with `mpxy_id_ready`.
 pub const MPXY_EVENT_REPLIED: u32 = 8;
+/// The daemon waits for its clients to leave, and listeners get no more requests.
+pub const MPXY_EVENT_DRAINING: u32 = 9;
 
 /// A receive's `value` is an immediate.
 pub const MPXY_WITH_IMMEDIATE: u32 = 1;
@@ -156,6 +158,7 @@ fn translate(Entry { item, source, .. }: Entry) -> mpxy_event {
             Event::Closing(error) => {
                 mpxy_event { kind: MPXY_EVENT_CLOSING, error: why(error), ..blank }
             }
+            Event::Draining => mpxy_event { kind: MPXY_EVENT_DRAINING, ..blank },
             Event::Replied { qp, .. } => mpxy_event { kind: MPXY_EVENT_REPLIED, qp, ..blank },
         },
     }
@@ -175,7 +178,8 @@ pub extern "C" fn mpxy_queue_destroy(client: Option<&mpxy_client>, queue: u32) -
     with(client, |client| client.raw.destroy_queue(queue))
 }
 
-/// Says where `MPXY_EVENT_PORT` and `MPXY_EVENT_CLOSING` go. At first, and with 0, nowhere.
+/// Says where `MPXY_EVENT_PORT`, `MPXY_EVENT_DRAINING` and `MPXY_EVENT_CLOSING` go. At first, and
+/// with 0, nowhere.
 #[unsafe(no_mangle)]
 pub extern "C" fn mpxy_queue_news(client: Option<&mpxy_client>, queue: u32) -> c_int {
     with(client, |client| client.raw.set_news_queue((queue != 0).then_some(queue)))

@@ -72,7 +72,7 @@ pub struct mpxy_work {
     destination: *const mpxy_address,
 }
 impl Growable for mpxy_work {
-    const LEAST: usize = 72;
+    const LEAST: usize = 80;
 }
 
 /// A buffer for one send, or the slot that one write with immediate uses up.

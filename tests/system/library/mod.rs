@@ -4,8 +4,10 @@ mod counting;
 mod lifecycle;
 mod model;
 mod one_sided;
+mod operations;
 mod protection;
 mod queues;
+mod raw_layer;
 mod steady;
 
 use std::sync::atomic::{AtomicU16, Ordering};

@@ -2,6 +2,7 @@
 
 use mix_client::raw::{self, ReceiveQueue};
 use mix_proto::MAX_PRIVATE_DATA;
+use mix_proto::model::ErrorCode;
 
 use super::events::{Events, event};
 use crate::abi::Handle;
@@ -69,8 +70,9 @@ impl Ep {
                 self.announce(handle, number, &error.private, events);
             }
             raw::Event::Disconnected { error, .. } => {
-                let broken =
-                    error.as_ref().inspect(|error| explain(error)).is_some() && !asked_to_end;
+                // To DAT, an abrupt disconnect is an ordinary one.
+                let error = error.as_ref().inspect(|error| explain(error));
+                let broken = !asked_to_end && error.is_some_and(|it| it.code != ErrorCode::Aborted);
                 (self.param.ep_state, self.requests) = (EP_STATE_DISCONNECTED, 0);
                 let number =
                     if broken { CONNECTION_EVENT_BROKEN } else { CONNECTION_EVENT_DISCONNECTED };

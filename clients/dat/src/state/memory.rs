@@ -7,6 +7,7 @@ use mix_proto::model::Segments;
 use crate::abi::Handle;
 use crate::abi::constants::*;
 use crate::abi::structs::{LmrParam, LmrTriplet};
+use crate::attributes::SEGMENTS;
 use crate::error::{Code, Result};
 use crate::handle::{Header, Pool};
 
@@ -48,7 +49,10 @@ impl Memory {
     pub fn segments(&self, pz: Handle, list: &[LmrTriplet], needed: Access) -> Result<Segments> {
         let mut segments = Segments::new();
         for triplet in list.iter().filter(|triplet| triplet.segment_length > 0) {
-            segments.try_push(self.segment(pz, triplet, needed)?).map_err(|_| Code::argument(2))?;
+            if segments.len() == SEGMENTS as usize {
+                return Err(Code::argument(2));
+            }
+            segments.push(self.segment(pz, triplet, needed)?);
         }
         Ok(segments)
     }

@@ -138,7 +138,7 @@ impl State {
             Event::Port { active: false } => {
                 events.raise(ASYNC_ERROR_PROVIDER_INTERNAL_ERROR, None, IA_OTHER_ERROR);
             }
-            Event::Port { .. } | Event::Closing(_) => {}
+            Event::Port { .. } | Event::Draining | Event::Closing(_) => {}
             _ => {
                 let ep = eps.get_mut(handle)?;
                 // It has none while its queue pair is being destroyed.

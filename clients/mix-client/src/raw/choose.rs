@@ -18,6 +18,9 @@ use super::wakeups::Topics;
 const MOST: usize = 8;
 const TIMEOUT: Duration = Duration::from_secs(3);
 
+/// Of the service numbers of ids, which follow those of TCP. A daemon answers that nobody listens.
+const UNUSED_SERVICE: u16 = 1;
+
 /// Leaves those of `targets` that a daemon at `listen` can send to, if there are any.
 pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
     let reachable = |target: &Target| match target {
@@ -35,9 +38,9 @@ pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
 pub(super) fn first_to_answer(link: &Link, targets: &[Target], queue: u32) -> Option<Target> {
     let ask = |&target: &Target| {
         let qp = lifecycle::create_id(link, queue).ok()?;
-        // Nothing can listen on service 0, so no program sees the request.
         let (dialect, private, timeout) = (Dialect::Mcm, Default::default(), Some(TIMEOUT));
-        let request = Request::Connect { qp, dialect, target, service: 0, private, timeout };
+        let request =
+            Request::Connect { qp, dialect, target, service: UNUSED_SERVICE, private, timeout };
         let _ = lifecycle::handshake(link, qp, &request);
         Some((qp, target))
     };

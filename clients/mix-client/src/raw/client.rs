@@ -113,6 +113,9 @@ impl Client {
         let OpenOptions { device, port, path, .. } = options.clone();
         let info = opened(link.request(&Request::Open { device, port, path, plain: false })?)?;
         link.set_gid(info.port.host);
+        if info.max_carried > 0 {
+            link.request(&Request::TakeDeliveries)?;
+        }
         let (events, last_queue) = Default::default();
         Ok(Self(Arc::new(Owner { link, info, events, last_queue })))
     }
@@ -309,8 +312,8 @@ impl Client {
         memory::deregister(self.link(), region, false)
     }
 
-    /// The same, whatever names the region. An unfinished request that does fails with
-    /// `LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims it.
+    /// The same, whatever names the region. A request that does gets 250 ms to finish, then fails
+    /// with `LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims it.
     pub fn revoke(&self, region: u32) -> Result<()> {
         memory::deregister(self.link(), region, true)
     }
@@ -345,7 +348,7 @@ impl Client {
         Ok(())
     }
 
-    /// Says where [`Event::Port`](super::Event::Port) and [`Event::Closing`](super::Event::Closing)
+    /// Says where the [events](super::Event) `Port`, `Draining` and `Closing`
     /// go; at first, nowhere. `Closing` also comes when the daemon has died.
     pub fn set_news_queue(&self, queue: Option<u32>) -> Result<()> {
         let objects = self.objects()?;
@@ -719,9 +722,21 @@ impl Client {
         options: &ListenOptions,
         queue: u32,
     ) -> Result<u32> {
+        self.listen_with(domain, service, options, queue, false)
+    }
+
+    /// The same, and with `draining`, `queue` gets `Event::Draining` too.
+    pub(crate) fn listen_with(
+        &self,
+        domain: Option<u32>,
+        service: u16,
+        options: &ListenOptions,
+        queue: u32,
+        draining: bool,
+    ) -> Result<u32> {
         let &ListenOptions { dialect, backlog } = options;
         let request = Request::Listen { dialect, service, backlog, domain };
-        Ok(lifecycle::listen(self.link(), &request, queue)?.0)
+        Ok(lifecycle::listen(self.link(), &request, queue, draining)?.0)
     }
 
     /// Creates a bare connection id, which carries no work and only exchanges up to
@@ -736,7 +751,8 @@ impl Client {
     /// service number, which for 0 is a free one.
     pub fn listen_for_ids(&self, service: u16, backlog: u32, queue: u32) -> Result<(u32, u16)> {
         let request = Request::ListenForIds { service, backlog };
-        lifecycle::listen(self.link(), &request, queue).map(|(handle, port)| (handle, port as u16))
+        lifecycle::listen(self.link(), &request, queue, false)
+            .map(|(handle, port)| (handle, port as u16))
     }
 
     /// Stops listening. Requests not yet answered stay valid.

@@ -163,11 +163,16 @@ pub(super) fn modify_qp(
 }
 
 /// Returns the listener, and the service number if the daemon states one.
-pub(super) fn listen(link: &Link, request: &WireRequest, queue: u32) -> Result<(u32, u32)> {
+pub(super) fn listen(
+    link: &Link,
+    request: &WireRequest,
+    queue: u32,
+    hears_of_draining: bool,
+) -> Result<(u32, u32)> {
     let turn = link.turn()?;
     link.objects.hold_queues(&[queue])?;
     let created = turn.create(request, move |objects, handle, _| {
-        objects.listeners.insert(handle, Listener { queue, context: 0 });
+        objects.listeners.insert(handle, Listener { queue, context: 0, hears_of_draining });
     });
     created.inspect_err(|_| link.objects.release_queues(&[queue]))
 }

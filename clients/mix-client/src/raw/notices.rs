@@ -2,7 +2,7 @@
 
 use mix_proto::Gid;
 use mix_proto::ext::{MAX_NOTICE_WORDS, Malformed, Notice};
-use mix_proto::model::{self, Event, Reply};
+use mix_proto::model::{self, Event, Reply, Status};
 use mix_shm::{Consumer, Ring};
 use parking_lot::Mutex;
 
@@ -72,7 +72,12 @@ impl Notices {
                 Notice::Datagram(datagram) => {
                     objects.land(&datagram, self.our_gid).unwrap_or_default()
                 }
-                Notice::Delivery { .. } => return Err(Malformed("a delivery came unasked")),
+                Notice::Delivery { mut completion, window, bytes } => {
+                    if !objects.regions.place(window, bytes) {
+                        (completion.status, completion.len) = (Status::LOCAL_PROTECTION, 0);
+                    }
+                    objects.complete(completion)?
+                }
                 Notice::Reply(reply) => {
                     call.lock().answer(reply, objects)?;
                     // Its effect may have changed any object.

@@ -36,6 +36,8 @@ pub(super) struct Srq {
 pub(super) struct Listener {
     pub queue: u32,
     pub context: u64,
+    /// Whether its queue gets `Event::Draining` too.
+    pub hears_of_draining: bool,
 }
 
 #[derive(Default)]
@@ -244,7 +246,15 @@ impl Objects {
                 Some(mut qp) => self.report(&mut qp, event),
                 None => Topics::NONE,
             },
-            Event::Port { .. } | Event::Draining | Event::Closing(_) => {
+            Event::Draining => {
+                let listeners =
+                    self.listeners.handles().into_iter().filter_map(|it| self.listeners.read(it));
+                let queues = listeners.filter(|it| it.hears_of_draining).map(|it| it.queue);
+                queues.chain([self.port_queue.load(Relaxed)]).fold(Topics::NONE, |topics, queue| {
+                    topics | self.deliver(queue, Entry::new(Item::Event(event.clone())))
+                })
+            }
+            Event::Port { .. } | Event::Closing(_) => {
                 self.deliver(self.port_queue.load(Relaxed), Entry::new(Item::Event(event)))
             }
         }

@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use mix_proto::model::{Access, Segment, Status};
-use mix_shm::{Mapping, Window};
+use mix_shm::{Mapping, Window, split_window_address};
 use parking_lot::MappedRwLockReadGuard;
 
 use super::table::{Locked, Table};
@@ -48,6 +48,9 @@ pub(super) struct Backing {
 pub(super) struct Regions {
     ordinary: Table<Region>,
     shared: Table<Region>,
+    /// Ordinary memory by the number of its window, as the daemon names it. The copy engine has the
+    /// same, under a lock that it holds through long copies.
+    windows: Table<Window>,
 }
 
 type Found<'a> = Option<MappedRwLockReadGuard<'a, Region>>;
@@ -61,15 +64,22 @@ impl Region {
 
 impl Regions {
     pub fn insert(&self, handle: u32, region: Region) {
-        match region.backing.engine_window {
-            Some(_) => self.ordinary.insert(handle, region),
-            None => self.shared.insert(handle, region),
+        match (region.backing.engine_window, &region.window) {
+            (Some(address), Some(window)) => {
+                self.windows.insert(split_window_address(address).0, window.clone());
+                self.ordinary.insert(handle, region);
+            }
+            _ => self.shared.insert(handle, region),
         }
     }
 
     /// Takes a region out, after any copy of ours that is in progress.
     pub fn remove(&self, handle: u32) -> Option<Region> {
-        self.ordinary.remove(handle).or_else(|| self.shared.remove(handle))
+        let region = self.ordinary.remove(handle).or_else(|| self.shared.remove(handle))?;
+        if let Some(address) = region.backing.engine_window {
+            self.windows.remove(split_window_address(address).0);
+        }
+        Some(region)
     }
 
     #[inline]
@@ -106,6 +116,15 @@ impl Regions {
         into: &'a mut [MaybeUninit<u8>],
     ) -> Option<&'a [u8]> {
         gather(|handle| self.read(handle), domain, segments, into)
+    }
+
+    /// Stores the bytes of a message that came with its completion. False if they cannot be.
+    #[inline]
+    pub fn place(&self, address: u64, bytes: &[u8]) -> bool {
+        let (number, offset) = split_window_address(address);
+        // SAFETY: `bytes` is a slice of that length.
+        let write = |window: &Window| unsafe { window.write(offset, bytes.as_ptr(), bytes.len()) };
+        self.windows.read(number).is_some_and(|window| write(&window).is_ok())
     }
 
     /// Stores `parts`, laid end to end, in `segments`.

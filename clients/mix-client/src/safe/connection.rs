@@ -299,3 +299,36 @@ impl Drop for Batch<'_> {
         self.0.raw().publish();
     }
 }
+
+#[cfg(feature = "tokio")]
+impl Connection {
+    /// The next completion; as [`Self::wait`].
+    pub async fn wait_async(&self) -> Result<Completion> {
+        self.queue.inbox().until(|| self.poll()).await
+    }
+
+    /// As [`Self::connect`], for a connection with a queue of its own.
+    pub async fn connect_async(
+        &self,
+        target: impl ToTarget,
+        service: u16,
+        options: &ConnectOptions,
+    ) -> Result<PeerInfo> {
+        self.check_own_queue()?;
+        self.start_connect(target, service, options)?;
+        self.connected().await
+    }
+
+    pub(super) async fn connected(&self) -> Result<PeerInfo> {
+        let inbox = self.queue.inbox();
+        let outcome = || {
+            // What an earlier connection left in the queue must not hide the next edge.
+            inbox.client.want_edge(inbox.handle)?;
+            match self.wait_connected(Duration::ZERO) {
+                Err(error) if error.kind() == crate::ErrorKind::TimedOut => Ok(None),
+                outcome => outcome.map(Some),
+            }
+        };
+        inbox.until(outcome).await
+    }
+}

@@ -72,3 +72,11 @@ impl DatagramEndpoint {
         self.0.descriptor()
     }
 }
+
+#[cfg(feature = "tokio")]
+impl DatagramEndpoint {
+    /// The next completion; as [`Self::wait`].
+    pub async fn wait_async(&self) -> Result<Completion> {
+        self.0.wait_async().await
+    }
+}

@@ -7,9 +7,11 @@ use super::connection::Connection;
 use super::protection::Protection;
 use super::queue::Inbox;
 use crate::PeerInfo;
-use crate::error::{Error, Result, timed_out};
+use crate::error::{Error, ErrorKind, Result, timed_out};
 use crate::options::ListenOptions;
 use crate::raw::{self, Item};
+
+const DRAINING: &str = "the daemon is draining, and passes on no more connection requests";
 
 /// Takes the connection requests for one service. Dropping it refuses those that wait.
 #[derive(Debug)]
@@ -21,11 +23,15 @@ pub struct Listener {
 impl Listener {
     pub(super) fn new(domain: &Protection, service: u16, options: &ListenOptions) -> Result<Self> {
         let inbox = Inbox::new(&domain.client)?;
-        let handle = domain.client.listen(Some(domain.handle), service, options, inbox.handle)?;
+        let handle =
+            domain.client.listen_with(Some(domain.handle), service, options, inbox.handle, true)?;
         Ok(Self { handle, inbox })
     }
 
     /// The next request, if there is one.
+    ///
+    /// # Errors
+    /// `ShuttingDown`, once, when the daemon begins to drain. So it is with `wait`.
     pub fn poll(&self) -> Result<Option<Incoming>> {
         self.next(Some(Duration::ZERO))
     }
@@ -38,13 +44,15 @@ impl Listener {
     fn next(&self, timeout: Option<Duration>) -> Result<Option<Incoming>> {
         let (Inbox { client, handle, .. }, mut next) = (&self.inbox, None);
         client.take_each(*handle, 1, timeout, |entry| {
-            if let Item::Event(event) = entry.item
-                && let raw::Event::Request { request, peer, .. } = *event
-            {
-                next = Some(Incoming { client: client.clone(), request, peer, answered: false });
-            }
+            let Item::Event(event) = entry.item else { return };
+            next = match *event {
+                raw::Event::Request { request, peer, .. } => {
+                    Some(Ok(Incoming { client: client.clone(), request, peer, answered: false }))
+                }
+                _ => Some(Err(Error::new(ErrorKind::ShuttingDown, DRAINING))),
+            };
         })?;
-        Ok(next)
+        next.transpose()
     }
 
     /// A descriptor for `epoll`, readable while a request waits. Do not read it.
@@ -56,7 +64,10 @@ impl Listener {
 impl Drop for Listener {
     fn drop(&mut self) {
         let _ = self.inbox.client.unlisten(self.handle);
-        while let Ok(Some(_refused)) = self.poll() {}
+        // Each request is refused as it is dropped.
+        while self.poll().map_or_else(|it| it.kind() == ErrorKind::ShuttingDown, |it| it.is_some())
+        {
+        }
     }
 }
 
@@ -101,5 +112,23 @@ impl Drop for Incoming {
         if !self.answered {
             let _ = self.client.reject(self.request, false, &[]);
         }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Listener {
+    /// The next request.
+    pub async fn wait_async(&self) -> Result<Incoming> {
+        self.inbox.until(|| self.poll()).await
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Incoming {
+    /// As [`Self::accept`], for a connection with a queue of its own.
+    pub async fn accept_async(self, connection: &Connection, private: &[u8]) -> Result<PeerInfo> {
+        connection.check_own_queue()?;
+        self.start_accept(connection, private)?;
+        connection.connected().await
     }
 }

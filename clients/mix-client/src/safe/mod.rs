@@ -7,8 +7,6 @@ mod listener;
 mod memory;
 mod protection;
 mod queue;
-#[cfg(feature = "tokio")]
-mod tokio;
 mod work;
 
 pub use connection::{Batch, Connection, ConnectionOptions, SharedReceives};

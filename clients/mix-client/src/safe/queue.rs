@@ -287,3 +287,49 @@ impl Queue {
         })
     }
 }
+
+#[cfg(feature = "tokio")]
+impl Inbox {
+    fn watched(&self) -> Result<&tokio::io::unix::AsyncFd<std::os::fd::RawFd>> {
+        use tokio::io::{Interest, unix::AsyncFd};
+        // Two tasks must not both register the descriptor.
+        static REGISTERING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        if let Some(watched) = self.watched.get() {
+            return Ok(watched);
+        }
+        let _turn = REGISTERING.lock();
+        if let Some(watched) = self.watched.get() {
+            return Ok(watched);
+        }
+        let fd = self.client.descriptor(self.handle)?;
+        // SAFETY: it stays open until the queue is destroyed, which our drop does after this goes.
+        let watched = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
+        let watched =
+            watched.map_err(|error| Error::resources("register with the runtime", error))?;
+        Ok(self.watched.get_or_init(|| watched))
+    }
+
+    /// Calls `poll`, which leaves the queue empty if it gives nothing, until it gives something.
+    pub(super) async fn until<T>(&self, poll: impl Fn() -> Result<Option<T>>) -> Result<T> {
+        loop {
+            if let Some(value) = poll()? {
+                return Ok(value);
+            }
+            let ready = self.watched()?.readable().await;
+            let mut ready =
+                ready.map_err(|error| Error::resources("wait in the runtime", error))?;
+            if let Some(value) = poll()? {
+                return Ok(value);
+            }
+            ready.clear_ready();
+        }
+    }
+}
+
+#[cfg(feature = "tokio")]
+impl Queue {
+    /// The next event.
+    pub async fn wait_async(&self) -> Result<Event> {
+        self.inbox().until(|| self.poll()).await
+    }
+}
