@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Mutex, Weak};
 
-use mix_shm::{Mapping, PAGE, Piece, prefer_huge_pages, sealed_memfd};
+use mix_shm::{Mapping, PAGE, Piece, copy_racy, prefer_huge_pages};
 
 use super::attachment::{Attachment, random};
 use super::error::{Error, Result};
@@ -64,11 +64,11 @@ impl Memory {
     /// Allocates zeroed shared memory, which is not copied on the way. It holds one descriptor.
     pub fn shared(len: usize) -> Result<Self> {
         let map = || {
-            let size = (len.max(1) as u64).checked_next_multiple_of(PAGE);
-            let size = size.ok_or(std::io::ErrorKind::OutOfMemory)?;
-            let fd = sealed_memfd(c"mpxy-memory", size)?;
-            prefer_huge_pages(&fd, 0, size);
-            Mapping::shared(vec![Piece { fd, offset: 0, len: size }])
+            let mapping = Mapping::new_shared(c"mpxy-memory", len.max(1) as u64)?;
+            for Piece { fd, offset, len } in mapping.pieces() {
+                prefer_huge_pages(fd, *offset, *len);
+            }
+            std::io::Result::Ok(mapping)
         };
         let mapping = map().map_err(|error| {
             Error::resources(&format!("allocate {len} bytes of shared memory"), error)
@@ -139,7 +139,7 @@ impl Memory {
     /// If the range is not inside.
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         // SAFETY: `at` checks the range, which stays mapped while `self` is borrowed.
-        unsafe { mix_shm::place(into.as_mut_ptr(), self.at(offset, into.len()), into.len()) }
+        unsafe { copy_racy(into.as_mut_ptr(), self.at(offset, into.len()), into.len()) }
     }
 
     /// Copies bytes in.
@@ -149,7 +149,7 @@ impl Memory {
     pub fn write(&self, offset: usize, bytes: &[u8]) {
         assert!(self.is_writable(), "the memory is read-only");
         // SAFETY: as for `read`.
-        unsafe { mix_shm::place(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
+        unsafe { copy_racy(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) }
     }
 
     /// A copy of all of it.
@@ -234,13 +234,11 @@ impl Region {
         let (addr, raw::Registered { region, key }) = match &storage.backing {
             Backing::Shared(mapping) => {
                 let (start, end) = (range.start as u64, range.end as u64);
-                let (first, skip) = (start - start % PAGE, start % PAGE);
-                let (fd, len) =
-                    (mapping.pieces()[0].fd.as_fd(), end.next_multiple_of(PAGE) - first);
+                let skip = start % PAGE;
+                let pieces = pieces_of(mapping, start - skip..end.next_multiple_of(PAGE));
                 // An adapter's keys can be guessed, so the address is a secret too. It keeps its
                 // place in a huge page.
                 let addr = random()? >> 30 << 21 | (start % (1 << 21));
-                let pieces = [SharedPiece { fd, offset: first, len }];
                 (addr, client.register_shared(domain, addr, end - start, access, &pieces, skip)?)
             }
             Backing::Ordinary { .. } => {
@@ -252,6 +250,20 @@ impl Region {
         let (attachment, storage) = (Arc::downgrade(attachment), storage.clone());
         Ok(Self { attachment, domain, handle: region, remote: Remote { addr, key }, storage })
     }
+}
+
+/// The files behind some pages of a mapping. There are several under a limit on file size.
+fn pieces_of(mapping: &Mapping, pages: Range<u64>) -> Vec<SharedPiece<'_>> {
+    let (mut pieces, mut at) = (Vec::new(), 0);
+    for piece in mapping.pieces() {
+        let (start, end) = (pages.start.max(at), pages.end.min(at + piece.len));
+        if start < end {
+            let (fd, offset) = (piece.fd.as_fd(), piece.offset + start - at);
+            pieces.push(SharedPiece { fd, offset, len: end - start });
+        }
+        at += piece.len;
+    }
+    pieces
 }
 
 impl Drop for Region {
