@@ -125,6 +125,25 @@ class Ours:
 
 
 @dataclass(frozen=True)
+class Arrays:
+    """The Python package's own benchmark, by the interpreter that MPXY_PYTHON names."""
+
+    options: str
+
+    @property
+    def name(self) -> str:
+        """The command line."""
+        return f"arrays.py {self.options}"
+
+    def run(self, seconds: float) -> Sample:
+        """Takes one sample."""
+        script = Path(__file__).resolve().parent.parent / "clients/python/bench/arrays.py"
+        command = [os.environ["MPXY_PYTHON"], str(script), *self.options.split()]
+        sample: Sample = json.loads(output_of([*command, "--seconds", str(seconds)]))
+        return sample
+
+
+@dataclass(frozen=True)
 class Iperf:
     """One iperf3 stream, as its receiver counts it."""
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
-from measure import Dapltest, Iperf, Measure, Ours, Perftest, Ucx
+from measure import Arrays, Dapltest, Iperf, Measure, Ours, Perftest, Ucx
 
 MIB = 1 << 20
 BYTES = "bytes_per_second"
@@ -28,7 +30,7 @@ class Row:
     key: str
     group: str
     work: str
-    ours: Ours
+    ours: Measure
     figure: str
     against: tuple[Measure, ...]
     target: float | None
@@ -48,6 +50,19 @@ def stream(op: str, size: int, memory: str = "shared", more: str = "") -> Ours:
 def on_verbs(more: str) -> Ours:
     """1 MiB writes between two daemons on the VM's device."""
     return Ours(f"--fabric verbs --listen 192.0.2.1 --op write --size {MIB} {more}", stretch=2)
+
+
+def python_rows() -> Iterator[Row]:
+    """Each kind of work and memory from Python, against `mpxyd bench`, pyzmq and a socket."""
+    works = {"array": "a 64 MiB array", "blocks": "2,048 blocks of 32 KiB"}
+    for (work, words), memory in product(works.items(), ("shared", "ordinary")):
+        key, title = f"{work}-{memory}", f"Python, {words}, {memory} memory"
+        ours = Arrays(f"mpxy {work} --memory {memory}")
+        yield Row(key, "python", title, ours, BYTES, (stream("write", MIB, memory),), 0.9)
+        for way in ("zmq", "socket"):
+            yield Row(
+                f"{key}-{way}", "python", title, ours, BYTES, (Arrays(f"{way} {work}"),), None
+            )
 
 
 def rows() -> list[Row]:
@@ -103,4 +118,5 @@ def rows() -> list[Row]:
             0.95,
         ),
         Row("idle", "tcp", "Idle daemon, 16 connections", idle, "daemon_cpu_share", (), 0.001),
+        *python_rows(),
     ]

@@ -9,6 +9,7 @@ mod protection;
 mod queues;
 mod raw_layer;
 mod steady;
+mod transfer;
 
 use std::sync::atomic::{AtomicU16, Ordering};
 

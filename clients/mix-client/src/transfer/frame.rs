@@ -27,6 +27,9 @@ pub(super) enum Header {
     Refuse { id: u64 },
     /// The sender takes an offer back. If `Ready` crosses this, it sends empty chunks.
     Withdraw { id: u64 },
+    /// Follows the last chunk, and only with it does a long message count. It is not `intact` if
+    /// its sender gave up, and so may have changed the memory while that was being read.
+    Done { id: u64, intact: bool },
     /// The body is the notice.
     Notice,
     /// Gives back room, in the unit of [`cost`].
@@ -57,6 +60,7 @@ impl Header {
             Self::Notice => (6, 0, 0),
             Self::Credit { messages, notices } => (7, messages, notices),
             Self::Bye => (8, 0, 0),
+            Self::Done { id, intact } => (9, id, intact.into()),
         };
         let len = body.len() + room;
         let mut frame = vec![0; HEADER + len];
@@ -79,6 +83,7 @@ impl Header {
             (6, _) => (Self::Notice, 0, MAX_NOTICE),
             (7, _) => (Self::Credit { messages: a, notices: b }, 0, 0),
             (8, _) => (Self::Bye, 0, 0),
+            (9, 0..=1) => (Self::Done { id: a, intact: b == 1 }, 0, 0),
             _ => return Err(Error::Protocol("a frame is of no known kind")),
         };
         let len = first >> 32;
@@ -148,6 +153,8 @@ mod tests {
             (Header::Withdraw { id: 6 }, b""),
             (Header::Notice, b""),
             (Header::Credit { messages: 7, notices: 8 }, b""),
+            (Header::Done { id: 9, intact: true }, b""),
+            (Header::Done { id: 9, intact: false }, b""),
             (Header::Bye, b""),
         ]
         .map(|(header, body)| (header, body.to_vec()));
@@ -163,7 +170,7 @@ mod tests {
         let short = MAX_SHORT as u64;
         for words in [
             [0, 0, 0],
-            [9, 0, 0],
+            [10, 0, 0],
             [1 | u64::MAX << 32, 0, 0],
             [1 | 3 << 32, 0, 4],
             [1 | (short + 1) << 32, 0, short + 1],

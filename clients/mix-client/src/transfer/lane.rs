@@ -15,8 +15,8 @@ const SIGNAL_BYTES: u64 = 8 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Action {
-    Send,
-    /// Of the offer with this id.
+    /// Each of the two names its offer.
+    Send(u64),
     Receive(u64),
     Write(Remote),
     Read(Remote),
@@ -29,13 +29,12 @@ pub(super) struct Job {
     pub target: MemoryKind,
     /// Never empty.
     pub requests: Vec<Block>,
-    /// Without memory or its region, the requests are sent empty: the peer's receives for a
-    /// withdrawn message must still be used up.
     pub memory: Option<Memory>,
     pub region: Option<Arc<Region>>,
     pub notice: Option<Vec<u8>>,
     pub promise: Promise,
-    /// How it ends if all its requests succeed.
+    /// How it ends if all its requests succeed. Once this is an error, a send's remaining requests
+    /// go out empty: the peer's receives must still be used up.
     pub outcome: Result<()>,
 }
 
@@ -71,6 +70,7 @@ impl Job {
     }
 
     fn segment(&self, request: Block) -> Option<Segment> {
+        self.outcome.as_ref().ok()?;
         Some(self.memory.as_ref()?.segment(self.region.as_ref()?, request.local, request.len))
     }
 }
@@ -142,8 +142,12 @@ impl Lane {
         }
     }
 
-    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.sends.jobs.iter().chain(&self.receives.jobs).map(|(_, job)| job)
+    pub fn is_idle(&self) -> bool {
+        self.sends.jobs.is_empty() && self.receives.jobs.is_empty()
+    }
+
+    pub fn sends(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.sends.jobs.iter_mut().map(|(_, job)| job)
     }
 
     /// Gives up the jobs that have not ended, once the queue pair is gone.
@@ -168,7 +172,7 @@ impl Lane {
                     (Op::Write(start.plus(request.remote)), job.segment(request))
                 }
                 Action::Read(start) => (Op::Read(start.plus(request.remote)), job.segment(request)),
-                Action::Send | Action::Receive(_) => (Op::Send, job.segment(request)),
+                Action::Send(_) | Action::Receive(_) => (Op::Send, job.segment(request)),
             };
             // Or a write could overtake an earlier read of the same bytes.
             let reads = matches!(job.action, Action::Read(_));
@@ -200,11 +204,9 @@ impl Lane {
         self.arrived += u64::from(len);
         let mut job = self.receives.complete(number)?;
         let expected: u64 = job.requests.iter().map(|request| request.len).sum();
-        job.outcome = match std::mem::take(&mut self.arrived) {
-            0 => Err(Error::Withdrawn),
-            arrived if arrived == expected => Ok(()),
-            _ => Err(Error::Protocol("a message is shorter than was announced")),
-        };
+        if std::mem::take(&mut self.arrived) != expected {
+            job.outcome = Err(Error::Protocol("a message is shorter than was announced"));
+        }
         Some(job)
     }
 }

@@ -10,6 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::attachment::Attachment;
 use super::blocks::{Block, Token, cut, plan};
+use super::causes::Causes;
 use super::error::{Error, Result};
 use super::frame::{Header, MAX_LABEL, MAX_NOTICE, MAX_SHORT};
 use super::greeting::{CONNECTIONS, Greeting, PeerUser};
@@ -34,17 +35,6 @@ pub(super) enum Effect {
     Disconnect,
     /// Destroy the queue pairs, hand over their last completions, and call `destroyed`.
     Destroy,
-}
-
-/// What came of an attempt to take a transfer back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cancelled {
-    /// The peer will never get it.
-    Withdrawn,
-    /// It has ended, or is a copy on its way. The memory is not read any more.
-    TooLate,
-    /// The memory is in use until it ends, or the connection is aborted.
-    Moving,
 }
 
 /// The two kinds of things that arrive.
@@ -80,10 +70,6 @@ impl Channels {
             MemoryKind::Ordinary => &mut self.ordinary,
         }
     }
-
-    fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.shared.jobs().chain(self.ordinary.jobs())
-    }
 }
 
 /// A long message that the peer has yet to answer. A withdrawn one has no memory.
@@ -93,28 +79,11 @@ struct Offer {
     promise: Promise,
 }
 
-/// What is known of why a link ends.
+/// A long message on its way in. Its data and its `Done` may come in either order.
 #[derive(Default)]
-struct Causes {
-    /// The first request that failed by itself.
-    status: Option<Status>,
-    /// The first error, ours or the daemon's.
-    error: Option<Error>,
-    peer_said_bye: bool,
-}
-
-impl Causes {
-    fn verdict(&self) -> Error {
-        match (self.status, &self.error) {
-            (Some(status), error) => {
-                let cause = error.as_ref().map(|error| format!("; {error}")).unwrap_or_default();
-                Error::of_kind(ErrorKind::Failed(status), format!("{status}{cause}"))
-            }
-            (None, Some(Error::Client(_)) | None) if self.peer_said_bye => Error::PeerClosed,
-            (None, Some(error)) => error.clone(),
-            (None, None) => Error::PeerVanished,
-        }
-    }
+struct Landing {
+    job: Option<Job>,
+    intact: Option<bool>,
 }
 
 pub(super) struct Link {
@@ -137,7 +106,10 @@ pub(super) struct Link {
     inboxes: [Inbox; 2],
     outboxes: [Outbox; 2],
     offers: FxHashMap<u64, Offer>,
+    landings: FxHashMap<u64, Landing>,
+    /// The id of our next message, and the least that the peer's next may have.
     next_id: u64,
+    their_next_id: u64,
     /// Letters in the stream, by where they end.
     deliveries: VecDeque<(u64, Letter)>,
     /// Where the last credit ends in the stream.
@@ -164,7 +136,9 @@ impl Link {
             inboxes: Default::default(),
             outboxes: Default::default(),
             offers: FxHashMap::default(),
+            landings: FxHashMap::default(),
             next_id: 0,
+            their_next_id: 0,
             deliveries: VecDeque::new(),
             credited: 0,
             established: Promise::default(),
@@ -181,11 +155,9 @@ impl Link {
         self.effects.push(Effect::Settle(promise, outcome, memory));
     }
 
-    /// Queues a frame that needs no credit.
-    fn say(&mut self, header: Header, body: &[u8]) {
-        if let Some(channels) = &mut self.channels {
-            channels.stream.push(header.encode(body, 0));
-        }
+    /// Queues a frame that needs no credit, and says where it ends in the stream.
+    fn say(&mut self, header: Header, body: &[u8]) -> u64 {
+        self.channels.as_mut().map_or(0, |channels| channels.stream.push(header.encode(body, 0)))
     }
 
     // What the program asks for.
@@ -223,7 +195,7 @@ impl Link {
         Ok(promise)
     }
 
-    pub fn withdraw(&mut self, promise: &Promise) -> Cancelled {
+    pub fn withdraw(&mut self, promise: &Promise) -> bool {
         let letters = &mut self.outboxes[Tray::Messages as usize].letters;
         let unsent = letters.iter().position(|letter| letter.promise.is(promise));
         let mut offers = self.offers.iter_mut();
@@ -234,13 +206,19 @@ impl Link {
             self.say(Header::Withdraw { id }, &[]);
             memory
         } else {
-            let mut jobs =
-                self.registering.iter().chain(self.channels.iter().flat_map(Channels::jobs));
-            let moving = jobs.any(|job| job.promise.is(promise) && job.memory.is_some());
-            return if moving { Cancelled::Moving } else { Cancelled::TooLate };
+            let lanes = self
+                .channels
+                .iter_mut()
+                .flat_map(|it| it.shared.sends().chain(it.ordinary.sends()));
+            let moving =
+                self.registering.iter_mut().chain(lanes).find(|job| job.promise.is(promise));
+            let Some(job @ Job { action: Action::Send(_), .. }) = moving else { return false };
+            // It is settled when the daemon has finished with what was posted.
+            job.outcome = Err(Error::Withdrawn);
+            return true;
         };
         self.settle(promise.clone(), Err(Error::Withdrawn), memory);
-        Cancelled::Withdrawn
+        true
     }
 
     /// Fails if the tray is empty and will stay so.
@@ -386,11 +364,12 @@ impl Link {
         match (region, job.action) {
             (Ok(region), action) => {
                 if let Action::Receive(id) = action {
+                    self.landings.insert(id, Landing::default());
                     self.say(Header::Ready { id, kind: job.target }, &[]);
                 }
                 job.region = region;
             }
-            (Err(error), Action::Send) => job.outcome = Err(error),
+            (Err(error), Action::Send(_)) => job.outcome = Err(error),
             (Err(error), action) => {
                 if let Action::Receive(id) = action {
                     self.say(Header::Refuse { id }, error.to_string().as_bytes());
@@ -403,15 +382,38 @@ impl Link {
         }
     }
 
+    /// All of its requests have succeeded.
     fn finish(&mut self, job: Job) {
-        let Job { notice, promise, outcome, memory, .. } = job;
-        match notice {
-            Some(notice) => {
-                let frame = Header::Notice.encode(&notice, 0);
-                let letter = Letter { frame, promise, offer: None, memory };
+        if let Action::Receive(id) = job.action {
+            self.landings.entry(id).or_default().job = Some(job);
+            return self.land(id);
+        }
+        let Job { action, notice, promise, outcome, memory, .. } = job;
+        let letter = |frame, promise, memory| Letter { frame, promise, offer: None, memory };
+        match (action, notice) {
+            (Action::Send(id), _) if outcome.is_ok() => {
+                let end = self.say(Header::Done { id, intact: true }, &[]);
+                self.deliveries.push_back((end, letter(Vec::new(), promise, memory)));
+            }
+            (Action::Send(id), _) => {
+                self.say(Header::Done { id, intact: false }, &[]);
+                self.settle(promise, outcome, memory);
+            }
+            (_, Some(notice)) => {
+                let letter = letter(Header::Notice.encode(&notice, 0), promise, memory);
                 self.outboxes[Tray::Notices as usize].letters.push_back(letter);
             }
-            None => self.settle(promise, outcome, memory),
+            (_, None) => self.settle(promise, outcome, memory),
+        }
+    }
+
+    /// Ends a receive, if both its data and its `Done` have come.
+    fn land(&mut self, id: u64) {
+        if let Some(Landing { job: Some(_), intact: Some(_) }) = self.landings.get(&id)
+            && let Some(Landing { job: Some(job), intact }) = self.landings.remove(&id)
+        {
+            let outcome = if intact == Some(true) { job.outcome } else { Err(Error::Withdrawn) };
+            self.settle(job.promise, outcome, job.memory);
         }
     }
 
@@ -495,6 +497,10 @@ impl Link {
             // What follows a bad frame is not made of frames.
             return Ok(());
         }
+        if let Header::Message { id, .. } | Header::Offer { id, .. } = header {
+            let next = id.checked_add(1).filter(|_| id >= self.their_next_id);
+            self.their_next_id = next.ok_or(Error::Protocol("it used a message's id again"))?;
+        }
         let [messages, notices] = &mut self.inboxes;
         let stray = Error::Protocol("it answered an offer that was not made");
         match header {
@@ -508,7 +514,7 @@ impl Link {
             Header::Ready { id, kind } => {
                 let Offer { len, memory, promise } = self.offers.remove(&id).ok_or(stray)?;
                 let outcome = memory.as_ref().map(drop).ok_or(Error::Withdrawn);
-                let job = Job::new(Action::Send, kind, self.chunks(len), memory, promise);
+                let job = Job::new(Action::Send(id), kind, self.chunks(len), memory, promise);
                 self.start(Job { outcome, ..job });
             }
             Header::Refuse { id } => {
@@ -519,6 +525,11 @@ impl Link {
                     why => Error::Refused(String::from_utf8_lossy(why).into()),
                 };
                 self.settle(promise, Err(error), memory);
+            }
+            Header::Done { id, intact } => {
+                let unasked = Error::Protocol("it ended a message that was not asked for");
+                self.landings.get_mut(&id).ok_or(unasked)?.intact = Some(intact);
+                self.land(id);
             }
             // If it is gone, it has had its answer.
             Header::Withdraw { id } => _ = self.refuse(id, ""),
@@ -540,6 +551,7 @@ impl Link {
         self.phase = Phase::Ended;
         let cause = self.causes.verdict();
         let jobs = channels.shared.into_jobs().chain(channels.ordinary.into_jobs());
+        let jobs = jobs.chain(self.landings.drain().filter_map(|(_, landing)| landing.job));
         let jobs = jobs.chain(self.registering.drain(..)).map(|job| (job.promise, job.memory));
         let offers = self.offers.drain().map(|(_, offer)| (offer.promise, offer.memory));
         let letters = self.outboxes.iter_mut().flat_map(|outbox| outbox.letters.drain(..));
@@ -598,7 +610,9 @@ impl Link {
             && self.outboxes.iter().all(|outbox| outbox.letters.is_empty())
             && self.offers.values().all(|offer| offer.memory.is_none())
             && self.registering.is_empty()
-            && channels.jobs().next().is_none()
+            && self.landings.is_empty()
+            && channels.shared.is_idle()
+            && channels.ordinary.is_idle()
         {
             self.phase = Phase::Leaving;
             channels.stream.push(Header::Bye.encode(&[], 0));

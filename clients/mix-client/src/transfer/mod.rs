@@ -31,6 +31,7 @@
 mod acceptor;
 mod attachment;
 mod blocks;
+mod causes;
 mod endpoint;
 mod engine;
 mod error;
@@ -51,7 +52,6 @@ pub use endpoint::{Endpoint, Exposure, Listener};
 pub use error::{Error, Result};
 pub use frame::{MAX_LABEL, MAX_NOTICE, MAX_SHORT};
 pub use greeting::PeerUser;
-pub use link::Cancelled;
 pub use mailbox::Envelope;
 pub use memory::Memory;
 pub use peer::Peer;

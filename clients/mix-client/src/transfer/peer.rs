@@ -7,7 +7,7 @@ use super::blocks::{Block, Token};
 use super::engine::{Engine, Session, User};
 use super::error::{Error, Result};
 use super::lane::Action;
-use super::link::{Cancelled, Link, Tray};
+use super::link::{Link, Tray};
 use super::mailbox::Envelope;
 use super::memory::Memory;
 use super::pending::{Pending, next};
@@ -73,8 +73,9 @@ impl Peer {
         self.begin(move |link| link.send(label, &data))
     }
 
-    /// Takes back what [`Self::send`] began, if it still can.
-    pub fn withdraw(&self, send: &Pending) -> Result<Cancelled> {
+    /// Takes back what [`Self::send`] began, even half way. Too late, with `false`, if it has
+    /// ended or is a copy that has left. Either way, no later change to the memory is delivered.
+    pub fn withdraw(&self, send: &Pending) -> Result<bool> {
         self.update(|link| Ok(link.withdraw(&send.promise)))
     }
 
@@ -97,7 +98,7 @@ impl Peer {
     }
 
     /// Receives the next message, named by its `id`, into memory of exactly its length. If this or
-    /// its outcome is [`Error::Withdrawn`], the memory is untouched: go on to the next.
+    /// its outcome is [`Error::Withdrawn`], the memory holds nothing of use: go on to the next.
     pub fn receive(&self, id: u64, into: Memory) -> Result<Pending> {
         self.begin(move |link| link.receive(id, &into))
     }
