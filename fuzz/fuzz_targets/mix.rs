@@ -76,6 +76,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         Worker::new(now, 0, settings.clone(), shared, Box::new(SimFabric::new(&net, 0)), 0);
     let mut cm = Service::new(ServiceSettings::default(), 0);
     worker.set_ports(vec![port_of(0)]);
+    cm.set_key_policy(mcm_proto::KeyPolicy { keyed: false, allow_unauthenticated: true });
     cm.set_ports(vec![port_of(0)]);
     let (streams, ring, copies) = Default::default();
     let script = Script {

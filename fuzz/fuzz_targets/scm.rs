@@ -28,7 +28,8 @@ principal: None,
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let (mut now, settings) = (Instant::now(), ServiceSettings::default());
+    let settings = ServiceSettings { allow_scm: true, ..ServiceSettings::default() };
+    let mut now = Instant::now();
     let (address, port, dialect, service) = (settings.listen, PortId(0), Dialect::Scm, SERVICE);
     let owner = |id| Owner { worker: 0, id };
     let mut cm = Service::new(settings, 0);

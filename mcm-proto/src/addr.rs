@@ -202,6 +202,17 @@ pub enum Target {
     /// A daemon's `listen` address, where port 0 means our own daemon's port. For SCM, a host:
     /// the port is ignored.
     Ip(SocketAddr),
-    /// A published address. MCM and UCM only.
+    /// A published address. MCM and UCM only. With queue pair 0 it names only a host, on any link
+    /// by a synthetic LID, and that host's daemon is asked as for `Ip`.
     Raw(Addr),
+}
+
+impl Target {
+    /// Whether the peer's daemon must be asked, by UDP, where it takes connection messages.
+    pub fn needs_query(self) -> bool {
+        match self {
+            Self::Ip(_) => true,
+            Self::Raw(addr) => addr.qp.qpn == 0 && addr.qp.lid != 0,
+        }
+    }
 }

@@ -146,6 +146,23 @@ pub enum Command {
     },
 }
 
+impl Command {
+    /// It in words for the log, without its private data.
+    pub(crate) fn summary(&self) -> String {
+        match self {
+            Self::Connect { owner, dialect, target, service, offer, .. } => {
+                format!(
+                    "Connect {owner:?} {dialect:?} {target:?} {:?} service {service}",
+                    offer.purpose
+                )
+            }
+            Self::Accept { owner, request, .. } => format!("Accept {owner:?} {request:?}"),
+            Self::Reject { request, .. } => format!("Reject {request:?}"),
+            other => format!("{other:?}"),
+        }
+    }
+}
+
 /// News for an [`Owner`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]

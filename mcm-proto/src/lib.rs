@@ -30,5 +30,5 @@ pub use offer::{
 };
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
 pub use service::Service;
-pub use settings::{Retries, ServiceSettings};
+pub use settings::{KeyPolicy, Retries, ServiceSettings};
 pub use wire::{Malformed, Op, Packet, WireAddr};

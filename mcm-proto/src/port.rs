@@ -65,6 +65,8 @@ pub struct PortInfo {
     /// The daemon's published IP address, as a GID, by which programs name its queue pairs. On
     /// `tcp` it equals `gid`.
     pub host: Gid,
+    /// The synthetic LID of `host`, by which programs may name it instead. On `tcp` it equals `lid`.
+    pub host_lid: u16,
     /// The GID for connecting to stock SCM and UCM peers: index 0 unless one is configured.
     pub stock_gid: Gid,
     /// Every usable GID, best first.

@@ -18,12 +18,21 @@ pub struct Retries {
     pub disconnect_sends: u32,
 }
 
+/// What decides, on an adapter, who may deal with a peer that proves no key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct KeyPolicy {
+    /// The daemon has a `key_file`, which keeps such peers from plain MIX clients too.
+    pub keyed: bool,
+    /// Every client of the default tenant may.
+    pub allow_unauthenticated: bool,
+}
+
 /// What an operator can set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ServiceSettings {
     /// The daemon's `listen` address, as bound. SCM listens on its IP address.
     pub listen: SocketAddr,
-    /// Whether SCM, which has no authentication, may listen off loopback (`allow_scm`).
+    /// Whether SCM, which has no authentication, is open to every client and off loopback.
     pub allow_scm: bool,
     /// MCM's timers.
     pub mcm: Retries,

@@ -200,8 +200,13 @@ impl Sockets {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return false,
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    if let (Ok(at), Some(suppressed)) = (at, self.log.allow(now)) {
-                        tracing::warn!(suppressed, "SCM on {at} failed while accepting: {error}");
+                    if let Ok(at) = at {
+                        mcm_proto::limited!(
+                            self.log,
+                            now,
+                            warn,
+                            "SCM on {at} failed while accepting: {error}"
+                        );
                     }
                     self.paused_until = Some(now + ACCEPT_PAUSE);
                     break;

@@ -88,7 +88,7 @@ fn port_attributes(context: &Context, port: u8) -> Result<ibv_port_attr> {
         port_cap_flags: IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
         max_msg_sz: info.max_message,
         pkey_tbl_len: 1,
-        lid: info.port.lid,
+        lid: info.port.host_lid,
         max_vl_num: 1,
         // Four lanes of 10 Gbit/s: nominal.
         active_width: 2,

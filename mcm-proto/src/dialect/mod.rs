@@ -10,7 +10,8 @@ mod ucm;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use crate::{
-    Addr, Dialect, Extension, Malformed, Offer, Op, Packet, PrivateData, Purpose, QpAddr, Route,
+    Addr, Dialect, Extension, Malformed, Offer, Op, Packet, PrivateData, Purpose, QpAddr, Reach,
+    Route,
 };
 
 /// `qp_type` of a reliable connection.
@@ -67,6 +68,11 @@ impl Inbound {
             offer.private.clone_from(&self.private);
         }
         self.extension = Some(extension.clone());
+    }
+
+    /// Who may be sent the answers to it.
+    pub fn reach(&self) -> Reach {
+        if self.extension.is_some() { Reach::Proven } else { Reach::Bare }
     }
 
     /// The 256 bytes of an MCM message.

@@ -8,7 +8,7 @@ use crate::{Cause, ConnectError, Malformed, Op, Outcome, Phase, PrivateData};
 #[derive(Clone, Debug, thiserror::Error)]
 pub(super) enum Fault {
     #[error("the peer's program rejected the request")]
-    UserReject(PrivateData),
+    UserReject(Box<PrivateData>),
     /// The words name both ends.
     #[error("the peer refused: nothing listens on that service, or it has no room ({0})")]
     ProviderReject(String),
@@ -41,12 +41,17 @@ pub(super) enum Fault {
     Malformed(#[from] Malformed),
     #[error("{0}")]
     Broken(Cause),
+    #[error("the peer sent {0} bytes out of turn")]
+    OutOfTurn(usize),
+    /// Another, with what is likely to lie behind it.
+    #[error("{0}; {1}")]
+    Explained(Box<Fault>, String),
 }
 
 impl Fault {
     pub fn into_error(self, phase: Phase, peer: String) -> ConnectError {
         let (outcome, cause) = (self.outcome(), self.to_string());
-        let private = if let Self::UserReject(data) = self { data } else { PrivateData::new() };
+        let private = if let Self::UserReject(data) = self { *data } else { PrivateData::new() };
         ConnectError { outcome, phase, peer, cause, private }
     }
 
@@ -64,7 +69,9 @@ impl Fault {
             | Self::Superseded
             | Self::Withdrawn
             | Self::Malformed(_)
+            | Self::OutOfTurn(_)
             | Self::Broken(_) => Outcome::Broken,
+            Self::Explained(fault, _) => fault.outcome(),
         }
     }
 }

@@ -153,7 +153,8 @@ fn a_query_that_nobody_waits_for_is_cancelled() {
     {
         let token = resolving(&mut node, Dialect::Mcm, by_ip(), timeout);
         assert_eq!(node.until_notice(), timeout.unwrap_or(ms(30_000)));
-        node.failure(CLIENT, outcome, Phase::Resolving);
+        let cause = node.failure(CLIENT, outcome, Phase::Resolving).cause;
+        assert!(cause.ends_with("; UDP port 7468 may be blocked, or the host down"), "{cause}");
         assert_eq!(node.lookups.pop(), Some(Action::CancelResolve { token }));
     }
     let token = resolving(&mut node, Dialect::Mcm, by_ip(), None);

@@ -12,5 +12,6 @@ mod rig;
 mod scm;
 mod scm_active;
 mod scm_passive;
+mod strangers;
 mod ucm;
 mod vectors;

@@ -23,6 +23,11 @@ pub fn ms(millis: u64) -> Duration {
     Duration::from_millis(millis)
 }
 
+/// The daemon's own user.
+pub fn local() -> Principal {
+    Principal { local: true, ..Principal::default() }
+}
+
 pub fn data(bytes: &[u8]) -> PrivateData {
     bytes.try_into().unwrap()
 }
@@ -106,10 +111,12 @@ pub struct Node {
 }
 
 impl Node {
+    /// One that deals with original peers.
     pub fn new(port: PortInfo, settings: ServiceSettings) -> Self {
         static SUBSCRIBER: Once = Once::new();
         SUBSCRIBER.call_once(|| tracing_subscriber::fmt().with_writer(|| ThreadLog).init());
         let mut service = Service::new(settings, port.lid.into());
+        service.set_key_policy(KeyPolicy { keyed: false, allow_unauthenticated: true });
         service.set_ports(vec![port.clone()]);
         let (notices, sent, streams, lookups) = Default::default();
         Self { service, port, now: Instant::now(), notices, sent, streams, lookups }
@@ -214,7 +221,7 @@ impl Node {
             service,
             backlog,
             purpose: Default::default(),
-            principal: Default::default(),
+            principal: local(),
         });
     }
 
@@ -225,6 +232,7 @@ impl Node {
 
     pub fn connect_with(&mut self, dialect: Dialect, target: Target, service: u16, offer: Offer) {
         let (owner, port, timeout) = (CLIENT, PORT, None);
+        let offer = Offer { principal: offer.principal.or(Some(local())), ..offer };
         self.command(Command::Connect { owner, port, dialect, target, service, offer, timeout });
     }
 
@@ -236,6 +244,7 @@ impl Node {
         timeout: Option<Duration>,
     ) {
         let (port, service, offer, target) = (PORT, SERVICE, self.offer(b"hello"), to);
+        let offer = Offer { principal: Some(local()), ..offer };
         self.command(Command::Connect { owner, port, dialect, target, service, offer, timeout });
     }
 

@@ -200,7 +200,8 @@ block!(PortInfo {
     ucm_qpn,
     device,
     gids,
-    limits + host
+    limits + host,
+    host_lid
 });
 block!(Opened {
     max_message,

@@ -76,7 +76,7 @@ pub struct HostName {
 
 impl HostName {
     pub fn of(port: &PortInfo) -> Self {
-        Self { gid: port.host, lid: port.lid }
+        Self { gid: port.host, lid: port.host_lid }
     }
 
     /// The one that `peer` has stated.

@@ -12,19 +12,11 @@ use std::{fmt, fs};
 use arrayvec::ArrayVec;
 use nix::unistd::geteuid;
 
-const TAG_LEN: usize = 16;
 const MAX_FILE: u64 = 64 << 10;
 /// The key that everybody knows, with which `allow_unauthenticated` lets anyone in.
 const PUBLIC: Key = [0; blake3::KEY_LEN];
 
 type Key = [u8; blake3::KEY_LEN];
-
-/// Bytes in a [`Proof`].
-pub const PROOF_LEN: usize = 2 * TAG_LEN;
-
-/// Shows that a message comes from someone who has a key. It says nothing about when: the message
-/// must hold something fresh from whoever checks it.
-pub type Proof = [u8; PROOF_LEN];
 
 /// Why a key file is of no use.
 #[derive(Debug, thiserror::Error)]
@@ -178,7 +170,7 @@ impl Keys {
     /// Reads the text of a key file. The error never quotes it.
     pub fn parse(text: &str) -> Result<Self, String> {
         let mut keys = ArrayVec::new();
-        for (number, line) in (1..).zip(text.lines()) {
+        for (number, line) in (1..).zip(text.lines().flat_map(|line| line.split('\r'))) {
             let digits = line.split('#').next().unwrap_or_default().trim();
             if digits.is_empty() {
                 continue;
@@ -218,44 +210,6 @@ impl Keys {
     pub fn secrets(&self, purpose: &str) -> impl Iterator<Item = [u8; 32]> {
         self.keys.iter().map(move |key| blake3::derive_key(purpose, key))
     }
-
-    /// Whether the key at this place in [`Self::secrets`] is one that everybody knows.
-    pub fn is_public(&self, index: usize) -> bool {
-        self.keys.get(index) == Some(&PUBLIC)
-    }
-
-    /// Proves the message made of `parts`. A proof for one `purpose` is useless for another.
-    pub fn prove(&self, purpose: &str, parts: &[&[u8]]) -> Proof {
-        let mut proof = [0; PROOF_LEN];
-        for (slot, tag) in proof.chunks_mut(TAG_LEN).zip(self.tags(purpose, parts)) {
-            slot.copy_from_slice(&tag);
-        }
-        proof
-    }
-
-    /// Whether `proof` was made for the same purpose and parts with one of these keys.
-    pub fn verify(&self, purpose: &str, parts: &[&[u8]], proof: &Proof) -> bool {
-        // Hashes compare in constant time.
-        let widen = |tag: &[u8]| {
-            let mut wide = [0; blake3::OUT_LEN];
-            wide[..TAG_LEN].copy_from_slice(tag);
-            blake3::Hash::from(wide)
-        };
-        self.tags(purpose, parts)
-            .any(|ours| proof.chunks(TAG_LEN).any(|theirs| widen(&ours) == widen(theirs)))
-    }
-
-    fn tags(&self, purpose: &str, parts: &[&[u8]]) -> impl Iterator<Item = [u8; TAG_LEN]> {
-        self.keys.iter().map(move |key| {
-            let mut hasher = blake3::Hasher::new_keyed(key);
-            for part in [purpose.as_bytes()].iter().chain(parts) {
-                hasher.update(&(part.len() as u64).to_le_bytes()).update(part);
-            }
-            let mut tag = [0; TAG_LEN];
-            hasher.finalize_xof().fill(&mut tag);
-            tag
-        })
-    }
 }
 
 impl fmt::Debug for Keys {
@@ -274,22 +228,10 @@ mod tests {
     }
 
     #[test]
-    fn any_common_key_is_enough() {
-        let accepts = |prover, checker| {
-            keys(checker).verify("p", &[b"hello"], &keys(prover).prove("p", &[b"hello"]))
-        };
-        assert!(accepts("a", "a") && accepts("a", "ba") && accepts("ba", "a"));
-        assert!(accepts("ab", "bc"));
-        assert!(!accepts("a", "b") && !accepts("ab", "cd"));
-    }
-
-    #[test]
-    fn a_proof_binds_purpose_and_parts() {
-        let keys = keys("a");
-        let proof = keys.prove("p", &[b"ab", b"c"]);
-        assert!(!keys.verify("q", &[b"ab", b"c"], &proof));
-        assert!(!keys.verify("p", &[b"a", b"bc"], &proof));
-        assert!(!keys.verify("p", &[b"ab", b"c"], &[0; PROOF_LEN]));
+    fn each_key_and_each_purpose_has_its_own_secret() {
+        let secrets = |digits, purpose| keys(digits).secrets(purpose).collect::<Vec<_>>();
+        assert_eq!(secrets("ab", "p"), [secrets("a", "p"), secrets("b", "p")].concat());
+        assert!(secrets("a", "p") != secrets("b", "p") && secrets("a", "p") != secrets("a", "q"));
     }
 
     #[test]
@@ -331,6 +273,7 @@ mod tests {
             fs::write(&file, bytes).unwrap();
             assert_eq!(Keys::load(file.path()).unwrap().to_text(), format!("{key}\n"));
         }
+        assert_eq!(Keys::parse(&format!("{key} # old\r{key}\r")).unwrap().count(), 2);
         assert!(Keys::parse("# nothing\n").unwrap_err().contains("no key"));
         assert!(Keys::parse(&format!("{key}\n").repeat(3)).unwrap_err().contains("line 3"));
         assert!(Keys::parse(&"0".repeat(64)).unwrap_err().contains("all zeros"));

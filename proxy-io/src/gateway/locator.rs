@@ -22,6 +22,10 @@ impl Locator {
     pub fn locate(&self, target: Target, own: IpAddr) -> Result<SocketAddr, String> {
         let named = match target {
             Target::Ip(to) => to,
+            // A host that is named by its synthetic LID alone.
+            Target::Raw(to) if to.qp.qpn == 0 => {
+                (self.lids.complete(to.qp, own)?.gid.ip(), 0).into()
+            }
             Target::Raw(to) => self
                 .lids
                 .complete(to.qp, own)?
@@ -80,6 +84,14 @@ mod tests {
         let raw = Target::Raw(Addr::published(locator.route(address, 1), None));
         assert_eq!(locator.locate(raw, own), Ok(address));
         Ok(address.to_string())
+    }
+
+    #[test]
+    fn a_lid_alone_leads_to_our_port_on_its_host() {
+        let locator = Locator { listen: "0.0.0.0:7".parse().unwrap(), lids: Lids::default() };
+        let target = Target::Raw(Addr::published(Route { lid: 0x0203, ..Route::default() }, None));
+        let found = locator.locate(target, "10.1.9.9".parse().unwrap());
+        assert_eq!(found, Ok("10.1.2.3:7".parse().unwrap()));
     }
 
     #[test]

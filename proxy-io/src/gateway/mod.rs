@@ -37,7 +37,7 @@ pub use self::adapter::{AdapterChannels, Hop};
 use self::budget::Budget;
 pub use self::channel::{Carrier, Channels, Dial, Mismatch, Received};
 pub use self::keyring::{KeySet, Keyring};
-pub use self::keys::{KeyError, Keys, Origin, PROOF_LEN, Proof};
+pub use self::keys::{KeyError, Keys, Origin};
 pub use self::lids::Lids;
 use self::locator::Locator;
 use self::peer::Peer;
@@ -604,6 +604,11 @@ impl Gateway {
         };
         let resolved = |token| NetworkEvent::Resolved { token, result: result.clone() };
         self.events.extend(tokens.into_iter().map(resolved));
+    }
+
+    /// Whether any datagram of an mpxyd has come, even a refusal.
+    pub fn has_heard(&self) -> bool {
+        self.counters.received > self.counters.malformed
     }
 
     /// Its counters: name, meaning and value.

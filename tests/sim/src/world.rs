@@ -131,6 +131,7 @@ pub fn port_of(machine: usize) -> PortInfo {
     let gid = Gid([machine as u8 + 1; 16]);
     PortInfo {
         host: gid,
+        host_lid: machine as u16 + 1,
         id: PortId(0),
         device: "sim0".into(),
         number: 1,
@@ -156,11 +157,10 @@ pub fn port_of(machine: usize) -> PortInfo {
 /// How a program names queue pair `qpn` of a machine: by its GID, or else by its LID.
 pub fn address_of(machine: usize, qpn: u32, by_gid: bool) -> QpAddr {
     let (port, nowhere) = (port_of(machine), QpAddr { qpn, ..QpAddr::default() });
-    // The connection service does not resolve a LID alone yet.
-    if by_gid || port.link_layer == LinkLayer::InfiniBand {
+    if by_gid {
         QpAddr { gid: port.host, ..nowhere }
     } else {
-        QpAddr { lid: port.lid, ..nowhere }
+        QpAddr { lid: port.host_lid, ..nowhere }
     }
 }
 
@@ -186,6 +186,8 @@ impl World {
                 ServiceSettings { workers, ..ServiceSettings::default() },
                 rng.u64(..),
             );
+            service
+                .set_key_policy(mcm_proto::KeyPolicy { keyed: false, allow_unauthenticated: true });
             service.set_ports(vec![port.clone()]);
             let thread = |index| {
                 let fabric: Box<dyn Driver> = match &pipes {

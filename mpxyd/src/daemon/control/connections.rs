@@ -3,10 +3,10 @@
 use std::io;
 use std::time::Instant;
 
-use mcm_proto::{Action, LinkLayer, PortId, PortInfo, Reach, Service, StreamEvent, Target};
+use mcm_proto::{Action, KeyPolicy, LinkLayer, PortId, PortInfo, Reach, Service, StreamEvent};
 use mio::Registry;
 use mio::event::Event;
-use proxy_io::gateway::{AdapterChannels, Carrier, Hop, Sizes};
+use proxy_io::gateway::{AdapterChannels, Carrier, Hop, Origin, Sizes};
 use proxy_io::scm::Sockets;
 use proxy_io::{Network, NetworkEvent};
 
@@ -24,6 +24,7 @@ pub struct Connections {
     pub network: Box<dyn Network>,
     /// On verbs. On `tcp` all goes through the gateway.
     adapter: Option<AdapterChannels>,
+    allow_unauthenticated: bool,
     ports: Vec<PortInfo>,
     sockets: Sockets,
     network_events: Vec<NetworkEvent>,
@@ -37,9 +38,7 @@ impl Connections {
         registry: &Registry,
     ) -> io::Result<Self> {
         let seed = getrandom::u64().map_err(io::Error::other)?;
-        let mut settings = config.service_settings(network.listen());
-        settings.workers = config.worker_count();
-        let mut service = Service::new(settings, seed);
+        let mut service = Service::new(config.service_settings(network.listen()), seed);
         let ports = network.ports();
         service.set_ports(ports.clone());
         let gateway = network.gateway();
@@ -50,6 +49,7 @@ impl Connections {
             service,
             network,
             adapter,
+            allow_unauthenticated: config.allow_unauthenticated,
             ports,
             sockets,
             network_events: Vec::new(),
@@ -68,6 +68,7 @@ impl Connections {
 
     /// Moves news in and actions out until both run dry. Returns when to call it next.
     pub fn poll(&mut self, now: Instant, workers: &mut Workers) -> Option<Instant> {
+        self.follow_keys();
         self.act(now, workers);
         for _ in 0..ROUNDS {
             let network_due = self.network.poll(now, &mut self.network_events);
@@ -85,6 +86,13 @@ impl Connections {
             }
         }
         Some(now)
+    }
+
+    /// A reload can add a `key_file` or take it away.
+    fn follow_keys(&mut self) {
+        let keyed = self.network.gateway().keyring().current().daemon.origin() == Origin::File;
+        let allow_unauthenticated = self.allow_unauthenticated;
+        self.service.set_key_policy(KeyPolicy { keyed, allow_unauthenticated });
     }
 
     fn port(&self, id: PortId) -> Option<&PortInfo> {
@@ -176,9 +184,9 @@ impl Connections {
                     }
                 }
                 // On an adapter a raw address is completed from the port, with no query.
-                Action::Resolve {
-                    token, port, dialect, target: target @ Target::Raw(_), ..
-                } if self.adapter.is_some() => {
+                Action::Resolve { token, port, dialect, target, .. }
+                    if self.adapter.is_some() && !target.needs_query() =>
+                {
                     self.network.resolve(token, port, dialect, target);
                 }
                 Action::Resolve { token, port, dialect, target, tenant } => {

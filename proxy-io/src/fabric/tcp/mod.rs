@@ -89,6 +89,7 @@ impl Network for TcpNetwork {
         };
         vec![PortInfo {
             host: gid,
+            host_lid: lid,
             id: PortId(0),
             device: self.name().into(),
             number: 1,

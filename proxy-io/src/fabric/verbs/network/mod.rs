@@ -199,8 +199,8 @@ impl VerbsNetwork {
     fn publish(&mut self) {
         let ports = self.devices.iter().flat_map(|device| &device.endpoints).map(|end| &end.port);
         *self.table.write() = ports.clone().map(|port| (port.info.id, port.clone())).collect();
-        let host = self.gateway.route().gid;
-        self.ports = ports.map(|port| PortInfo { host, ..port.info.clone() }).collect();
+        let Route { gid: host, lid: host_lid, .. } = self.gateway.route();
+        self.ports = ports.map(|port| PortInfo { host, host_lid, ..port.info.clone() }).collect();
         let listen = self.options.listen.ip().into();
         self.ports.sort_by_key(|port| (!port.gids.contains(&listen), port.id));
         self.gateway.set_ports(self.ports.clone());
