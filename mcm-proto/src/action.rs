@@ -54,7 +54,7 @@ pub enum StreamAction {
     Close { stream: StreamId },
 }
 
-/// News from SCM's sockets. After `Closed` or `Failed` the socket is gone.
+/// What an SCM socket reports. After `Closed` or `Failed` the socket is gone.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum StreamEvent {

@@ -3,37 +3,6 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-/// A connection protocol.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum Dialect {
-    /// The proxy's own: datagrams, two queue pairs, rings.
-    #[default]
-    Mcm,
-    /// uDAPL's socket manager.
-    Scm,
-    /// uDAPL's datagram manager.
-    Ucm,
-}
-
-impl Dialect {
-    /// The lower-case name.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Mcm => "mcm",
-            Self::Scm => "scm",
-            Self::Ucm => "ucm",
-        }
-    }
-
-    /// The most private data that one message carries.
-    pub fn max_private_data(self) -> usize {
-        match self {
-            Self::Mcm => 64,
-            Self::Scm | Self::Ucm => crate::MAX_PRIVATE_DATA,
-        }
-    }
-}
-
 /// What kind of endpoint a side is (`ep_map`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {

@@ -163,7 +163,7 @@ impl Command {
     }
 }
 
-/// News for an [`Owner`].
+/// What an [`Owner`] is told.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Notice {

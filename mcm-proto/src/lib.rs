@@ -14,21 +14,23 @@ pub mod mcm;
 mod offer;
 mod port;
 pub mod ring;
+mod rules;
 mod service;
 mod settings;
 mod wire;
 
 pub use action::{Action, StreamAction, StreamEvent, StreamId};
-pub use addr::{Addr, Dialect, Gid, Kind, QpAddr, Route, Target};
+pub use addr::{Addr, Gid, Kind, QpAddr, Route, Target};
 pub use command::{Command, DisconnectReason, ListenError, Notice, Owner, Refusal, RequestId};
+pub use dialect::{mark_request, marked_sender};
 pub use extension::{Extension, LongTenant, Reach, Tenant};
 pub use failure::{Cause, ConnectError, Outcome, Phase};
 pub use log_limit::LogLimit;
 pub use offer::{
-    Features, MAX_ID_PRIVATE_DATA, MAX_PRIVATE_DATA, Offer, Peer, Principal, PrivateData, Purpose,
-    RingInfo,
+    Features, MAX_ID_PRIVATE_DATA, Offer, Peer, Principal, PrivateData, Purpose, RingInfo,
 };
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
+pub use rules::{Dialect, MAX_PRIVATE_DATA};
 pub use service::Service;
 pub use settings::{KeyPolicy, Retries, ServiceSettings};
 pub use wire::{Malformed, Op, Packet, WireAddr};

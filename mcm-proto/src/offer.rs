@@ -2,8 +2,6 @@
 
 use crate::{Dialect, Kind, QpAddr, Route};
 
-/// The most private data in any of uDAPL's dialects.
-pub const MAX_PRIVATE_DATA: usize = 68;
 /// The most between two bare connection ids: rdma_cm's 196 bytes, and room for its parameters.
 pub const MAX_ID_PRIVATE_DATA: usize = 224;
 

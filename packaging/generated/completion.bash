@@ -293,7 +293,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__doctor)
-            opts="-O -h --config --set --socket --self-test --help"
+            opts="-O -h --config --set --socket --to --self-test --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -312,6 +312,10 @@ _mpxyd() {
                     return 0
                     ;;
                 --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --to)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;

@@ -127,6 +127,7 @@ complete -c mpxyd -n "__fish_mpxyd_using_subcommand check-config" -s h -l help -
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -s O -l config -d 'Read the settings from FILE instead of /etc/mpxyd.conf' -r -F
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l set -d 'Override one setting; may be repeated' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l socket -d 'The daemon\'s socket [default: MPXYD_SOCKET, then the one that the settings name]' -r -F
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l to -d 'Also try the way to another host\'s daemon: UDP, TCP, the key, version and fabric, and a large packet each way' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -l self-test -d 'Also move data through this host\'s RDMA adapters, and check every kind of request. Give TEXT to run only the checks that have it in their names' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand keygen" -s h -l help -d 'Print help'

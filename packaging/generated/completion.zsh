@@ -181,6 +181,7 @@ _arguments "${_arguments_options[@]}" : \
 '--config=[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
 '*--set=[Override one setting; may be repeated]:KEY=VALUE:_default' \
 '--socket=[The daemon'\''s socket \[default\: MPXYD_SOCKET, then the one that the settings name\]]:PATH:_files' \
+'--to=[Also try the way to another host'\''s daemon\: UDP, TCP, the key, version and fabric, and a large packet each way]:HOST[:PORT]:_default' \
 '--self-test=[Also move data through this host'\''s RDMA adapters, and check every kind of request. Give TEXT to run only the checks that have it in their names]::TEXT:_default' \
 '-h[Print help]' \
 '--help[Print help]' \

@@ -3,13 +3,14 @@
 use std::io;
 use std::time::Instant;
 
-use mcm_proto::{Dialect, Extension, PortId, PortInfo, Route, Target, Tenant};
+use mcm_proto::{Dialect, PortId, PortInfo, Route, Target};
 use mio::event::Event;
 use mio::{Registry, Token};
 use proxy_core::{Fabric, Link};
 
 use crate::Mem;
 use crate::gateway::Gateway;
+pub use crate::gateway::NetworkEvent;
 
 /// In every event loop, tokens from here up belong to the fabric.
 pub const FABRIC_TOKENS: usize = 1 << 62;
@@ -32,35 +33,6 @@ pub trait LinkDriver: Link<Memory = Mem> + Send {
     fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()>;
     /// Notes that the descriptor under `first + index` is ready.
     fn ready(&mut self, index: usize, event: &Event);
-}
-
-/// News for the control thread.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum NetworkEvent {
-    /// A CM datagram, without GRH. On `tcp` its sender has proved the default tenant's key; on an
-    /// adapter, nothing. `from` is where it really came from, given off InfiniBand, where replies
-    /// go there and not where the payload says.
-    Datagram { port: PortId, dialect: Dialect, from: Option<Route>, bytes: Vec<u8> },
-    /// The same from a daemon that has proved the key of the extension's tenant.
-    Extended {
-        port: PortId,
-        dialect: Dialect,
-        from: Option<Route>,
-        bytes: Vec<u8>,
-        extension: Box<Extension>,
-    },
-    /// Ends [`Network::resolve`]. The error names the cause: nothing listens there, a key or a
-    /// fabric mismatch, an unknown LID.
-    Resolved { token: u64, result: Result<Route, String> },
-    /// Datagrams to `route` are being refused, for a cause as above.
-    Unreachable { route: Route, cause: String },
-    /// The daemon at `route` will open no channel for this tenant.
-    Refused { route: Route, tenant: Tenant, cause: String },
-    /// [`Network::ports`] has changed.
-    PortsChanged,
-    /// The port's device is gone, and all that was created on it is dead.
-    PortLost(PortId),
 }
 
 /// The control thread's side of a fabric: its ports, CM datagrams and the `listen` address.
@@ -86,7 +58,7 @@ pub trait Network {
 
     /// Notes that one of its descriptors is ready.
     fn ready(&mut self, event: &Event);
-    /// Does its work and timers, and appends the news. Returns when to call it next at the latest.
+    /// Does its work and timers, and appends its events. Returns when to call it next at the latest.
     fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant>;
     /// Its counters: name, meaning and value.
     fn counters(&self) -> Vec<(&'static str, &'static str, u64)>;

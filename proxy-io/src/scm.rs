@@ -123,7 +123,7 @@ impl Sockets {
         }
     }
 
-    /// Accepts what waits, and appends the news. Returns when to call it next at the latest.
+    /// Accepts what waits, and appends its events. Returns when to call it next at the latest.
     pub fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> Option<Instant> {
         self.paused_until.take_if(|until| *until <= now);
         if self.paused_until.is_none() {
@@ -170,7 +170,11 @@ impl Sockets {
             // Leaves the choice of a port to `connect`, which can use one for many peers.
             setsockopt(&socket, IpBindAddressNoPort, &true)
                 .map_err(|errno| opening(errno.into()))?;
-            socket.bind(&SocketAddr::new(ip, 0).into()).map_err(opening)?;
+            // A link-local source needs an interface, which is the peer's.
+            let mut source = to;
+            source.set_ip(ip);
+            source.set_port(0);
+            socket.bind(&source.into()).map_err(opening)?;
         }
         match socket.connect(&to.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => {

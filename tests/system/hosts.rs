@@ -1,5 +1,8 @@
 //! Two hosts, as network namespaces, and a network that fails them.
 
+mod addresses;
+mod keys;
+
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -8,8 +11,8 @@ use crate::harness::{
     wait_until,
 };
 
-/// Matches every sealed MCM message but the first, which is the REQ. The next to come is the RTU.
-const RTU: &str = "udp length >= 336 numgen inc mod 1000000 > 0";
+/// Matches a sealed MCM message that names no user, as a REQ and a REP do: in these tests, the RTU.
+const RTU: &str = "udp length 336";
 
 fn daemons(hosts: [&Netns; 2], settings: impl Fn(Builder) -> Builder) -> [Daemon; 2] {
     hosts.map(|host| settings(Daemon::builder().on(host)).start())

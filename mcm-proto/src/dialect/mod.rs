@@ -16,7 +16,7 @@ use crate::{
 
 /// `qp_type` of a reliable connection.
 const RC: u8 = 2;
-/// See [`Dialect::mark`].
+/// See [`mark_request`].
 const MARK: [u8; 3] = *b"mx2";
 
 /// A message's fields in its own dialect.
@@ -202,53 +202,30 @@ impl Draft {
     }
 }
 
-impl Dialect {
-    /// Marks a REQ, in bytes that uDAPL ignores, as one whose sender would rather send it with its
-    /// extension. Any other message stays as it is.
-    pub fn mark(self, bytes: &mut [u8]) {
-        if Inbound::parse(self, bytes).is_ok_and(|message| message.op == Op::Req)
-            && let Some(place) = bytes.get_mut(self.mark_range())
-        {
-            place.copy_from_slice(&MARK);
-        }
+/// Marks a REQ, in bytes that uDAPL ignores, as one whose sender would rather send it with its
+/// extension. Any other message stays as it is.
+pub fn mark_request(dialect: Dialect, bytes: &mut [u8]) {
+    if Inbound::parse(dialect, bytes).is_ok_and(|message| message.op == Op::Req)
+        && let Some(place) = bytes.get_mut(mark_range(dialect))
+    {
+        place.copy_from_slice(&MARK);
     }
+}
 
-    /// The sender of a REQ that has that mark, as the message names it.
-    pub fn marked_sender(self, bytes: &[u8]) -> Option<Route> {
-        bytes.get(self.mark_range()).filter(|place| **place == MARK)?;
-        let message = Inbound::parse(self, bytes).ok()?;
-        // A real GUID might end as the mark does, but its daemon would not have our kind of id.
-        let ours = message.from_sibling || self != Self::Mcm;
-        (message.op == Op::Req && ours).then_some(message.claimed)
-    }
+/// The sender of a REQ that has that mark, as the message names it.
+pub fn marked_sender(dialect: Dialect, bytes: &[u8]) -> Option<Route> {
+    bytes.get(mark_range(dialect)).filter(|place| **place == MARK)?;
+    let message = Inbound::parse(dialect, bytes).ok()?;
+    // A real GUID might end as the mark does, but its daemon would not have our kind of id.
+    let ours = message.from_sibling || dialect != Dialect::Mcm;
+    (message.op == Op::Req && ours).then_some(message.claimed)
+}
 
-    /// The end of MCM's `sys_guid`, and UCM's reserved bytes.
-    fn mark_range(self) -> std::ops::Range<usize> {
-        let start = match self {
-            Self::Mcm => crate::mcm::Message::LEN - MARK.len(),
-            Self::Scm | Self::Ucm => std::mem::offset_of!(crate::dcm::Header, resv),
-        };
-        start..start + MARK.len()
-    }
-
-    /// The wait after a message's `sends`-th copy is its first wait times two to this power.
-    pub(crate) fn doublings(self, sends: u32) -> u32 {
-        // UCM's copies leave at 0, T, 2T, 4T; MCM's at 0, T, 3T, 7T.
-        sends.saturating_sub(if self == Self::Ucm { 2 } else { 1 })
-    }
-
-    /// Whether the last copy of a DREQ is given time to be answered.
-    pub(crate) fn awaits_last_dreq(self) -> bool {
-        self == Self::Mcm
-    }
-
-    /// Whether every peer of this dialect expects a repeated REQ to bring the REP again.
-    pub(crate) fn repeats_reply(self) -> bool {
-        self == Self::Ucm
-    }
-
-    /// Whether peers other than our own give a closed connection's port to the very next one.
-    pub(crate) fn reuses_ports(self) -> bool {
-        self == Self::Mcm
-    }
+/// The end of MCM's `sys_guid`, and UCM's reserved bytes.
+fn mark_range(dialect: Dialect) -> std::ops::Range<usize> {
+    let start = match dialect {
+        Dialect::Mcm => crate::mcm::Message::LEN - MARK.len(),
+        Dialect::Scm | Dialect::Ucm => std::mem::offset_of!(crate::dcm::Header, resv),
+    };
+    start..start + MARK.len()
 }

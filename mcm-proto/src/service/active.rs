@@ -1,5 +1,6 @@
 //! Starting a connection to a peer.
 
+use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::call::Call;
@@ -93,6 +94,11 @@ pub(super) fn connect(
             (Target::Ip(peer), Some(tcp_port)) => (peer, tcp_port),
         };
         peer.set_port(tcp_port);
+        if let (SocketAddr::V6(peer), SocketAddr::V6(listen)) = (&mut peer, cx.settings.listen)
+            && peer.scope_id() == 0
+        {
+            peer.set_scope_id(listen.scope_id());
+        }
         connection.carrier = Carrier::Stream(Call::new(None, peer));
         connection.dial(cx, now);
         return Ok(());

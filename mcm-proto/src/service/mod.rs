@@ -271,7 +271,7 @@ impl Service {
         }
     }
 
-    /// Takes news from SCM's sockets.
+    /// Takes an event of SCM's sockets.
     pub fn handle_stream(&mut self, now: Instant, event: StreamEvent) {
         let stream = match event {
             StreamEvent::Listening { listener, result } => {

@@ -1,6 +1,7 @@
 //! `mpxyd doctor`: what this host has and lacks, and how to mend it.
 
 mod adapters;
+mod peer;
 mod self_test;
 mod service;
 mod sysfs;
@@ -24,6 +25,10 @@ pub struct DoctorArgs {
     /// The daemon's socket [default: MPXYD_SOCKET, then the one that the settings name]
     #[arg(long, value_name = "PATH")]
     socket: Option<PathBuf>,
+    /// Also try the way to another host's daemon: UDP, TCP, the key, version and fabric, and a
+    /// large packet each way
+    #[arg(long, value_name = "HOST[:PORT]")]
+    to: Option<String>,
     /// Also move data through this host's RDMA adapters, and check every kind of request. Give
     /// TEXT to run only the checks that have it in their names
     #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
@@ -118,6 +123,9 @@ impl DoctorArgs {
         let verbs = adapters::examine(&config, &host, &mut report);
         service::memlock(daemon.as_ref(), verbs, &mut report);
         service::scif(&mut report);
+        if let Some(host) = &self.to {
+            peer::examine(host, &config, verbs, &mut report);
+        }
         write!(io::stdout(), "{report}")?;
         let mut failures = report.failures();
         if let Some(filter) = self.self_test {

@@ -13,9 +13,9 @@ use zerocopy::big_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::channel::{Carrier, Channels, Received};
+use super::event::NetworkEvent;
 use super::keyring::Keyring;
 use super::wire::{Kind, Message};
-use crate::NetworkEvent;
 
 const MAX_FRAME: usize = mcm::Message::LEN - size_of::<ReturnAddress>();
 /// How long a message waits for its channel. After that it is the connection manager's to resend.
@@ -133,7 +133,7 @@ impl AdapterChannels {
         }
         if reach == Reach::Either {
             let mut marked = bytes.clone();
-            hop.dialect.mark(&mut marked);
+            mcm_proto::mark_request(hop.dialect, &mut marked);
             self.outgoing.push_back((hop, marked.to_vec()));
         }
         if self.held < MAX_HELD {
@@ -177,7 +177,7 @@ impl AdapterChannels {
             Hop { port, dialect, local, remote, infiniband: from.is_none() }
         };
         if !Channels::<Endpoint>::is_frame(&bytes) {
-            let Some(claimed) = dialect.marked_sender(&bytes) else {
+            let Some(claimed) = mcm_proto::marked_sender(dialect, &bytes) else {
                 return Some(NetworkEvent::Datagram { port, dialect, from, bytes });
             };
             let invitation = self.channels.invitation(now)?;

@@ -7,6 +7,7 @@
 mod adapter;
 mod budget;
 mod channel;
+mod event;
 mod keyring;
 mod keys;
 mod lids;
@@ -36,6 +37,7 @@ use zerocopy::{FromBytes, IntoBytes};
 pub use self::adapter::{AdapterChannels, Hop};
 use self::budget::Budget;
 pub use self::channel::{Carrier, Channels, Dial, Mismatch, Received};
+pub use self::event::NetworkEvent;
 pub use self::keyring::{KeySet, Keyring};
 pub use self::keys::{KeyError, Keys, Origin};
 pub use self::lids::Lids;
@@ -46,7 +48,6 @@ pub use self::queries::Sizes;
 use self::queries::{Queries, Question};
 use self::socket::{Ends, Udp};
 use self::wire::{ACK_WANTED, Answer, Kind, Message, Query};
-use crate::NetworkEvent;
 use crate::fabric::Options;
 
 const MAX_DATAGRAM: usize = 65_000;
@@ -283,7 +284,7 @@ impl Gateway {
         }
     }
 
-    /// Does its work, and appends the news. Returns when to call it next at the latest.
+    /// Does its work, and appends its events. Returns when to call it next at the latest.
     pub fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant> {
         self.set_nudged(false);
         if now.saturating_duration_since(self.swept) >= SWEEP_EVERY {

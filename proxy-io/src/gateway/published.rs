@@ -41,7 +41,7 @@ impl Published {
         self.address
     }
 
-    /// Takes the kernel's news, and says whether the address has changed.
+    /// Takes the kernel's notifications, and says whether the address has changed.
     pub fn refresh(&mut self) -> bool {
         let Some(changes) = &self.changes else { return false };
         let mut heard = false;

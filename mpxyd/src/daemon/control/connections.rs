@@ -66,7 +66,7 @@ impl Connections {
         }
     }
 
-    /// Moves news in and actions out until both run dry. Returns when to call it next.
+    /// Moves events in and actions out until both run dry. Returns when to call it next.
     pub fn poll(&mut self, now: Instant, workers: &mut Workers) -> Option<Instant> {
         self.follow_keys();
         self.act(now, workers);
@@ -74,7 +74,7 @@ impl Connections {
             let network_due = self.network.poll(now, &mut self.network_events);
             let sockets_due = self.sockets.poll(now, &mut self.stream_events);
             self.deliver(now, workers);
-            // After the news, so that a reply which is already here beats its timer.
+            // After the events, so that a reply which is already here beats its timer.
             if self.service.poll_deadline().is_some_and(|due| due <= now) {
                 self.service.handle_timeout(now);
             }
