@@ -570,7 +570,7 @@ impl Client {
     /// All that a peer needs to name it: our daemon's GID and LID, and its number.
     pub fn qp_address(&self, qp: u32) -> Result<QpAddr> {
         let port = &self.info().port;
-        Ok(QpAddr { lid: port.lid, gid: port.host, qpn: self.qp_number(qp)? })
+        Ok(QpAddr { lid: port.host_lid, gid: port.host, qpn: self.qp_number(qp)? })
     }
 
     /// Moves a queue pair from `Reset` or `Init` to `ReadyToSend`. A reliable one then has
