@@ -105,9 +105,9 @@ pub struct MailboxReceiver {
 }
 
 impl MailboxReceiver {
-    /// Says that `available` more messages would find a receive.
+    /// Says that `available` more messages would find a receive, or as many as there are slots.
     pub fn offer<M: Memory>(&self, rings: &Rings<M>, available: u32) {
-        let count = self.messages.wrapping_add(available).to_le_bytes();
+        let count = self.messages.wrapping_add(available.min(SLOTS)).to_le_bytes();
         rings.memory.place(rings.mailbox_offset() + CREDITS, &count);
     }
 

@@ -183,12 +183,15 @@ impl ProxyOut {
             // The peer drains its pipeline between eager payloads and those that it reads, so a
             // stream that has outgrown the buffer stays with reads.
             eager_room: if self.by_peer == 0 { self.eager.room() } else { 0 },
+            streaming: self.fragments.len() >= 4,
         });
         if !plan.staged && self.staged_reads > 0 && matches!(request.op, Op::Read(_)) {
             // It would land ahead of an earlier read that is still in staging.
             return Err(Blocked::Busy);
         }
-        if plan.staged && plan.whole && u64::from(plan.len) > SMALLEST {
+        // One that may be fragmented takes a slot of the mailbox, which its credit keeps free.
+        let may_be_cut = offset == 0 && !plan.whole && request.needs_receive();
+        if may_be_cut || (plan.staged && plan.whole && u64::from(plan.len) > SMALLEST) {
             self.await_credit(cx, at.qp, at.rings)?;
         }
         self.pacer.admit_outbound(cx, plan.len, offset == 0)?;
@@ -227,7 +230,7 @@ impl ProxyOut {
     }
 
     /// Where locked memory is scarce, a whole message is staged only once the peer has a receive.
-    #[cold]
+    #[inline]
     fn await_credit<P: Platform>(
         &mut self,
         cx: &mut Context<P>,

@@ -57,6 +57,8 @@ pub struct Conditions {
     pub paced: bool,
     /// The most that the peer's eager buffer takes now.
     pub eager_room: u32,
+    /// Several fragments are in flight, so a round trip is hidden and a copy is not.
+    pub streaming: bool,
 }
 
 impl Route {
@@ -99,7 +101,12 @@ impl Route {
             return whole(Transfer::Inline, !shared);
         }
         let now = now();
-        if offset == 0 && rest <= now.eager_room.min(now.segment_size) && !request.reads() {
+        let zero_copy = now.streaming && now.cheap_windows && shared && !request.carried;
+        if offset == 0
+            && rest <= now.eager_room.min(now.segment_size)
+            && !request.reads()
+            && !zero_copy
+        {
             let as_it_is = match request.carried {
                 true => rest as usize <= MAX_INLINE,
                 false => shared && request.spans.len() <= MAX_SGES,
