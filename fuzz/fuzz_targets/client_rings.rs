@@ -10,7 +10,7 @@ use mix_proto::ext::{Layout, VERSION};
 use mix_proto::model::{CopyJob, CopyKind, Reply};
 use mpxy_fuzz::{small, steps};
 use proxy_core::Incoming;
-use proxy_io::link::local::{Greeting, Hello, Leftovers, Role};
+use proxy_io::link::local::{Greeting, Hello, Leftovers, Role, ring_link};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let (mut client, daemon) = UnixStream::pair().unwrap();
@@ -22,7 +22,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let channel = greeting.welcome(&small(), &Leftovers::default(), &Default::default()).unwrap();
     let (shared, layout) = (channel.area.rings().clone(), Layout::new(small().staging_size()));
     let (mut link, mut poll, mut events) =
-        (channel.into_ring_link(), Poll::new().unwrap(), Events::with_capacity(4));
+        (ring_link(channel), Poll::new().unwrap(), Events::with_capacity(4));
     link.register(poll.registry(), Token(0)).unwrap();
     for (kind, bytes) in steps(input).take(32) {
         match (usize::from(kind % 8), bytes) {

@@ -185,8 +185,14 @@ fn local_ranks_talk_all_to_all_under_the_default_settings() {
             });
             let options = ConnectOptions::default().timeout(patience());
             ends[0].0.start_connect(daemon.listen(), 1 + other as u16, &options).unwrap();
-            members[other].2.wait(patience()).unwrap().start_accept(&ends[1].0, &[]).unwrap();
             connections.extend(ends);
+        }
+        let passive = connections[connections.len() - 2 * me..].iter().skip(1).step_by(2);
+        for (connection, other, _) in passive {
+            members[*other].2.wait(patience()).unwrap().start_accept(connection, &[]).unwrap();
+        }
+        if is_long() && me % 32 == 31 {
+            eprintln!("{} ranks are connected after {:?}", me + 1, began.elapsed());
         }
     }
     let expect = |count, wanted: fn(Event) -> bool| {

@@ -167,6 +167,26 @@ fn drain_refuses_newcomers_and_waits_for_the_rest() {
 }
 
 #[test]
+fn drain_tells_idle_servers_and_refuses_new_connections_but_ends_none() {
+    let (near, far) = Daemon::pair();
+    let transfer = Bystander::start(&near, &far, 1, "shared");
+    let idle = far.recv(2, &[], "/dev/null".as_ref());
+    let stubborn = far.attach().unwrap().domain(Landing::Staged).unwrap();
+    let listener = stubborn.listen(3, &Default::default()).unwrap();
+    run(far.tool("drain").args(["--timeout", "0"])).fails_with("still attached");
+    idle.finish().fails_with("draining");
+    assert_eq!(listener.wait(patience()).unwrap_err().kind(), mix_client::ErrorKind::ShuttingDown);
+    let send = || Process::spawn(near.send(&far, 3).args(["--timeout", "600", "/dev/null"]));
+    send().finish().fails_with(&far.listen().to_string());
+    assert!(listener.poll().unwrap().is_none());
+    transfer.finish();
+
+    run(far.tool("drain").arg("--cancel")).succeeds();
+    let _sender = send();
+    listener.wait(patience()).unwrap();
+}
+
+#[test]
 fn during_a_rotation_a_daemon_with_both_keys_reaches_those_with_either() {
     let keys = Scratch::new();
     let [old, new] = ["old", "new"].map(|name| {

@@ -242,3 +242,28 @@ fn a_bad_file_changes_nothing_and_says_why() {
     attach(&daemon, "blue").unwrap();
     assert_works(&blue);
 }
+
+#[test]
+fn a_rate_covers_what_peers_read_from_a_tenants_memory() {
+    const RATE: f64 = (256 << 10) as f64;
+    let (near, far) = (start(""), start("tenant.red.max_bytes_per_second 256K"));
+    let read_rate = |socket, landing: &str| {
+        let mut target = Process::spawn(tool(&far, socket, "bench").arg("--serve"));
+        target.wait_for_text("listening");
+        let words = format!(
+            "--to {} --op read --size 16K --depth 2 --seconds 0.5 --json {landing}",
+            far.listen()
+        );
+        let report = run(tool(&near, socket, "bench").args(words.split_whitespace())).json();
+        drop(target);
+        far.wait_for_clients(0);
+        report["bytes_per_second"].as_f64().unwrap()
+    };
+    // An adapter serves a direct domain by itself.
+    let landings: &[_] = if fabric() == "tcp" { &["--staged", ""] } else { &["--staged"] };
+    for landing in landings {
+        let rate = read_rate("red", landing);
+        assert!(rate > 0.0 && rate < 1.5 * RATE, "{rate} {landing}");
+        wait_until("a faster read from blue", || read_rate("blue", landing) > 1.5 * RATE);
+    }
+}

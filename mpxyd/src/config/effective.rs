@@ -1,18 +1,19 @@
 //! What `auto` stands for on this host, and the settings in the form that each part takes.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use mcm_proto::{Retries, ServiceSettings};
 use mix_shm::{SYSTEM_SOCKET, user_socket};
 use proxy_core::Settings;
 use proxy_io::fabric::Options;
-use proxy_io::gateway::{Keyring, Lids};
+use proxy_io::gateway::{KeySet, Keyring, Keys, Lids};
 
-use super::{Config, HostLimits, KEYS, syntax};
+use super::{Config, HostLimits, KEYS, SocketSettings, limits, syntax, tenants};
 
 fn default_socket() -> PathBuf {
     let service = std::env::var_os("RUNTIME_DIRECTORY").is_some_and(|dir| dir == "/run/mpxyd");
@@ -36,6 +37,41 @@ impl Config {
             None if self.socket() == Path::new(SYSTEM_SOCKET) => 0o666,
             None => 0o600,
         })
+    }
+
+    /// The main socket.
+    pub fn main_socket(&self) -> SocketSettings {
+        let (path, group) = (self.socket(), self.socket_group.clone());
+        SocketSettings { tenant: String::new(), path, group, mode: self.mode() }
+    }
+
+    /// The sockets of the tenants that have names.
+    pub fn tenant_sockets(&self) -> impl Iterator<Item = SocketSettings> {
+        self.tenants.iter().filter_map(|(name, tenant)| {
+            let automatic = if tenant.socket_group.is_some() { 0o660 } else { 0o600 };
+            Some(SocketSettings {
+                tenant: name.clone(),
+                path: tenant.socket_path.clone()?,
+                group: tenant.socket_group.clone(),
+                mode: tenant.socket_mode.unwrap_or(automatic),
+            })
+        })
+    }
+
+    /// Reads the daemon's `key_file`, and those of its tenants.
+    pub fn keys(&self) -> anyhow::Result<KeySet> {
+        let daemon = match &self.key_file {
+            Some(path) => Keys::load(path)?,
+            None => Keys::implicit(self.allow_unauthenticated)?,
+        };
+        let mut tenants = BTreeMap::new();
+        for (name, tenant) in &self.tenants {
+            if let Some(path) = &tenant.key_file {
+                let keys = Keys::load(path).with_context(|| format!("tenant.{name}.key_file"))?;
+                tenants.insert(name.clone(), keys);
+            }
+        }
+        Ok(KeySet { daemon, tenants })
     }
 
     /// The lock that goes with the socket.
@@ -73,7 +109,7 @@ impl Config {
             let (value, (default, _)) = ((key.show)(self), (key.check)(key.default)?);
             (value != default).then(|| format!("{} {}", key.name, syntax::quote(value)))
         });
-        changed.chain(self.tenant_lines()).collect()
+        changed.chain(tenants::lines(self)).collect()
     }
 
     /// The same, on one line.
@@ -92,7 +128,7 @@ impl Config {
              one), or set allow_unauthenticated 1",
             self.listen
         );
-        self.validate_tenants()
+        tenants::validate(self)
     }
 
     /// The settings of the fabric. Reads `key_file`.
@@ -176,11 +212,11 @@ impl fmt::Display for Config {
             socket_mode: Some(self.mode()),
             lock_file: self.lock_file.clone().or_else(|| Some(self.socket_lock())),
             workers: Some(self.worker_count()),
-            ..self.sized_for(&HostLimits::measure(0))
+            ..limits::sized_for(self, &HostLimits::measure(0))
         };
         let line =
             |key: &super::Key| format!("{} {}", key.name, syntax::quote((key.show)(&effective)));
-        let mut lines: Vec<_> = KEYS.iter().map(line).chain(self.tenant_lines()).collect();
+        let mut lines: Vec<_> = KEYS.iter().map(line).chain(tenants::lines(self)).collect();
         lines.sort();
         lines.iter().try_for_each(|line| writeln!(f, "{line}"))
     }

@@ -362,3 +362,9 @@ keys! {
         max_requests_per_client: Option<u32> = "inherit", Or("inherit", range(1, 1 << 30));
     }
 }
+
+impl Default for Tenant {
+    fn default() -> Self {
+        Self::from_text(|_| None).expect("the defaults are allowed")
+    }
+}

@@ -17,6 +17,8 @@ pub struct HostLimits {
     pub mappings: u64,
     /// Descriptors that it may still open for clients.
     pub descriptors: u64,
+    /// Queue pairs of its smallest adapter; `None` until one is known.
+    pub adapter_queues: Option<u64>,
 }
 
 fn number_in(file: &Path) -> Option<u64> {
@@ -55,6 +57,7 @@ impl HostLimits {
         let open = fs::read_dir("/proc/self/fd").map_or(64, |files| files.count() as u64);
         Self {
             memory: memory.into_iter().flatten().min().unwrap_or(u64::MAX),
+            adapter_queues: None,
             mappings: number_in(Path::new("/proc/sys/vm/max_map_count")).unwrap_or(65530),
             descriptors: soft(Rlimit::RLIMIT_NOFILE)
                 .unwrap_or(1024)
@@ -84,63 +87,61 @@ fn pinning(bytes: Option<u64>) -> Caps {
     Caps::NONE.with(Resource::Pinned, bytes.unwrap_or(u64::MAX))
 }
 
-impl Config {
-    /// The same, with a number for each amount of memory that is `auto`.
-    #[must_use]
-    pub fn sized_for(&self, host: &HostLimits) -> Self {
-        let or = |given: Option<u64>, eighths| given.or(Some(host.eighths_of_memory(eighths)));
-        Self {
-            max_pinned_total: or(self.max_pinned_total, 6),
-            max_pinned_per_user: or(self.max_pinned_per_user, 5),
-            max_memory_per_client: or(self.max_memory_per_client, 4),
-            max_daemon_memory: or(self.max_daemon_memory, 2),
-            ..self.clone()
-        }
+/// `config`, with a number for each amount of memory that is `auto`.
+#[must_use]
+pub(super) fn sized_for(config: &Config, host: &HostLimits) -> Config {
+    let or = |given: Option<u64>, eighths| given.or(Some(host.eighths_of_memory(eighths)));
+    Config {
+        max_pinned_total: or(config.max_pinned_total, 6),
+        max_pinned_per_user: or(config.max_pinned_per_user, 5),
+        max_memory_per_client: or(config.max_memory_per_client, 4),
+        max_daemon_memory: or(config.max_daemon_memory, 2),
+        ..config.clone()
     }
+}
 
-    /// The bounds of all clients together.
-    pub fn daemon_caps(&self, host: &HostLimits) -> Caps {
-        let sized = self.sized_for(host);
-        pinning(sized.max_pinned_total)
-            .with(Resource::Memory, sized.max_daemon_memory.unwrap_or(u64::MAX))
-            // A process without a mapping to spare cannot even allocate, so a quarter is kept.
-            .with(Resource::Mappings, host.mappings / 4 * 3)
-            .with(Resource::Descriptors, host.descriptors)
-    }
+/// The bounds of all clients together.
+pub fn daemon_caps(config: &Config, host: &HostLimits) -> Caps {
+    let sized = sized_for(config, host);
+    pinning(sized.max_pinned_total)
+        .with(Resource::Memory, sized.max_daemon_memory.unwrap_or(u64::MAX))
+        // A process without a mapping to spare cannot even allocate, so a quarter is kept.
+        .with(Resource::Mappings, host.mappings / 4 * 3)
+        .with(Resource::Descriptors, host.descriptors)
+        // The kernel and other programs need some too.
+        .with(Resource::AdapterQueues, host.adapter_queues.map_or(u64::MAX, |all| all - all / 8))
+}
 
-    /// The bounds within each tenant, by name. The default tenant's is empty.
-    pub fn tenant_limits(&self, host: &HostLimits) -> Vec<(String, TenantLimits)> {
-        let (sized, unset) = (self.sized_for(host), Tenant::default());
-        let names = self.tenant_sockets().map(|socket| socket.tenant).chain([String::new()]);
-        let with_limits = |name: String| {
-            let limits = sized.limits_of(self.tenants.get(tenant_label(&name)).unwrap_or(&unset));
-            (name, limits)
-        };
-        names.map(with_limits).collect()
-    }
+/// The bounds within each tenant, by name. The default tenant's is empty.
+pub fn tenant_limits(config: &Config, host: &HostLimits) -> Vec<(String, TenantLimits)> {
+    let (sized, unset) = (sized_for(config, host), Tenant::default());
+    let names = config.tenant_sockets().map(|socket| socket.tenant).chain([String::new()]);
+    let with_limits = |name: String| {
+        let limits = limits_of(&sized, config.tenants.get(tenant_label(&name)).unwrap_or(&unset));
+        (name, limits)
+    };
+    names.map(with_limits).collect()
+}
 
-    fn limits_of(&self, own: &Tenant) -> TenantLimits {
-        let tenant = pinning(own.max_pinned_total)
-            .with(Resource::Memory, own.max_daemon_memory.unwrap_or(u64::MAX))
-            .with_rates(own.max_bytes_per_second, own.max_operations_per_second);
-        let client = pinning(own.max_memory_per_client.or(self.max_memory_per_client))
-            .with_rates(self.max_bytes_per_second, self.max_operations_per_second);
-        TenantLimits {
-            tenant,
-            user: pinning(own.max_pinned_per_user.or(self.max_pinned_per_user)),
-            client,
-            per_client: Limits {
-                regions_per_client: own
-                    .max_regions_per_client
-                    .unwrap_or(self.max_regions_per_client),
-                qps_per_client: own.max_qps_per_client.unwrap_or(self.max_qps_per_client),
-                requests_per_client: own
-                    .max_requests_per_client
-                    .unwrap_or(self.max_requests_per_client),
-            },
-            clients: own.max_clients,
-            clients_per_user: own.max_clients_per_user.unwrap_or(self.max_clients_per_user),
-        }
+fn limits_of(config: &Config, own: &Tenant) -> TenantLimits {
+    let tenant = pinning(own.max_pinned_total)
+        .with(Resource::Memory, own.max_daemon_memory.unwrap_or(u64::MAX))
+        .with_rates(own.max_bytes_per_second, own.max_operations_per_second);
+    let client = pinning(own.max_memory_per_client.or(config.max_memory_per_client))
+        .with_rates(config.max_bytes_per_second, config.max_operations_per_second);
+    TenantLimits {
+        tenant,
+        user: pinning(own.max_pinned_per_user.or(config.max_pinned_per_user)),
+        client,
+        per_client: Limits {
+            regions_per_client: own.max_regions_per_client.unwrap_or(config.max_regions_per_client),
+            qps_per_client: own.max_qps_per_client.unwrap_or(config.max_qps_per_client),
+            requests_per_client: own
+                .max_requests_per_client
+                .unwrap_or(config.max_requests_per_client),
+        },
+        clients: own.max_clients,
+        clients_per_user: own.max_clients_per_user.unwrap_or(config.max_clients_per_user),
     }
 }
 
@@ -173,10 +174,16 @@ mod tests {
     fn memory_limits_follow_the_host_unless_they_are_set() {
         let text = b"max_pinned_per_user 1M\ntenant.red.socket_path /r\ntenant.red.max_memory_per_client 8K";
         let config = parse("f", text, &[]).unwrap().config;
-        let host = HostLimits { memory: 8 << 30, mappings: 1000, descriptors: 10 };
-        let all = config.daemon_caps(&host);
+        let host = HostLimits {
+            memory: 8 << 30,
+            mappings: 1000,
+            descriptors: 10,
+            adapter_queues: Some(80),
+        };
+        let all = daemon_caps(&config, &host);
         assert_eq!((all.of(Resource::Pinned), all.of(Resource::Memory)), (6 << 30, 2 << 30));
-        let pinned = config.tenant_limits(&host).into_iter().map(|(name, limits)| {
+        assert_eq!(all.of(Resource::AdapterQueues), 70);
+        let pinned = tenant_limits(&config, &host).into_iter().map(|(name, limits)| {
             (name, limits.user.of(Resource::Pinned), limits.client.of(Resource::Pinned))
         });
         let expected = [("red".into(), 1 << 20, 8 << 10), (String::new(), 1 << 20, 4 << 30)];

@@ -20,8 +20,9 @@ use anyhow::{Context, ensure};
 pub use environment::Environment;
 pub use keys::{Config, FabricChoice, KEYS, Key, TENANT_KEYS, Tenant};
 pub use kinds::{DEFAULT_PORT, LogTarget};
-pub use limits::{HostLimits, TenantLimits};
+pub use limits::{HostLimits, TenantLimits, daemon_caps, tenant_limits};
 pub use reader::{Invalid, Loaded, parse};
+pub use reload::{needing_restart, reloaded};
 pub use tenants::{DEFAULT_TENANT, SocketSettings, tenant_label};
 
 const DEFAULT_FILE: &str = "/etc/mpxyd.conf";

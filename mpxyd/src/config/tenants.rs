@@ -1,10 +1,9 @@
-//! The tenants: their sockets and their keys.
+//! The tenants: their names, their sockets, and what makes a set of them sound.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, bail, ensure};
-use proxy_io::gateway::{KeySet, Keys};
+use anyhow::{bail, ensure};
 
 use super::{Config, TENANT_KEYS, Tenant, syntax};
 
@@ -35,83 +34,40 @@ impl SocketSettings {
     }
 }
 
-impl Default for Tenant {
-    fn default() -> Self {
-        Self::from_text(|_| None).expect("the defaults are allowed")
-    }
+/// The tenants' settings that are not the default, each as `key value`.
+pub(super) fn lines(config: &Config) -> impl Iterator<Item = String> {
+    config.tenants.iter().flat_map(|(name, tenant)| {
+        TENANT_KEYS.iter().filter_map(move |key| {
+            let value = Some((key.show)(tenant)).filter(|value| value != key.default)?;
+            Some(format!("tenant.{name}.{} {}", key.name, syntax::quote(value)))
+        })
+    })
 }
 
-impl Config {
-    /// The main socket.
-    pub fn main_socket(&self) -> SocketSettings {
-        let (path, group) = (self.socket(), self.socket_group.clone());
-        SocketSettings { tenant: String::new(), path, group, mode: self.mode() }
-    }
-
-    /// The sockets of the tenants that have names.
-    pub fn tenant_sockets(&self) -> impl Iterator<Item = SocketSettings> {
-        self.tenants.iter().filter_map(|(name, tenant)| {
-            let automatic = if tenant.socket_group.is_some() { 0o660 } else { 0o600 };
-            Some(SocketSettings {
-                tenant: name.clone(),
-                path: tenant.socket_path.clone()?,
-                group: tenant.socket_group.clone(),
-                mode: tenant.socket_mode.unwrap_or(automatic),
-            })
-        })
-    }
-
-    /// Reads the daemon's `key_file`, and those of its tenants.
-    pub fn keys(&self) -> anyhow::Result<KeySet> {
-        let daemon = match &self.key_file {
-            Some(path) => Keys::load(path)?,
-            None => Keys::implicit(self.allow_unauthenticated)?,
-        };
-        let mut tenants = BTreeMap::new();
-        for (name, tenant) in &self.tenants {
-            if let Some(path) = &tenant.key_file {
-                let keys = Keys::load(path).with_context(|| format!("tenant.{name}.key_file"))?;
-                tenants.insert(name.clone(), keys);
-            }
+/// Checks what no single key of a tenant can tell.
+pub(super) fn validate(config: &Config) -> anyhow::Result<()> {
+    for (name, tenant) in &config.tenants {
+        let Tenant { socket_path, socket_group, socket_mode, key_file, .. } = tenant;
+        if name == DEFAULT_TENANT {
+            ensure!(
+                (socket_path, socket_group, socket_mode, key_file) == (&None, &None, &None, &None),
+                "tenant.default takes only limits and rates: its socket and its key are set \
+                 by socket_path, socket_group, socket_mode and key_file"
+            );
+        } else {
+            // A misspelt name would otherwise leave the real tenant without its limit.
+            ensure!(
+                socket_path.is_some(),
+                "tenant {name} has settings, but no tenant.{name}.socket_path"
+            );
         }
-        Ok(KeySet { daemon, tenants })
     }
-
-    /// The tenants' settings that are not the default, each as `key value`.
-    pub(super) fn tenant_lines(&self) -> impl Iterator<Item = String> {
-        self.tenants.iter().flat_map(|(name, tenant)| {
-            TENANT_KEYS.iter().filter_map(move |key| {
-                let value = Some((key.show)(tenant)).filter(|value| value != key.default)?;
-                Some(format!("tenant.{name}.{} {}", key.name, syntax::quote(value)))
-            })
-        })
-    }
-
-    pub(super) fn validate_tenants(&self) -> anyhow::Result<()> {
-        for (name, tenant) in &self.tenants {
-            let Tenant { socket_path, socket_group, socket_mode, key_file, .. } = tenant;
-            if name == DEFAULT_TENANT {
-                ensure!(
-                    (socket_path, socket_group, socket_mode, key_file)
-                        == (&None, &None, &None, &None),
-                    "tenant.default takes only limits and rates: its socket and its key are set \
-                     by socket_path, socket_group, socket_mode and key_file"
-                );
-            } else {
-                // A misspelt name would otherwise leave the real tenant without its limit.
-                ensure!(
-                    socket_path.is_some(),
-                    "tenant {name} has settings, but no tenant.{name}.socket_path"
-                );
-            }
+    let mut owners = BTreeMap::new();
+    for socket in config.tenant_sockets().chain([config.main_socket()]) {
+        if let Some(other) = owners.insert(socket.path.clone(), socket.tenant.clone()) {
+            let (path, name) = (socket.path.display(), tenant_label(&socket.tenant));
+            bail!("the tenants {other} and {name} have the same socket, {path}");
         }
-        let mut owners = BTreeMap::new();
-        for socket in self.tenant_sockets().chain([self.main_socket()]) {
-            if let Some(other) = owners.insert(socket.path.clone(), socket.tenant.clone()) {
-                let (path, name) = (socket.path.display(), tenant_label(&socket.tenant));
-                bail!("the tenants {other} and {name} have the same socket, {path}");
-            }
-        }
-        Ok(())
     }
+    Ok(())
 }

@@ -10,8 +10,8 @@ const LONGEST_RUN: Duration = Duration::from_micros(50);
 /// A thread that keeps the core for this long is no client that polls, but a computation.
 const HOGGED: Duration = Duration::from_micros(900);
 /// How long we then keep our time slices to ourselves: at first, and if it goes on.
-const SHORTEST_RESPITE: Duration = Duration::from_millis(2);
-const LONGEST_RESPITE: Duration = Duration::from_millis(200);
+const SHORTEST_BACKOFF: Duration = Duration::from_millis(2);
+const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
 
 /// A pass that takes longer than this moved a stream, not a message that awaits an answer.
 const SHORT_PASS: Duration = Duration::from_micros(30);
@@ -23,13 +23,13 @@ const RAREST_HOLD: u32 = 512;
 /// Decides how long to poll after the last work. It lengthens that time when work came just after
 /// it ran out, and shortens it when polling on would have been in vain.
 #[derive(Debug)]
-pub struct Pacer {
+pub struct SpinPolicy {
     spin: Duration,
     last_work: Instant,
     pub slept: bool,
 }
 
-impl Pacer {
+impl SpinPolicy {
     pub fn new(now: Instant) -> Self {
         Self { spin: SHORTEST_SPIN, last_work: now, slept: false }
     }
@@ -52,15 +52,15 @@ impl Pacer {
 /// message. A computation gets no yields: it would keep the core for milliseconds, whereas a
 /// worker that sleeps preempts it.
 #[derive(Debug)]
-pub struct Courtesy {
+pub struct YieldPolicy {
     last_yield: Instant,
     hogged_until: Instant,
-    respite: Duration,
+    backoff: Duration,
 }
 
-impl Courtesy {
+impl YieldPolicy {
     pub fn new(now: Instant) -> Self {
-        Self { last_yield: now, hogged_until: now, respite: Duration::ZERO }
+        Self { last_yield: now, hogged_until: now, backoff: Duration::ZERO }
     }
 
     /// Whether a computation had the core lately.
@@ -73,7 +73,7 @@ impl Courtesy {
         now >= self.last_yield + LONGEST_RUN
     }
 
-    pub fn give_way(&mut self, now: Instant) {
+    pub fn yield_core(&mut self, now: Instant) {
         std::thread::yield_now();
         self.note(now, Instant::now());
     }
@@ -82,10 +82,10 @@ impl Courtesy {
         self.last_yield = back;
         if back - yielded > HOGGED {
             // Once may be an interrupt, or a hypervisor's doing.
-            let again = yielded < self.hogged_until + SHORTEST_RESPITE;
-            let respite = if again { self.respite * 4 } else { Duration::ZERO };
-            self.respite = respite.clamp(SHORTEST_RESPITE, LONGEST_RESPITE);
-            self.hogged_until = back + self.respite;
+            let again = yielded < self.hogged_until + SHORTEST_BACKOFF;
+            let backoff = if again { self.backoff * 4 } else { Duration::ZERO };
+            self.backoff = backoff.clamp(SHORTEST_BACKOFF, LONGEST_BACKOFF);
+            self.hogged_until = back + self.backoff;
         }
     }
 }
@@ -101,7 +101,7 @@ pub enum Source {
 
 /// What holding the core has lately come to, after work from one [`Source`].
 #[derive(Clone, Copy, Debug, Default)]
-struct Habit {
+struct HoldBackoff {
     /// Chances to let go by before the next try.
     skip: u32,
     /// The same, as it was after the last hold in vain.
@@ -113,23 +113,23 @@ struct Habit {
 /// If whoever answers runs on another core, a yield only makes us late. If they share ours, they
 /// cannot answer until we yield. The outcome of holding tells which it is.
 #[derive(Debug, Default)]
-pub struct Handover {
-    habits: [Habit; 2],
+pub struct HoldPolicy {
+    backoffs: [HoldBackoff; 2],
     holding: Option<(Source, Instant)>,
 }
 
-impl Handover {
+impl HoldPolicy {
     /// Notes a pass that had work. Returns whether to hand the core over now.
     pub fn worked(&mut self, source: Source, began: Instant, now: Instant) -> bool {
         if let Some((paid, _)) = self.holding.take() {
-            self.habits[paid as usize].penalty /= 2;
+            self.backoffs[paid as usize].penalty /= 2;
         }
-        let habit = &mut self.habits[source as usize];
+        let backoff = &mut self.backoffs[source as usize];
         if now - began > SHORT_PASS {
             return false;
         }
-        match habit.skip.checked_sub(1) {
-            Some(skip) => habit.skip = skip,
+        match backoff.skip.checked_sub(1) {
+            Some(skip) => backoff.skip = skip,
             None => self.holding = Some((source, now + HOLD)),
         }
         self.holding.is_none()
@@ -138,9 +138,9 @@ impl Handover {
     /// Whether to poll on without a yield, after a pass that had no work.
     pub fn holds(&mut self, now: Instant) -> bool {
         if let Some((in_vain, _)) = self.holding.take_if(|(_, until)| now >= *until) {
-            let habit = &mut self.habits[in_vain as usize];
-            habit.penalty = (habit.penalty * 2 + 1).min(RAREST_HOLD);
-            habit.skip = habit.penalty;
+            let backoff = &mut self.backoffs[in_vain as usize];
+            backoff.penalty = (backoff.penalty * 2 + 1).min(RAREST_HOLD);
+            backoff.skip = backoff.penalty;
         }
         self.holding.is_some()
     }
@@ -150,17 +150,17 @@ impl Handover {
 mod tests {
     use super::*;
 
-    fn spin_after_naps_of(nap: Duration, mut pacer: Pacer) -> Pacer {
+    fn spin_after_naps_of(nap: Duration, mut policy: SpinPolicy) -> SpinPolicy {
         for _ in 0..10 {
-            pacer.slept = true;
-            pacer.worked(pacer.last_work + nap);
+            policy.slept = true;
+            policy.worked(policy.last_work + nap);
         }
-        pacer
+        policy
     }
 
     #[test]
     fn polling_lengthens_for_quick_traffic_and_shortens_for_slow() {
-        let quick = spin_after_naps_of(LONGEST_SPIN / 2, Pacer::new(Instant::now()));
+        let quick = spin_after_naps_of(LONGEST_SPIN / 2, SpinPolicy::new(Instant::now()));
         assert!(quick.keeps_polling(quick.last_work + LONGEST_SPIN / 2));
         let slow = spin_after_naps_of(LONGEST_SPIN * 2, quick);
         assert!(!slow.keeps_polling(slow.last_work + SHORTEST_SPIN));
@@ -169,49 +169,49 @@ mod tests {
     #[test]
     fn a_worker_yields_to_pollers_but_not_to_computations() {
         let now = Instant::now();
-        let mut courtesy = Courtesy::new(now);
+        let mut yielding = YieldPolicy::new(now);
         let back = now + HOGGED / 10;
-        courtesy.note(now, back);
-        assert!(!courtesy.is_hogged(back) && !courtesy.is_due(back));
-        assert!(courtesy.is_due(back + LONGEST_RUN));
+        yielding.note(now, back);
+        assert!(!yielding.is_hogged(back) && !yielding.is_due(back));
+        assert!(yielding.is_due(back + LONGEST_RUN));
 
-        let mut respite_after = |pause| {
-            let yielded = courtesy.hogged_until + pause;
+        let mut backoff_after = |pause| {
+            let yielded = yielding.hogged_until + pause;
             let back = yielded + HOGGED * 3;
-            courtesy.note(yielded, back);
-            assert!(courtesy.is_hogged(back));
-            (courtesy.hogged_until - back).as_millis()
+            yielding.note(yielded, back);
+            assert!(yielding.is_hogged(back));
+            (yielding.hogged_until - back).as_millis()
         };
-        assert_eq!([Duration::ZERO; 6].map(&mut respite_after), [2, 8, 32, 128, 200, 200]);
-        assert_eq!(respite_after(LONGEST_RESPITE), 2);
+        assert_eq!([Duration::ZERO; 6].map(&mut backoff_after), [2, 8, 32, 128, 200, 200]);
+        assert_eq!(backoff_after(LONGEST_BACKOFF), 2);
     }
 
     /// Plays a ping-pong in which the answer to work from `shares` needs our core. Returns how
     /// often the core was held after work from a ring, and from a socket.
-    fn holds_in(handover: &mut Handover, rounds: u32, shares: Source) -> [u32; 2] {
+    fn holds_in(policy: &mut HoldPolicy, rounds: u32, shares: Source) -> [u32; 2] {
         let (mut now, mut held) = (Instant::now(), [0; 2]);
         for source in (0..rounds).flat_map(|_| [Source::Ring, Source::Socket]) {
-            let holding = !handover.worked(source, now, now);
+            let holding = !policy.worked(source, now, now);
             held[source as usize] += u32::from(holding);
             now += if source == shares { HOLD } else { HOLD / 2 };
-            assert_eq!(handover.holds(now), holding && source != shares);
+            assert_eq!(policy.holds(now), holding && source != shares);
         }
         held
     }
 
     #[test]
     fn the_core_is_held_only_for_answers_from_other_cores_and_follows_a_move() {
-        let mut handover = Handover::default();
-        let [ring, socket] = holds_in(&mut handover, 10_000, Source::Socket);
+        let mut policy = HoldPolicy::default();
+        let [ring, socket] = holds_in(&mut policy, 10_000, Source::Socket);
         assert!(ring == 10_000 && socket < 50, "{ring} {socket}");
-        let [ring, socket] = holds_in(&mut handover, 10_000, Source::Ring);
+        let [ring, socket] = holds_in(&mut policy, 10_000, Source::Ring);
         assert!(ring < 50 && socket >= 10_000 - RAREST_HOLD, "{ring} {socket}");
     }
 
     #[test]
     fn a_stream_is_neither_held_for_nor_handed_over() {
-        let (mut handover, now) = (Handover::default(), Instant::now());
+        let (mut policy, now) = (HoldPolicy::default(), Instant::now());
         let done = now + SHORT_PASS * 2;
-        assert!(!handover.worked(Source::Ring, now, done) && !handover.holds(done));
+        assert!(!policy.worked(Source::Ring, now, done) && !policy.holds(done));
     }
 }

@@ -9,7 +9,7 @@ use proxy_io::gateway::KeySet;
 use tracing::warn;
 
 use super::process::socket::{self, Listener};
-use crate::config::{Config, ConfigArgs, Environment, Loaded};
+use crate::config::{Config, ConfigArgs, Environment, Loaded, needing_restart, reloaded};
 
 /// New settings, with all that could fail already done.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Source {
             Err(_) => {}
         }
         let Loaded { config: new, warnings } = self.args.read_in(&self.environment)?;
-        let config = running.reloaded(&new);
+        let config = reloaded(running, &new);
         config.validate()?;
         let keys = config.keys()?;
         let (kept, fresh): (Vec<_>, Vec<_>) =
@@ -60,7 +60,7 @@ impl Source {
         socket::change_access(&kept)?;
 
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        let ignored = self.first.needing_restart(&new);
+        let ignored = needing_restart(&self.first, &new);
         if !ignored.is_empty() {
             warn!("only a restart changes {}", ignored.join(", "));
         }

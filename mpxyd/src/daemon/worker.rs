@@ -11,7 +11,7 @@ use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
 use tracing::debug;
 
 use super::mail::{Inbox, Order, Outbox, Report};
-use super::pacing::{Courtesy, Handover, Pacer, Source};
+use super::pacing::{HoldPolicy, Source, SpinPolicy, YieldPolicy};
 
 /// The token of the inbox. Those below belong to links.
 pub const MAIL: Token = Token(FABRIC_TOKENS - 1);
@@ -21,13 +21,13 @@ pub type Core = proxy_core::Worker<dyn FabricDriver, dyn LinkDriver>;
 
 /// The time between two sleeps, for the performance log.
 #[derive(Debug)]
-struct Spell {
+struct BusyPeriod {
     began: Instant,
     passes: u64,
     useful: u64,
 }
 
-impl Spell {
+impl BusyPeriod {
     fn new() -> Self {
         Self { began: Instant::now(), passes: 0, useful: 0 }
     }
@@ -47,39 +47,39 @@ impl Worker {
     /// Runs until [`Order::Exit`].
     pub fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        let (mut pacer, mut spell) = (Pacer::new(Instant::now()), Spell::new());
-        let (mut courtesy, mut handover) = (Courtesy::new(Instant::now()), Handover::default());
+        let (mut spinning, mut period) = (SpinPolicy::new(Instant::now()), BusyPeriod::new());
+        let (mut yielding, mut holding) = (YieldPolicy::new(Instant::now()), HoldPolicy::default());
         let mut source = Source::Ring;
         loop {
             let now = Instant::now();
             let fabric_due = self.core.fabric_mut().tick(now);
             let moved = self.core.run(now);
             self.report();
-            spell.passes += 1;
-            spell.useful += u64::from(moved);
+            period.passes += 1;
+            period.useful += u64::from(moved);
 
             let mut timeout = Some(Duration::ZERO);
             if moved {
-                pacer.worked(now);
+                spinning.worked(now);
                 let done = Instant::now();
-                let handing_over = handover.worked(source, now, done);
-                if (handing_over || courtesy.is_due(done)) && !courtesy.is_hogged(done) {
-                    courtesy.give_way(done);
+                let handing_over = holding.worked(source, now, done);
+                if (handing_over || yielding.is_due(done)) && !yielding.is_hogged(done) {
+                    yielding.yield_core(done);
                     if handing_over && source == Source::Socket {
                         // The client has had its turn, so its ring comes before the sockets.
                         source = Source::Ring;
                         continue;
                     }
                 }
-            } else if handover.holds(now) {
+            } else if holding.holds(now) {
                 std::hint::spin_loop();
-            } else if (pacer.keeps_polling(now) && !courtesy.is_hogged(now)) || !self.rest() {
+            } else if (spinning.keeps_polling(now) && !yielding.is_hogged(now)) || !self.rest() {
                 // Whoever we wait for may need this core.
-                courtesy.give_way(now);
+                yielding.yield_core(now);
             } else {
                 let due = fabric_due.into_iter().chain(self.core.poll_deadline()).min();
                 timeout = due.map(|due| due.saturating_duration_since(now));
-                let Spell { began, passes, useful } = spell;
+                let BusyPeriod { began, passes, useful } = period;
                 debug!(target: "perf", "awake for {:?}: {useful} of {passes} passes had work", now - began);
             }
             match self.poll.poll(&mut events, timeout) {
@@ -88,8 +88,8 @@ impl Worker {
             }
             if timeout != Some(Duration::ZERO) {
                 debug!(target: "wake", "woken after {:?}", now.elapsed());
-                pacer.slept = true;
-                spell = Spell::new();
+                spinning.slept = true;
+                period = BusyPeriod::new();
             }
             source = if events.is_empty() { Source::Ring } else { Source::Socket };
             if self.dispatch(&events).is_break() {
@@ -132,12 +132,12 @@ impl Worker {
         // Last, so that no event of this batch reaches a new client in an old one's slot.
         if mail {
             let now = Instant::now();
-            self.orders.take().try_for_each(|order| self.obey(now, order))?;
+            self.orders.take().try_for_each(|order| self.carry_out(now, order))?;
         }
         ControlFlow::Continue(())
     }
 
-    fn obey(&mut self, now: Instant, order: Order) -> ControlFlow<()> {
+    fn carry_out(&mut self, now: Instant, order: Order) -> ControlFlow<()> {
         match order {
             Order::Attach(identity, link) => self.attach(now, *identity, link),
             Order::Limits(tenant, limits) => self.core.set_limits(&tenant, &limits),

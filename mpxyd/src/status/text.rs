@@ -161,7 +161,13 @@ fn connections(out: &mut String, status: &Status, earlier: &Status, meter: Meter
             format!("{}/{}", escaped(&c.path_in), escaped(&c.path_out)),
             meter.bytes(c.bytes_in, before.0),
             meter.bytes(c.bytes_out, before.1),
+            c.rtt_us.map_or("-".into(), |us| format!("{:.1?}", Duration::from_micros(us.into()))),
+            c.retransmissions.map_or("-".into(), |count| count.to_string()),
             c.stalls.to_string(),
+            match c.stalled_ms {
+                0 => "-".into(),
+                ms => format!("{:.1?}", Duration::from_millis(ms)),
+            },
             escaped(&c.stall_reason),
         ]
     });
@@ -175,7 +181,10 @@ fn connections(out: &mut String, status: &Status, earlier: &Status, meter: Meter
         "PATH IN/OUT",
         "IN",
         "OUT",
+        "RTT",
+        "RETRANS",
         "STALLS",
+        "STUCK FOR",
         "REASON",
     ];
     table(out, heading, rows);

@@ -13,7 +13,7 @@ use super::endpoint::Memory;
 /// The longest note.
 const NOTE_SIZE: usize = 256;
 /// How long a last note may take to be read.
-const FAREWELL: Duration = Duration::from_secs(5);
+const LAST_NOTE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What the two ends tell each other.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -133,8 +133,8 @@ impl Channel {
     }
 
     /// Sends a last note, and gives the peer a moment to read it, and to hang up or give up.
-    pub fn farewell(&self, note: &Note) {
-        let deadline = Instant::now() + FAREWELL;
+    pub fn send_last(&self, note: &Note) {
+        let deadline = Instant::now() + LAST_NOTE_TIMEOUT;
         if self.connection.post(Work::send(&note.encode()[..])).is_ok() {
             let next = || self.connection.wait(deadline.saturating_duration_since(Instant::now()));
             while next().is_ok_and(|completion| self.sort(completion).is_ok()) {}
@@ -143,7 +143,7 @@ impl Channel {
 
     /// Passes a result on, after telling the peer if it is a failure.
     pub fn reporting<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| self.farewell(&Note::Failed(format!("{error:#}"))))
+        result.inspect_err(|error| self.send_last(&Note::Failed(format!("{error:#}"))))
     }
 
     /// Waits for the next arrival.
@@ -201,7 +201,7 @@ impl Channel {
     fn cause_of_end(&self, mut status: Option<Status>) -> anyhow::Error {
         loop {
             status = status.filter(|status| *status != Status::FLUSHED);
-            match self.connection.wait(FAREWELL) {
+            match self.connection.wait(LAST_NOTE_TIMEOUT) {
                 Ok(done) if !done.status.is_ok() => status = status.or(Some(done.status)),
                 Ok(done) => {
                     if let Err(theirs) = self.sort(done) {

@@ -11,7 +11,7 @@ use super::channel::{Arrival, Channel, Note};
 use super::destination::Destination;
 use super::endpoint::{Endpoint, parse_seconds, parse_service, say};
 use super::peer_user;
-use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, slot_offset};
+use super::transfer::{DEPTH, Offer, Progress, SLOT_SIZE, SLOTS, Window, slot_offset};
 
 /// The command line.
 #[derive(Debug, clap::Args)]
@@ -42,7 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
     if memory != endpoint.memory {
         say(args.quiet, "receiving into shared memory, since this connection manager needs it");
     }
-    let ring = domain.region(SLOTS * PIECE, memory.into(), Access::REMOTE_WRITE)?;
+    let ring = domain.region(SLOTS * SLOT_SIZE, memory.into(), Access::REMOTE_WRITE)?;
     let channel = Channel::new(&domain, DEPTH, "sender")?;
     channel.expect_notes(&domain, memory, 2 * SLOTS)?;
 
@@ -60,10 +60,10 @@ pub fn run(args: &Args) -> Result<()> {
     connected.with_context(|| format!("the handshake with {peer} did not finish"))?;
     say(args.quiet, &format!("connected to {peer}"));
 
-    let mut tally = Tally::new(offer.size(), args.quiet);
-    channel.reporting(receive(&channel, &ring, destination, &mut tally))?;
-    let summary = tally.finish();
-    channel.farewell(&Note::Good);
+    let mut progress = Progress::new(offer.size(), args.quiet);
+    channel.reporting(receive(&channel, &ring, destination, &mut progress))?;
+    let summary = progress.finish();
+    channel.send_last(&Note::Good);
     say(args.quiet, &format!("received {summary}"));
     Ok(())
 }
@@ -89,10 +89,10 @@ fn receive(
     channel: &Channel,
     ring: &Region,
     mut destination: Destination,
-    tally: &mut Tally,
+    progress: &mut Progress,
 ) -> Result<()> {
     // The sender can write the ring at any time, so what is checked and stored is a copy.
-    let mut copy = vec![0; PIECE];
+    let mut copy = vec![0; SLOT_SIZE];
     for piece in 0.. {
         match channel.wait()? {
             Arrival::Written(len) => {
@@ -100,11 +100,11 @@ fn receive(
                     copy.get_mut(..len as usize).context("a piece is longer than its slot")?;
                 ring.read(slot_offset(piece), copy);
                 channel.tell(&Note::Credit)?;
-                tally.add(copy);
+                progress.add(copy);
                 destination.write(copy).context("cannot write the file")?;
             }
             Arrival::Note(Note::End { bytes, checksum }) => {
-                let (got, ours) = tally.total();
+                let (got, ours) = progress.total();
                 ensure!(got == bytes, "{got} bytes arrived, but {bytes} were sent");
                 ensure!(ours == checksum, "the data was damaged on the way: the checksums differ");
                 break;

@@ -15,7 +15,7 @@ use zerocopy::IntoBytes;
 use super::channel::{Arrival, Channel, Note, explain_reject};
 use super::endpoint::{Endpoint, parse_seconds, parse_service, say};
 use super::peer_user;
-use super::transfer::{DEPTH, Offer, PIECE, SLOTS, Tally, Window, widen_pipe};
+use super::transfer::{DEPTH, Offer, Progress, SLOT_SIZE, SLOTS, Window, widen_pipe};
 
 /// The command line.
 #[derive(Debug, clap::Args)]
@@ -43,7 +43,7 @@ pub fn run(args: &Args) -> Result<()> {
     let source = Source::open(args).with_context(|| format!("cannot read {:?}", args.file))?;
     let endpoint = &args.endpoint;
     let domain = endpoint.open("mpxyd send")?.domain(endpoint.landing())?;
-    let free = domain.buffer(SLOTS * PIECE, endpoint.memory.into())?.into_chunks(PIECE);
+    let free = domain.buffer(SLOTS * SLOT_SIZE, endpoint.memory.into())?.into_chunks(SLOT_SIZE);
     let channel = Channel::new(&domain, DEPTH, "receiver")?;
     channel.expect_notes(&domain, endpoint.inbound_memory(), 2 * SLOTS)?;
 
@@ -61,10 +61,10 @@ pub fn run(args: &Args) -> Result<()> {
     let millis = began.elapsed().as_secs_f64() * 1e3;
     say(args.quiet, &format!("connected to {} in {millis:.1} ms", peer.name));
 
-    let tally = Tally::new(source.size, args.quiet);
-    let mut sender = Sender { channel: &channel, source, free, credits: SLOTS, tally };
+    let progress = Progress::new(source.size, args.quiet);
+    let mut sender = Sender { channel: &channel, source, free, credits: SLOTS, progress };
     channel.reporting(sender.stream(&window))?;
-    let summary = sender.tally.finish();
+    let summary = sender.progress.finish();
     // The file is in place, so a failure to part in order changes nothing.
     let _ = channel.connection.disconnect();
     say(args.quiet, &format!("sent {summary}"));
@@ -97,24 +97,24 @@ struct Sender<'a> {
     source: Source,
     free: Vec<Buffer>,
     credits: usize,
-    tally: Tally,
+    progress: Progress,
 }
 
 impl Sender<'_> {
     fn stream(&mut self, window: &Window) -> Result<()> {
         for piece in 0.. {
             let mut buffer = self.free_slot()?;
-            buffer.set_len(PIECE);
+            buffer.set_len(SLOT_SIZE);
             let len = self.read(&mut buffer)?;
             if len == 0 {
                 break;
             }
             buffer.set_len(len);
-            self.tally.add(&buffer);
+            self.progress.add(&buffer);
             self.credits -= 1;
             self.channel.post(Work::write_imm(buffer, window.slot(piece), len as u32))?;
         }
-        let (bytes, checksum) = self.tally.total();
+        let (bytes, checksum) = self.progress.total();
         self.channel.tell(&Note::End { bytes, checksum })?;
         loop {
             match self.channel.wait()? {

@@ -20,7 +20,7 @@ use super::endpoint::rate;
 /// Names the protocol and its version.
 const MAGIC: [u8; 8] = *b"mpxyfil1";
 /// Bytes in a slot.
-pub const PIECE: usize = 512 << 10;
+pub const SLOT_SIZE: usize = 512 << 10;
 /// Slots in the ring. Together they fit well within a memlock limit of 8 MiB.
 pub const SLOTS: usize = 4;
 /// The depth of each queue: the slots, their credits and the last notes, with room to spare.
@@ -80,23 +80,23 @@ impl Window {
 
 /// Where piece number `piece` is in the ring.
 pub fn slot_offset(piece: usize) -> usize {
-    piece % SLOTS * PIECE
+    piece % SLOTS * SLOT_SIZE
 }
 
 /// Lets a pipe hold whole pieces. Anything else refuses, which is fine.
 pub fn widen_pipe(file: &File) {
-    let _ = fcntl(file, FcntlArg::F_SETPIPE_SZ(2 * PIECE as i32));
+    let _ = fcntl(file, FcntlArg::F_SETPIPE_SZ(2 * SLOT_SIZE as i32));
 }
 
 /// Counts and hashes the bytes that have passed, and shows their progress on a terminal.
-pub struct Tally {
+pub struct Progress {
     bytes: u64,
     hasher: Box<Xxh3Default>,
     began: Instant,
     bar: ProgressBar,
 }
 
-impl Tally {
+impl Progress {
     /// Starts the clock.
     pub fn new(size: Option<u64>, quiet: bool) -> Self {
         let (bar, template) = match size {

@@ -7,7 +7,7 @@ use mcm_proto::{LogLimit, Principal, limited};
 use mix_proto::model::{Error, ErrorCode};
 use proxy_core::{Identity, Receipt, Resource, Settings};
 use proxy_io::LinkDriver;
-use proxy_io::link::local::{Greeting, Hello, NetworkNamespace, Role, charge_for_link};
+use proxy_io::link::local::{Greeting, Hello, NetworkNamespace, Role, charge_for_link, ring_link};
 use proxy_io::link::plain::{self, Profile};
 use proxy_io::link::scif::Arrival;
 use tracing::{debug, info};
@@ -135,7 +135,7 @@ impl Admission {
                 Ok(channel) if identity.principal.plain => {
                     plain::link(channel, self.settings.clone(), self.profile.clone())
                 }
-                Ok(channel) => channel.into_ring_link(),
+                Ok(channel) => ring_link(channel),
                 Err(why) => return self.refused(now, &identity, &why),
             };
         self.attach(identity, link, workers);

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
+use mcm_proto::{LinkLayer, PortInfo};
 use mix_proto::model::{Error, ErrorCode};
 use proxy_core::{Budget, Caps, Level, Limits, Receipt, Resource};
 use proxy_io::link::local::Leftovers;
 
-use crate::config::{Config, HostLimits, TenantLimits, tenant_label};
+use crate::config::{Config, HostLimits, TenantLimits, daemon_caps, tenant_label, tenant_limits};
 
 /// How often to look at what former clients have left.
 const SWEEP: Duration = Duration::from_millis(200);
@@ -85,10 +86,10 @@ impl ClientRegistry {
 
     /// Takes the tenants and limits of `config`. What is held stays held.
     pub fn configure(&mut self, config: &Config) {
-        self.budget.set_caps(config.daemon_caps(&self.host));
+        self.budget.set_caps(daemon_caps(config, &self.host));
         self.max_clients = config.max_clients;
         self.tenants.values_mut().for_each(|tenant| tenant.limits = None);
-        for (name, limits) in config.tenant_limits(&self.host) {
+        for (name, limits) in tenant_limits(config, &self.host) {
             let tenant = self.tenants.entry(name).or_insert_with(|| Tenant {
                 limits: None,
                 budget: self.budget.child(Level::Tenant, Caps::NONE),
@@ -104,6 +105,13 @@ impl ClientRegistry {
                 client.budget.set_caps(limits.client);
             }
         }
+    }
+
+    /// Sizes the budget of adapter queues for `ports`, which come and go.
+    pub fn fit_adapters(&mut self, config: &Config, ports: &[PortInfo]) {
+        let adapters = ports.iter().filter(|port| port.link_layer != LinkLayer::Tcp);
+        self.host.adapter_queues = adapters.map(|port| port.limits.max_qp.into()).min();
+        self.budget.set_caps(daemon_caps(config, &self.host));
     }
 
     /// Each tenant and the limits of its clients, or `None` if the settings no longer name it.
@@ -122,9 +130,9 @@ impl ClientRegistry {
         tenant.map_or(Some(&self.budget), |name| Some(&self.tenants.get(name)?.budget))
     }
 
-    /// The clients that are attached now.
+    /// The clients that are attached now, or about to be.
     pub fn count(&self) -> usize {
-        self.per_worker.iter().sum()
+        self.clients.len()
     }
 
     /// The clients that ever attached.
@@ -240,7 +248,8 @@ mod tests {
     }
 
     fn registry(text: &str) -> ClientRegistry {
-        let host = HostLimits { memory: 1 << 30, mappings: 1000, descriptors: 1000 };
+        let host =
+            HostLimits { memory: 1 << 30, mappings: 1000, descriptors: 1000, adapter_queues: None };
         ClientRegistry::new(2, &config(text), host)
     }
 

@@ -10,6 +10,7 @@ mod clients;
 mod collector;
 mod connections;
 mod pending;
+mod tokens;
 mod user_names;
 mod watchdog;
 mod workers;
@@ -51,22 +52,6 @@ use super::reload::{Reloaded, Reloader};
 use crate::admin::Census;
 use crate::config::{Config, HostLimits};
 use crate::status::{self, Overview, Status, TenantStatus};
-
-/// The tokens of the control thread. Those from `FABRIC_TOKENS` up are the network's.
-mod tokens {
-    use std::ops::Range;
-
-    use mio::Token;
-
-    pub const MAIL: Token = Token(0);
-    pub const SIGNALS: Token = Token(1);
-    pub const METRICS: Token = Token(2);
-    pub const SCIF: Token = Token(3);
-    pub const GREETINGS: Range<usize> = 1 << 56..2 << 56;
-    pub const SESSIONS: Range<usize> = 2 << 56..3 << 56;
-    pub const SCM: Range<usize> = 3 << 56..4 << 56;
-    pub const CLIENT_SOCKETS: Range<usize> = 4 << 56..5 << 56;
-}
 
 /// How long a stop waits for peers to answer, beyond `drain_timeout_ms`.
 pub const STOP_GRACE: Duration = Duration::from_secs(5);
@@ -297,12 +282,13 @@ impl Control {
         self.admission.local(now, open, arrival, &mut self.workers);
     }
 
-    /// Whether the daemon takes any new client now.
+    /// Gets ready for a new client, or says why the daemon takes none now.
     fn takes_clients(&mut self) -> Result<(), Error> {
         if self.state != State::Running {
             let why = format!("the daemon is {}, and takes no new clients", self.state.name());
             return Err(Error::new(ErrorCode::ShuttingDown, why));
         }
+        self.admission.clients.fit_adapters(&self.config, &self.connections.network.ports());
         if self.acceptor.refill() { Ok(()) } else { Err(out_of_descriptors()) }
     }
 

@@ -1,6 +1,6 @@
 //! The client sockets' places in the file system.
 
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown};
@@ -8,6 +8,7 @@ use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use nix::fcntl::{OFlag, open};
 use nix::sys::socket::{
     AddressFamily, Backlog, SockFlag, SockType, UnixAddr, bind, listen, socket,
 };
@@ -125,9 +126,17 @@ pub fn change_access(sockets: &[SocketSettings]) -> anyhow::Result<()> {
     let groups = sockets.iter().map(group_of).collect::<anyhow::Result<Vec<_>>>()?;
     for (SocketSettings { path, mode, .. }, gid) in sockets.iter().zip(groups) {
         let change = || {
-            // A tenant that can write the directory could have put a link there.
-            let found = path.symlink_metadata()?;
+            // A tenant that can write the directory could put a link there at any moment, so the
+            // file is checked and changed through one descriptor, where /proc allows that.
+            let file = File::from(open(
+                path,
+                OFlag::O_PATH | OFlag::O_NOFOLLOW | OFlag::O_CLOEXEC,
+                Mode::empty(),
+            )?);
+            let found = file.metadata()?;
             ensure!(found.file_type().is_socket(), "it is no longer a socket");
+            let pinned = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
+            let path = if pinned.exists() { &pinned } else { path };
             if gid.is_some_and(|gid| gid != found.gid()) {
                 chown(path, None, gid)?;
             }

@@ -30,7 +30,11 @@ pub fn serve(endpoint: &Endpoint, service: u16, once: bool) -> Result<()> {
     let mut idlers = None;
     let mut sessions: Vec<thread::JoinHandle<()>> = Vec::new();
     loop {
-        let Some(incoming) = peer_user::screen(endpoint, &client, listener.wait(None)?)? else {
+        let incoming = listener.wait(None).inspect_err(|_| {
+            // A daemon that drains lets the measurements that have begun finish.
+            sessions.drain(..).for_each(|session| drop(session.join()));
+        })?;
+        let Some(incoming) = peer_user::screen(endpoint, &client, incoming)? else {
             continue;
         };
         let name = incoming.peer().name.clone();

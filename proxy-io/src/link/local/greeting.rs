@@ -10,9 +10,7 @@ use mix_shm::{Area, sealed_memfd, send_all};
 use nix::sys::socket::{getsockopt, sockopt};
 use proxy_core::{Budget, Receipt, Resource, Settings};
 
-use super::rings::RingLink;
 use super::{ClientSocket, Copier, Leftovers, NetworkNamespace};
-use crate::LinkDriver;
 
 /// Takes what a new client's link will hold. The error is worded for that client.
 pub fn charge_for_link(budget: &Budget, resource: Resource, amount: u64) -> Result<Receipt, Error> {
@@ -153,11 +151,4 @@ pub struct Channel {
     pub area: Area,
     /// What the client's shared memory is charged to.
     pub(super) budget: Budget,
-}
-
-impl Channel {
-    /// The link of a client whose role is [`super::Role::Rings`].
-    pub fn into_ring_link(self) -> Box<dyn LinkDriver> {
-        Box::new(RingLink::new(self))
-    }
 }

@@ -7,22 +7,26 @@ use std::sync::Arc;
 use mix_shm::spawn_helper;
 use parking_lot::Mutex;
 
-use super::socket::ClientSocket;
-
 /// With this many of a user's files still closing, no more descriptors are taken from that user.
 const MOST_CLOSING: usize = 64;
+
+/// A socket that is kept open until its other end has read what we sent.
+pub(super) trait Unread: std::fmt::Debug + Send {
+    /// Whether the other end is open, and holds something that we sent.
+    fn has_unread_output(&self) -> bool;
+}
 
 #[derive(Debug, Default)]
 struct Account {
     /// Files whose close has not returned.
     closing: usize,
     /// The sockets of clients that are gone, but have not read the descriptors of their Welcome.
-    unread: Vec<ClientSocket>,
+    unread: Vec<Box<dyn Unread>>,
 }
 
 impl Account {
     fn sweep(&mut self) {
-        self.unread.retain(ClientSocket::has_unread_output);
+        self.unread.retain(|socket| socket.has_unread_output());
     }
 }
 
@@ -50,7 +54,7 @@ impl Leftovers {
         accounts.values().any(|account| !account.unread.is_empty())
     }
 
-    pub(super) fn keep_unread(&self, uid: u32, socket: ClientSocket) {
+    pub(super) fn keep_unread(&self, uid: u32, socket: Box<dyn Unread>) {
         self.0.lock().entry(uid).or_default().unread.push(socket);
     }
 

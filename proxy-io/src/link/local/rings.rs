@@ -19,7 +19,7 @@ use crate::{LinkDriver, Mem};
 /// With this many words of notices waiting for room, 32768 completions, a client is congested.
 const CONGESTED: usize = 128 << 10;
 
-pub(super) struct RingLink {
+struct RingLink {
     requests: Requests,
     ev: ClientSocket,
     /// It also knows whether the link is closed, and why.
@@ -40,8 +40,13 @@ pub(super) struct RingLink {
     long_notice: Vec<u64>,
 }
 
+/// Makes the link of a client whose role is [`super::Role::Rings`].
+pub fn ring_link(channel: Channel) -> Box<dyn LinkDriver> {
+    Box::new(RingLink::new(channel))
+}
+
 impl RingLink {
-    pub(super) fn new(Channel { op, ev, copier, area, budget }: Channel) -> Self {
+    fn new(Channel { op, ev, copier, area, budget }: Channel) -> Self {
         Self {
             requests: Requests::new(op, budget),
             ev,

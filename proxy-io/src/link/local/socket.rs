@@ -16,8 +16,8 @@ use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::socket::{MsgFlags, recvmsg, setsockopt, sockopt};
 use proxy_core::Receipt;
 
-use super::Leftovers;
 use super::interrupt::without_lingering;
+use super::leftovers::{Leftovers, Unread};
 
 /// Why some of the descriptors that came with a request were not kept.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,9 +107,10 @@ impl ClientSocket {
         // SAFETY: both requests that are used write one integer.
         unsafe { libc::ioctl(self.as_raw_fd(), request, &raw mut bytes) == 0 && bytes > 0 }
     }
+}
 
-    /// Whether the client's end is open, and holds something that we sent.
-    pub(super) fn has_unread_output(&self) -> bool {
+impl Unread for ClientSocket {
+    fn has_unread_output(&self) -> bool {
         self.queued(libc::TIOCOUTQ)
     }
 }
@@ -129,7 +130,7 @@ impl Drop for ClientSocket {
             }
             let (stream, receipt) = (self.stream.take(), self.receipt.take());
             let kept = Self { stream, epoll: None, account: None, receipt };
-            leftovers.keep_unread(uid, kept);
+            leftovers.keep_unread(uid, Box::new(kept));
         } else if self.queued(libc::FIONREAD) {
             without_lingering(|| self.stream = None);
         }

@@ -58,8 +58,7 @@ impl Pair {
                 .welcome(&Settings::default(), &Leftovers::default(), &Default::default())
                 .unwrap()
         });
-        let (mut link, poll, client) =
-            (channel.into_ring_link(), Poll::new().unwrap(), client.unwrap());
+        let (mut link, poll, client) = (ring_link(channel), Poll::new().unwrap(), client.unwrap());
         link.register(poll.registry(), Token(0)).unwrap();
         let submissions = Producer::new(client.area.ring(control::SUBMISSIONS));
         Self {
