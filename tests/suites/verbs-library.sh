@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The client library's whole-system tests, on the verbs fabric.
+# The whole-system tests of the client library and of keys, on the verbs fabric.
 # needs: qemu-system-x86 busybox-static cpio kmod iproute2 rdma-core ibverbs-providers jq
 
 # Finds the test program, which `cargo test --workspace` has usually built already.
@@ -15,9 +15,9 @@ before_boot() {
 source "$(dirname "$0")/verbs-lib.sh"
 
 cp "$RXE_OUT/system" "$work/"
-for module in model protection one_sided; do
-    step "library::$module"
-    MPXYD_BIN_DIR=$work "$work/system" "library::$module::" | tee "$work/tests.out"
+for tests in library::{model,protection,one_sided}:: hosts::keys::{a_raw_address,a_tenants_key}; do
+    step "$tests"
+    MPXYD_BIN_DIR=$work "$work/system" "$tests" | tee "$work/tests.out"
     grep -qE '^test result: ok\. [1-9]' "$work/tests.out" || fail "no test ran"
 done
 step "passed"
