@@ -10,8 +10,8 @@ use mix_proto::model::Request;
 use mix_proto::{Dialect, Outcome, Target};
 
 use super::lifecycle;
-use super::link::Link;
 use super::qp::QpState;
+use super::session::Session;
 use super::wakeups::Topics;
 
 /// The most addresses that are asked, and how long they get to answer.
@@ -35,20 +35,20 @@ pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
 }
 
 /// The first of `targets` at which a daemon answers. The ids' events go to `queue`.
-pub(super) fn first_to_answer(link: &Link, targets: &[Target], queue: u32) -> Option<Target> {
+pub(super) fn first_to_answer(session: &Session, targets: &[Target], queue: u32) -> Option<Target> {
     let ask = |&target: &Target| {
-        let qp = lifecycle::create_id(link, queue).ok()?;
+        let qp = lifecycle::create_id(session, queue).ok()?;
         let (dialect, private, timeout) = (Dialect::Mcm, Default::default(), Some(TIMEOUT));
         let request =
             Request::Connect { qp, dialect, target, service: UNUSED_SERVICE, private, timeout };
-        let _ = lifecycle::handshake(link, qp, &request);
+        let _ = lifecycle::handshake(session, qp, &request);
         Some((qp, target))
     };
     let asked: Vec<_> = targets.iter().take(MOST).filter_map(ask).collect();
     let answer = || {
         let mut pending = false;
         for (id, target) in &asked {
-            match &link.objects.qps.read(*id)?.state {
+            match &session.objects.qps.read(*id)?.state {
                 QpState::Connecting => pending = true,
                 QpState::Ended(error)
                     if error
@@ -62,7 +62,7 @@ pub(super) fn first_to_answer(link: &Link, targets: &[Target], queue: u32) -> Op
         }
         (!pending).then_some(None)
     };
-    let chosen = link.wait_until(Topics::CONNECTIONS, Some(TIMEOUT), answer);
-    asked.iter().for_each(|(id, _)| _ = lifecycle::destroy_qp(link, *id));
+    let chosen = session.wait_until(Topics::CONNECTIONS, Some(TIMEOUT), answer);
+    asked.iter().for_each(|(id, _)| _ = lifecycle::destroy_qp(session, *id));
     chosen.ok().flatten().flatten()
 }

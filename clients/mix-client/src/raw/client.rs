@@ -19,13 +19,13 @@ use super::choose;
 use super::datagram::Destination;
 use super::event_thread::EventThread;
 use super::lifecycle::{self, private_data};
-use super::link::{Link, wrong_reply};
 use super::memory::{self, RegionOptions, Registered, SharedPiece};
 use super::objects::{Objects, unknown};
 use super::post::Poster;
 use super::qp::{Driver, Qp, QpOptions, QpState, Transport};
 use super::queue::{Arm, Entry, Item, Notifier, Queue};
 use super::region::{Backing, RegionInfo};
+use super::session::{Session, wrong_reply};
 use super::wakeups::Topics;
 use crate::error::{Error, ErrorKind, Result, timed_out};
 use crate::options::{ConnectOptions, Landing, ListenOptions, OpenOptions};
@@ -49,9 +49,9 @@ pub enum Object {
     Region(u32),
 }
 
-/// What the clones of a client share. The library's own threads hold only the [`Link`].
+/// What the clones of a client share. The library's own threads hold only the [`Session`].
 struct Owner {
-    link: Arc<Link>,
+    session: Arc<Session>,
     info: Opened,
     events: EventThread,
     last_queue: AtomicU32,
@@ -59,28 +59,30 @@ struct Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let (link, thread) = (&self.link, self.events.take_handle());
-        if link.check_process().is_err() {
+        let (session, thread) = (&self.session, self.events.take_handle());
+        if session.check_process().is_err() {
             // The sockets are closed already, the threads stayed with the parent, and the addresses
             // of mappings that were not inherited may be in use again.
-            return std::mem::forget((link.clone(), thread));
+            return std::mem::forget((session.clone(), thread));
         }
         // The daemon must have let go of adopted pages before they move back.
-        let adopted = link.objects.regions.adopted();
+        let adopted = session.objects.regions.adopted();
         if !adopted.is_empty() {
-            link.objects
+            session
+                .objects
                 .qps
                 .handles()
                 .into_iter()
-                .for_each(|qp| _ = lifecycle::destroy_qp(link, qp));
-            link.objects
+                .for_each(|qp| _ = lifecycle::destroy_qp(session, qp));
+            session
+                .objects
                 .srqs
                 .handles()
                 .into_iter()
-                .for_each(|srq| _ = lifecycle::destroy_srq(link, srq));
-            adopted.into_iter().for_each(|region| _ = memory::deregister(link, region, true));
+                .for_each(|srq| _ = lifecycle::destroy_srq(session, srq));
+            adopted.into_iter().for_each(|region| _ = memory::deregister(session, region, true));
         }
-        link.close();
+        session.close();
         if let Some(thread) = thread {
             let _ = thread.join();
         }
@@ -109,15 +111,15 @@ fn opened(reply: Reply) -> Result<Opened> {
 impl Client {
     /// Attaches to the daemon and opens one of its ports.
     pub fn open(options: &OpenOptions) -> Result<Self> {
-        let link = Arc::new(Link::attach(options)?);
+        let session = Arc::new(Session::attach(options)?);
         let OpenOptions { device, port, path, .. } = options.clone();
-        let info = opened(link.request(&Request::Open { device, port, path, plain: false })?)?;
-        link.set_gid(info.port.host);
+        let info = opened(session.request(&Request::Open { device, port, path, plain: false })?)?;
+        session.set_gid(info.port.host);
         if info.max_carried > 0 {
-            link.request(&Request::TakeDeliveries)?;
+            session.request(&Request::TakeDeliveries)?;
         }
         let (events, last_queue) = Default::default();
-        Ok(Self(Arc::new(Owner { link, info, events, last_queue })))
+        Ok(Self(Arc::new(Owner { session, info, events, last_queue })))
     }
 
     /// The daemon's address, port and limits, as they were when the client was opened.
@@ -128,19 +130,19 @@ impl Client {
 
     /// The same as they are now.
     pub fn query(&self) -> Result<Opened> {
-        opened(self.link().request(&Request::Query)?)
+        opened(self.session().request(&Request::Query)?)
     }
 
     /// The daemon's socket.
     pub fn socket(&self) -> &Path {
-        &self.link().attachment.path
+        &self.session().attachment.path
     }
 
     /// Fails once the daemon is gone, or in a forked child.
     pub fn check(&self) -> Result<()> {
-        self.link().check_process()?;
-        self.link().probe();
-        self.link().alive()
+        self.session().check_process()?;
+        self.session().probe();
+        self.session().alive()
     }
 
     /// Whether the two are clones of one client.
@@ -177,23 +179,23 @@ impl Client {
     }
 
     #[inline]
-    fn link(&self) -> &Link {
-        &self.0.link
+    fn session(&self) -> &Session {
+        &self.0.session
     }
 
     #[inline]
     fn objects(&self) -> Result<&Objects> {
-        self.link().check_process().map(|()| &self.link().objects)
+        self.session().check_process().map(|()| &self.session().objects)
     }
 
     /// The objects, with all that the daemon has said so far.
     fn current_objects(&self) -> Result<&Objects> {
-        self.objects().inspect(|_| self.link().catch_up())
+        self.objects().inspect(|_| self.session().catch_up())
     }
 
-    /// Whether the link has ended, as far as is known without a look at the socket.
+    /// Whether the session has ended, as far as is known without a look at the socket.
     pub(crate) fn is_lost(&self) -> bool {
-        self.link().alive().is_err()
+        self.session().alive().is_err()
     }
 }
 
@@ -201,13 +203,14 @@ impl Client {
 impl Client {
     /// Creates a protection domain.
     pub fn create_domain(&self, landing: Landing) -> Result<u32> {
-        let (turn, request) = (self.link().turn()?, Request::CreateDomain { kind: landing.into() });
+        let (turn, request) =
+            (self.session().turn()?, Request::CreateDomain { kind: landing.into() });
         Ok(turn.create(&request, |objects, handle, _| objects.domains.insert(handle, ()))?.0)
     }
 
     /// Destroys one. Busy while it has regions, queue pairs or shared receive queues.
     pub fn destroy_domain(&self, domain: u32) -> Result<()> {
-        lifecycle::destroy_domain(self.link(), domain)
+        lifecycle::destroy_domain(self.session(), domain)
     }
 
     /// Registers any range as ordinary memory, which peers name by its address. In a direct domain
@@ -241,7 +244,7 @@ impl Client {
         options: &RegionOptions,
     ) -> Result<Registered> {
         // SAFETY: as the caller promises.
-        unsafe { memory::register_ordinary(self.link(), domain, (addr, len), options, None) }
+        unsafe { memory::register_ordinary(self.session(), domain, (addr, len), options, None) }
     }
 
     /// Registers shared memory: `len` bytes from `offset` into 1 to 250 `pieces` laid end to end.
@@ -257,7 +260,7 @@ impl Client {
         offset: u64,
     ) -> Result<Registered> {
         let info = RegionInfo { domain, iova: addr, len, access };
-        memory::register_shared(self.link(), info, (pieces, offset), None, Backing::default())
+        memory::register_shared(self.session(), info, (pieces, offset), None, Backing::default())
     }
 
     /// Registers the first `len` bytes of a mapping: as shared memory if it has memfds, which are
@@ -269,7 +272,7 @@ impl Client {
         len: usize,
         access: Access,
     ) -> Result<(Registered, Arc<Mapping>)> {
-        memory::register_mapping(self.link(), domain, mapping, len, access)
+        memory::register_mapping(self.session(), domain, mapping, len, access)
     }
 
     /// [Adopts](crate::adopt) a range and registers it as shared memory. Deregistering it, or
@@ -286,7 +289,7 @@ impl Client {
         access: Access,
     ) -> Result<Registered> {
         // SAFETY: as the caller promises.
-        unsafe { memory::adopt(self.link(), domain, (addr, len), access) }
+        unsafe { memory::adopt(self.session(), domain, (addr, len), access) }
     }
 
     /// What a region was registered with.
@@ -309,13 +312,13 @@ impl Client {
     /// Once it succeeds, the memory is never touched again and its key fails. Busy while a posted
     /// request names the region.
     pub fn deregister(&self, region: u32) -> Result<()> {
-        memory::deregister(self.link(), region, false)
+        memory::deregister(self.session(), region, false)
     }
 
     /// The same, whatever names the region. A request that does gets 250 ms to finish, then fails
     /// with `LOCAL_PROTECTION` and ends its connection; so does a receive, once a message claims it.
     pub fn revoke(&self, region: u32) -> Result<()> {
-        memory::deregister(self.link(), region, true)
+        memory::deregister(self.session(), region, true)
     }
 }
 
@@ -328,8 +331,8 @@ impl Client {
         let used_up = |_| Error::new(ErrorKind::Limit, "this client has used up its queues");
         let handle = last.map_err(used_up)? + 1;
         objects.queues.insert(handle, Queue::default());
-        // Afterwards, so that the end of the link cannot miss a queue that is handed out.
-        self.link().alive().inspect_err(|_| drop(objects.queues.remove(handle)))?;
+        // Afterwards, so that the end of the session cannot miss a queue that is handed out.
+        self.session().alive().inspect_err(|_| drop(objects.queues.remove(handle)))?;
         Ok(handle)
     }
 
@@ -344,7 +347,7 @@ impl Client {
         let mut entries = Vec::new();
         queue.take(usize::MAX, &mut entries);
         objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
-        self.link().wakeups.wake(Topics::queue(handle));
+        self.session().wakeups.wake(Topics::queue(handle));
         Ok(())
     }
 
@@ -425,7 +428,7 @@ impl Client {
             }
         };
         let topics = Topics::queue(queue) | only.map_or(Topics::NONE, |_| Topics::CONNECTIONS);
-        let Some(()) = self.link().wait_until(topics, timeout, ready)?.transpose()? else {
+        let Some(()) = self.session().wait_until(topics, timeout, ready)?.transpose()? else {
             mix_shm::poll_missed();
             return Ok(0);
         };
@@ -448,7 +451,7 @@ impl Client {
         let objects = self.objects()?;
         self.0.events.note_poll();
         let topics = queues.iter().fold(Topics::NONE, |all, queue| all | Topics::queue(*queue));
-        let found = self.link().wait_until(topics, timeout, || {
+        let found = self.session().wait_until(topics, timeout, || {
             queues.iter().find_map(|handle| match objects.queue(*handle) {
                 Ok(queue) => (queue.len() >= count).then_some(Ok(*handle)),
                 Err(error) => Some(Err(error)),
@@ -460,7 +463,7 @@ impl Client {
     /// How many items a queue holds.
     pub fn queue_len(&self, queue: u32) -> Result<usize> {
         let objects = self.current_objects()?;
-        self.link().publish();
+        self.session().publish();
         Ok(objects.queue(queue)?.len())
     }
 
@@ -472,7 +475,7 @@ impl Client {
         }
         queue.push(Entry::new(Item::User(value)));
         drop(queue);
-        self.link().wakeups.wake(Topics::queue(handle));
+        self.session().wakeups.wake(Topics::queue(handle));
         Ok(())
     }
 
@@ -480,7 +483,7 @@ impl Client {
     /// Do not read or close it: it lasts as long as the queue. The first one starts a thread.
     pub fn descriptor(&self, queue: u32) -> Result<RawFd> {
         let objects = self.objects()?;
-        self.0.events.start(&self.0.link)?;
+        self.0.events.start(&self.0.session)?;
         let fd = objects.queue(queue)?.descriptor(&self.0.events.demand)?;
         self.rouse_event_thread();
         Ok(fd)
@@ -497,7 +500,7 @@ impl Client {
     pub fn set_notifier(&self, queue: u32, notifier: Option<Notifier>) -> Result<()> {
         let objects = self.objects()?;
         if notifier.is_some() {
-            self.0.events.start(&self.0.link)?;
+            self.0.events.start(&self.0.session)?;
         }
         let _old = objects.queue(queue)?.set_notifier(notifier);
         Ok(())
@@ -514,7 +517,7 @@ impl Client {
     fn rouse_event_thread(&self) {
         // Either the thread sees the new demand before it naps, or we see it napping.
         std::sync::atomic::fence(SeqCst);
-        self.link().wakeups.wake_followers(Topics::DEMAND);
+        self.session().wakeups.wake_followers(Topics::DEMAND);
     }
 }
 
@@ -523,37 +526,43 @@ impl Client {
     /// Creates a shared receive queue. `queue` gets the receives that no queue pair has taken when
     /// they are flushed.
     pub fn create_srq(&self, domain: u32, depth: u32, queue: u32) -> Result<u32> {
-        lifecycle::create_srq(self.link(), domain, depth, queue)
+        lifecycle::create_srq(self.session(), domain, depth, queue)
     }
 
     /// Flushes its receives and destroys it. Busy while a queue pair uses it.
     pub fn destroy_srq(&self, srq: u32) -> Result<()> {
-        lifecycle::destroy_srq(self.link(), srq)
+        lifecycle::destroy_srq(self.session(), srq)
     }
 
     /// Creates a reliable queue pair, in the state `Init`. It takes work at once, which waits until
     /// [`Self::connect`], [`Self::accept`] or [`Self::modify_qp`] has given it a peer.
     pub fn create_qp(&self, domain: u32, options: &QpOptions) -> Result<u32> {
-        lifecycle::create_qp(self.link(), domain, options, Transport::Reliable, Driver::Handshake)
+        lifecycle::create_qp(
+            self.session(),
+            domain,
+            options,
+            Transport::Reliable,
+            Driver::Handshake,
+        )
     }
 
     /// Creates a reliable or a `datagram` queue pair that keeps the rules of verbs: it starts in
     /// `Reset`, takes receives from `Init` on and sends from `ReadyToSend` on, and up to
     /// [`MAX_CARRIED`](super::MAX_CARRIED) bytes of inline data.
     pub fn create_verbs_qp(&self, domain: u32, options: &QpOptions, datagram: bool) -> Result<u32> {
-        self.link().check_process()?;
+        self.session().check_process()?;
         let transport = if datagram {
-            self.0.events.start(&self.0.link)?;
+            self.0.events.start(&self.0.session)?;
             Transport::Datagram(Default::default())
         } else {
             Transport::Reliable
         };
-        lifecycle::create_qp(self.link(), domain, options, transport, Driver::Verbs)
+        lifecycle::create_qp(self.session(), domain, options, transport, Driver::Verbs)
     }
 
     /// Ends its connection at once and destroys it. Its flushes are in their queues on return.
     pub fn destroy_qp(&self, qp: u32) -> Result<()> {
-        lifecycle::destroy_qp(self.link(), qp)
+        lifecycle::destroy_qp(self.session(), qp)
     }
 
     /// Drops its completions, those in its queues and all later ones, until it is reset. For one
@@ -584,7 +593,7 @@ impl Client {
     /// `Reset` and `Error` may follow any. `Reset` drops its work and its completions. A reliable
     /// one, of a staged domain, so connects by number; a datagram one ignores `attributes`.
     pub fn modify_qp(&self, qp: u32, state: VerbsState, attributes: &QpAttributes) -> Result<()> {
-        lifecycle::modify_qp(self.link(), qp, state, *attributes)
+        lifecycle::modify_qp(self.session(), qp, state, *attributes)
     }
 
     /// Its state of verbs, which is `Error` after a failure.
@@ -654,8 +663,8 @@ impl Client {
     /// Shows the daemon all that has been posted.
     #[inline]
     pub fn publish(&self) {
-        if self.link().check_process().is_ok() {
-            self.link().publish();
+        if self.session().check_process().is_ok() {
+            self.session().publish();
         }
     }
 
@@ -683,7 +692,7 @@ impl Client {
     fn poster(&self, tag: u32, publish: bool) -> Poster<'_> {
         crate::adopt::wait_for_fork();
         mix_shm::poll_succeeded();
-        Poster { link: self.link(), info: self.info(), tag, publish }
+        Poster { session: self.session(), info: self.info(), tag, publish }
     }
 
     #[inline]
@@ -736,7 +745,7 @@ impl Client {
     ) -> Result<u32> {
         let &ListenOptions { dialect, backlog } = options;
         let request = Request::Listen { dialect, service, backlog, domain };
-        Ok(lifecycle::listen(self.link(), &request, queue, draining)?.0)
+        Ok(lifecycle::listen(self.session(), &request, queue, draining)?.0)
     }
 
     /// Creates a bare connection id, which carries no work and only exchanges up to
@@ -744,20 +753,20 @@ impl Client {
     /// handle stands for a queue pair's in the calls below and in [`Self::destroy_qp`], and its
     /// events go to `queue`.
     pub fn create_id(&self, queue: u32) -> Result<u32> {
-        lifecycle::create_id(self.link(), queue)
+        lifecycle::create_id(self.session(), queue)
     }
 
     /// Listens for bare ids, which have service numbers of their own. Returns the listener and its
     /// service number, which for 0 is a free one.
     pub fn listen_for_ids(&self, service: u16, backlog: u32, queue: u32) -> Result<(u32, u16)> {
         let request = Request::ListenForIds { service, backlog };
-        lifecycle::listen(self.link(), &request, queue, false)
+        lifecycle::listen(self.session(), &request, queue, false)
             .map(|(handle, port)| (handle, port as u16))
     }
 
     /// Stops listening. Requests not yet answered stay valid.
     pub fn unlisten(&self, listener: u32) -> Result<()> {
-        lifecycle::unlisten(self.link(), listener)
+        lifecycle::unlisten(self.session(), listener)
     }
 
     /// Who made a connection request that has not been answered.
@@ -776,7 +785,7 @@ impl Client {
             return Ok(first);
         }
         let queue = self.create_queue()?;
-        let answered = choose::first_to_answer(self.link(), &targets, queue);
+        let answered = choose::first_to_answer(self.session(), &targets, queue);
         self.destroy_queue(queue)?;
         Ok(answered.unwrap_or(first))
     }
@@ -793,7 +802,7 @@ impl Client {
         let &ConnectOptions { dialect, timeout, .. } = options;
         let private = private_data(&options.private)?;
         let request = Request::Connect { qp, dialect, target, service, private, timeout };
-        lifecycle::handshake(self.link(), qp, &request)
+        lifecycle::handshake(self.session(), qp, &request)
     }
 
     /// Who has accepted a bare id, between `Event::Replied` and the end of its handshake.
@@ -804,7 +813,7 @@ impl Client {
 
     /// Completes a bare id's handshake after `Event::Replied`.
     pub fn ready(&self, id: u32) -> Result<()> {
-        self.link().request(&Request::Ready { qp: id }).map(drop)
+        self.session().request(&Request::Ready { qp: id }).map(drop)
     }
 
     /// Starts accepting, which ends as connecting does. If the daemon refuses, it rejects the
@@ -812,20 +821,20 @@ impl Client {
     pub fn accept(&self, request: u32, qp: u32, private: &[u8]) -> Result<()> {
         let request =
             Request::Accept { request, qp, private: private_data(private)?, card_qp: None };
-        lifecycle::handshake(self.link(), qp, &request)
+        lifecycle::handshake(self.session(), qp, &request)
     }
 
     /// Rejects a request. Without `user` it is the provider's refusal, which carries no data.
     pub fn reject(&self, request: u32, user: bool, private: &[u8]) -> Result<()> {
         let private = private_data(private)?;
         self.objects()?.requests.remove(request);
-        self.link().request(&Request::Reject { request, user, private }).map(drop)
+        self.session().request(&Request::Reject { request, user, private }).map(drop)
     }
 
     /// Drains what was posted unless `abrupt`, flushes the rest, and ends in `Event::Disconnected`.
     /// Does nothing where there is no connection.
     pub fn disconnect(&self, qp: u32, abrupt: bool) -> Result<()> {
-        self.link().request(&Request::Disconnect { qp, abrupt }).map(drop)
+        self.session().request(&Request::Disconnect { qp, abrupt }).map(drop)
     }
 
     /// Waits for the handshake, and takes no event. It succeeds if the connection was established,
@@ -859,6 +868,6 @@ impl Client {
     ) -> Result<T> {
         let objects = self.objects()?;
         let ready = || objects.qp(qp).map_or_else(|error| Some(Err(error)), |qp| ready(&qp));
-        self.link().wait_until(Topics::CONNECTIONS, timeout, ready)?.ok_or_else(timed_out)?
+        self.session().wait_until(Topics::CONNECTIONS, timeout, ready)?.ok_or_else(timed_out)?
     }
 }

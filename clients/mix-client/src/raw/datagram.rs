@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use mix_proto::model::{Completion, CompletionFlags, Datagram, Opcode, Segments, Status};
 use mix_proto::{Gid, QpAddr};
 
-use super::region::Regions;
+use super::region::RegionTable;
 
 /// Bytes at the start of a datagram's receive that hold its header, and count in its length.
 pub const DATAGRAM_HEADER: usize = 40;
@@ -37,7 +37,7 @@ impl Datagrams {
     pub fn land(
         &mut self,
         datagram: &Datagram<'_>,
-        regions: &Regions,
+        regions: &RegionTable,
         domain: u32,
         our_gid: Gid,
     ) -> Option<Completion> {

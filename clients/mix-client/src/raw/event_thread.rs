@@ -10,8 +10,8 @@ use std::time::{Duration, Instant};
 use mix_shm::{preempt_when_woken, spawn_helper};
 use parking_lot::Mutex;
 
-use super::link::Link;
 use super::queue::Demand;
+use super::session::Session;
 use super::wakeups::Topics;
 use crate::error::{Error, Result};
 
@@ -28,14 +28,14 @@ pub(super) struct EventThread {
 }
 
 impl EventThread {
-    /// Starts it, if it does not run yet. It ends with the link.
-    pub fn start(&self, link: &Arc<Link>) -> Result<()> {
+    /// Starts it, if it does not run yet. It ends with the session.
+    pub fn start(&self, session: &Arc<Session>) -> Result<()> {
         let mut thread = self.thread.lock();
         if thread.is_none() {
-            let (link, polled, demand) =
-                (link.clone(), self.polled.clone(), Arc::downgrade(&self.demand));
+            let (session, polled, demand) =
+                (session.clone(), self.polled.clone(), Arc::downgrade(&self.demand));
             // One reference is our own.
-            let run = move || run(&link, &polled, || demand.strong_count() > 1);
+            let run = move || run(&session, &polled, || demand.strong_count() > 1);
             let started = spawn_helper("mpxy-events", run);
             *thread = Some(started.map_err(|error| Error::resources("start a thread", error))?);
         }
@@ -55,15 +55,15 @@ impl EventThread {
     }
 }
 
-fn run(link: &Link, polled: &AtomicBool, in_demand: impl Fn() -> bool) {
+fn run(session: &Session, polled: &AtomicBool, in_demand: impl Fn() -> bool) {
     preempt_when_woken();
     let may_nap = || (!in_demand() && polled.swap(false, Relaxed)).then_some(());
-    while link.alive().is_ok() && link.block(Topics::NONE, false, None, may_nap).is_ok() {
-        let ticket = link.wakeups.ticket(Topics::DEMAND);
+    while session.alive().is_ok() && session.block(Topics::NONE, false, None, may_nap).is_ok() {
+        let ticket = session.wakeups.ticket(Topics::DEMAND);
         // Pairs with the ticket: either we see a new demand, or its maker sees us.
         std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
         if !in_demand() {
-            link.wakeups.sleep(ticket, Some(Instant::now() + NAP));
+            session.wakeups.sleep(ticket, Some(Instant::now() + NAP));
         }
     }
 }

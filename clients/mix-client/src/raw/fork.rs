@@ -1,4 +1,4 @@
-//! Keeping a forked child away from its parent's links.
+//! Keeping a forked child away from its parent's sessions.
 
 use std::cell::Cell;
 use std::os::fd::RawFd;
@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 /// The forks between the first process and this one.
 static GENERATION: AtomicU64 = AtomicU64::new(0);
-/// The sockets of every link. A child closes them, or the daemon would not see the parent die.
+/// The sockets of every session. A child closes them, or the daemon would not see the parent die.
 static SOCKETS: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 
 thread_local! {
@@ -38,7 +38,7 @@ extern "C" fn in_child() {
     }
 }
 
-/// Ties a link's sockets to this process.
+/// Ties a session's sockets to this process.
 #[derive(Debug)]
 pub(super) struct ForkGuard {
     generation: u64,

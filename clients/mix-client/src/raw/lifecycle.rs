@@ -4,9 +4,9 @@ use mix_proto::PrivateData;
 use mix_proto::ext::WireRequest;
 use mix_proto::model::{QpAttributes, QpState as VerbsState, Request};
 
-use super::link::Link;
 use super::objects::{Listener, Srq, unknown};
 use super::qp::{Driver, Qp, QpOptions, Transport};
+use super::session::Session;
 use super::wakeups::Topics;
 use super::work_queue::Receives;
 use crate::error::{Error, ErrorKind, Result};
@@ -20,8 +20,8 @@ pub(super) fn private_data(bytes: &[u8]) -> Result<PrivateData> {
     })
 }
 
-pub(super) fn destroy_domain(link: &Link, domain: u32) -> Result<()> {
-    let (turn, objects) = (link.turn()?, &link.objects);
+pub(super) fn destroy_domain(session: &Session, domain: u32) -> Result<()> {
+    let (turn, objects) = (session.turn()?, &session.objects);
     // The daemon does not know which domain a datagram queue pair is in.
     let mut qps = objects.qps.handles().into_iter().filter_map(|qp| objects.qps.read(qp));
     if qps.any(|qp| qp.domain == domain && matches!(qp.transport, Transport::Datagram(_))) {
@@ -32,18 +32,18 @@ pub(super) fn destroy_domain(link: &Link, domain: u32) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn create_srq(link: &Link, domain: u32, depth: u32, queue: u32) -> Result<u32> {
-    let turn = link.turn()?;
-    link.objects.hold_queues(&[queue])?;
+pub(super) fn create_srq(session: &Session, domain: u32, depth: u32, queue: u32) -> Result<u32> {
+    let turn = session.turn()?;
+    session.objects.hold_queues(&[queue])?;
     let receives = Receives::new(depth.max(1));
     let srq = Srq { queue, context: 0, receives, users: 0, closed_to_work: false };
     let request = Request::CreateSrq { domain, depth };
     let created = turn.create(&request, |objects, handle, _| objects.srqs.insert(handle, srq));
-    Ok(created.inspect_err(|_| link.objects.release_queues(&[queue]))?.0)
+    Ok(created.inspect_err(|_| session.objects.release_queues(&[queue]))?.0)
 }
 
-pub(super) fn destroy_srq(link: &Link, handle: u32) -> Result<()> {
-    let (turn, objects) = (link.turn()?, &link.objects);
+pub(super) fn destroy_srq(session: &Session, handle: u32) -> Result<()> {
+    let (turn, objects) = (session.turn()?, &session.objects);
     let mut srq = objects.srq(handle)?;
     if srq.users > 0 {
         return Err(Error::new(
@@ -64,13 +64,13 @@ pub(super) fn destroy_srq(link: &Link, handle: u32) -> Result<()> {
 }
 
 pub(super) fn create_qp(
-    link: &Link,
+    session: &Session,
     domain: u32,
     options: &QpOptions,
     transport: Transport,
     driver: Driver,
 ) -> Result<u32> {
-    let (turn, objects) = (link.turn()?, &link.objects);
+    let (turn, objects) = (session.turn()?, &session.objects);
     let (send_depth, receive_depth) = (options.send_depth.max(1), options.receive_depth.max(1));
     let options = QpOptions { send_depth, receive_depth, ..*options };
     let request = match (&transport, options.srq) {
@@ -98,14 +98,14 @@ pub(super) fn create_qp(
     Ok(created.inspect_err(|_| objects.release_queues(&options.queues()))?.0)
 }
 
-pub(super) fn create_id(link: &Link, queue: u32) -> Result<u32> {
+pub(super) fn create_id(session: &Session, queue: u32) -> Result<u32> {
     let [send_queue, receive_queue, event_queue] = [queue; 3];
     let options = QpOptions { send_queue, receive_queue, event_queue, ..QpOptions::default() };
-    create_qp(link, 0, &options, Transport::None, Driver::Handshake)
+    create_qp(session, 0, &options, Transport::None, Driver::Handshake)
 }
 
-pub(super) fn destroy_qp(link: &Link, handle: u32) -> Result<()> {
-    let (turn, objects) = (link.turn()?, &link.objects);
+pub(super) fn destroy_qp(session: &Session, handle: u32) -> Result<()> {
+    let (turn, objects) = (session.turn()?, &session.objects);
     // What was posted before this is flushed before the reply, and nothing can be posted after it.
     objects.qp(handle)?.closed_to_work = true;
     if let Err(error) = turn.free(&Request::DestroyQp { qp: handle }) {
@@ -118,18 +118,18 @@ pub(super) fn destroy_qp(link: &Link, handle: u32) -> Result<()> {
     if let Some(mut srq) = qp.options.srq.and_then(|srq| objects.srqs.lock(srq)) {
         srq.users -= 1;
     }
-    link.wakeups.wake(topics | Topics::CONNECTIONS);
+    session.wakeups.wake(topics | Topics::CONNECTIONS);
     Ok(())
 }
 
 pub(super) fn modify_qp(
-    link: &Link,
+    session: &Session,
     handle: u32,
     state: VerbsState,
     attributes: QpAttributes,
 ) -> Result<()> {
-    let (turn, objects) = (link.turn()?, &link.objects);
-    link.catch_up();
+    let (turn, objects) = (session.turn()?, &session.objects);
+    session.catch_up();
     let mut qp = objects.qp(handle)?;
     qp.check_transition(state)?;
     let (before, reset) = (qp.handshakes, state == VerbsState::Reset);
@@ -143,7 +143,7 @@ pub(super) fn modify_qp(
         let mut qp = objects.qp(handle)?;
         qp.enter(state, before);
         if let VerbsState::Reset | VerbsState::Error = state {
-            link.wakeups.wake(objects.flush_receives(&mut qp));
+            session.wakeups.wake(objects.flush_receives(&mut qp));
         }
         Ok(())
     } else {
@@ -164,35 +164,35 @@ pub(super) fn modify_qp(
 
 /// Returns the listener, and the service number if the daemon states one.
 pub(super) fn listen(
-    link: &Link,
+    session: &Session,
     request: &WireRequest,
     queue: u32,
     hears_of_draining: bool,
 ) -> Result<(u32, u32)> {
-    let turn = link.turn()?;
-    link.objects.hold_queues(&[queue])?;
+    let turn = session.turn()?;
+    session.objects.hold_queues(&[queue])?;
     let created = turn.create(request, move |objects, handle, _| {
         objects.listeners.insert(handle, Listener { queue, context: 0, hears_of_draining });
     });
-    created.inspect_err(|_| link.objects.release_queues(&[queue]))
+    created.inspect_err(|_| session.objects.release_queues(&[queue]))
 }
 
-pub(super) fn unlisten(link: &Link, listener: u32) -> Result<()> {
-    let turn = link.turn()?;
+pub(super) fn unlisten(session: &Session, listener: u32) -> Result<()> {
+    let turn = session.turn()?;
     turn.free(&Request::Unlisten { listener })?;
-    if let Some(listener) = link.objects.listeners.remove(listener) {
-        link.objects.release_queues(&[listener.queue]);
+    if let Some(listener) = session.objects.listeners.remove(listener) {
+        session.objects.release_queues(&[listener.queue]);
     }
     Ok(())
 }
 
 /// Makes a request that starts a handshake on `qp`.
-pub(super) fn handshake(link: &Link, qp: u32, request: &WireRequest) -> Result<()> {
-    let turn = link.turn()?;
-    link.catch_up();
-    let before = link.objects.qp(qp)?.handshakes;
+pub(super) fn handshake(session: &Session, qp: u32, request: &WireRequest) -> Result<()> {
+    let turn = session.turn()?;
+    session.catch_up();
+    let before = session.objects.qp(qp)?.handshakes;
     if let Request::Accept { request, .. } = request {
-        link.objects.requests.remove(*request);
+        session.objects.requests.remove(*request);
     }
     let started = turn.call(request, &[], move |objects, _| {
         if let Some(mut qp) = objects.qps.lock(qp) {

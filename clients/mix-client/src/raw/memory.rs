@@ -9,8 +9,8 @@ use mix_proto::model::{self, Access, KeyChoice, Reply, Request};
 use mix_shm::{Accessor, Mapping, Piece, Window};
 use nix::errno::Errno;
 
-use super::link::{Link, wrong_reply};
 use super::region::{Backing, Region, RegionInfo};
+use super::session::{Session, wrong_reply};
 use crate::adopt::Adoption;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -83,7 +83,7 @@ fn is_writable(access: Access) -> bool {
 }
 
 fn register(
-    link: &Link,
+    session: &Session,
     info: RegionInfo,
     (memory, fds): (model::Backing<Vec<Extent>>, &[RawFd]),
     window: Option<Window>,
@@ -92,24 +92,24 @@ fn register(
     let RegionInfo { domain, iova: addr, len, access } = info;
     let key = KeyChoice::Daemon;
     let request = Request::Register { domain, addr, len, access, backing: memory, key };
-    let turn = link.turn()?;
+    let turn = session.turn()?;
     let Reply::Region { region, key } = turn.call(&request, fds, |_, _| {})? else {
         return Err(wrong_reply());
     };
-    link.objects.regions.insert(region, Region { info, window, backing, context: 0 });
+    session.objects.regions.insert(region, Region { info, window, backing, context: 0 });
     Ok(Registered { region, key })
 }
 
 /// # Safety
-/// As for [`Window::new`], until the region is deregistered or the link has ended.
+/// As for [`Window::new`], until the region is deregistered or the session has ended.
 pub(super) unsafe fn register_ordinary(
-    link: &Link,
+    session: &Session,
     domain: u32,
     (addr, len): (*mut u8, usize),
     options: &RegionOptions,
     mapping: Option<Arc<Mapping>>,
 ) -> Result<Registered> {
-    link.check_process()?;
+    session.check_process()?;
     let RegionOptions { access, iova, accessor } = options.clone();
     if len == 0 || addr.addr().checked_add(len).is_none_or(|end| end > isize::MAX as usize) {
         return Err(Error::invalid(format!("{len} bytes at {addr:p} are no range of memory")));
@@ -119,18 +119,18 @@ pub(super) unsafe fn register_ordinary(
     }
     // SAFETY: as the caller promises; both copies of the window go with the region.
     let window = unsafe { Window::new(addr, len, is_writable(access), accessor) };
-    let engine = &link.attachment.engine;
+    let engine = &session.attachment.engine;
     let at = engine.insert(window.clone());
     let at = at.map_err(|error| Error::resources("register ordinary memory", error))?;
     let iova = iova.unwrap_or(addr.addr() as u64);
     let info = RegionInfo { domain, iova, len: len as u64, access };
     let backing = Backing { engine_window: Some(at), mapping, adoption: None };
-    register(link, info, (model::Backing::Window(at), &[]), Some(window), backing)
+    register(session, info, (model::Backing::Window(at), &[]), Some(window), backing)
         .inspect_err(|_| _ = engine.remove_window(at))
 }
 
 pub(super) fn register_shared(
-    link: &Link,
+    session: &Session,
     info: RegionInfo,
     (pieces, offset): (&[SharedPiece<'_>], u64),
     window: Option<Window>,
@@ -143,11 +143,11 @@ pub(super) fn register_shared(
         (piece.fd.as_raw_fd(), Extent { offset: piece.offset, len: piece.len })
     };
     let (fds, memory): (Vec<_>, _) = pieces.iter().map(split).unzip();
-    register(link, info, (model::Backing::Shared { memory, offset }, &fds), window, backing)
+    register(session, info, (model::Backing::Shared { memory, offset }, &fds), window, backing)
 }
 
 pub(super) fn register_mapping(
-    link: &Link,
+    session: &Session,
     domain: u32,
     mut mapping: Mapping,
     len: usize,
@@ -161,14 +161,14 @@ pub(super) fn register_mapping(
     let registered = if pieces.is_empty() {
         let options = RegionOptions { access, ..RegionOptions::default() };
         // SAFETY: the region keeps the mapping.
-        unsafe { register_ordinary(link, domain, (addr, len), &options, kept) }
+        unsafe { register_ordinary(session, domain, (addr, len), &options, kept) }
     } else {
         let info = RegionInfo { domain, iova: addr.addr() as u64, len: len as u64, access };
         let pieces: Vec<_> = pieces.iter().map(SharedPiece::from).collect();
         // SAFETY: as above.
         let window = unsafe { Window::new(addr, len, is_writable(access), None) };
         let backing = Backing { mapping: kept, ..Backing::default() };
-        register_shared(link, info, (&pieces, 0), Some(window), backing)
+        register_shared(session, info, (&pieces, 0), Some(window), backing)
     };
     Ok((registered?, mapping))
 }
@@ -176,12 +176,12 @@ pub(super) fn register_mapping(
 /// # Safety
 /// As for [`Adoption::new`], and the range stays mapped while requests name the region.
 pub(super) unsafe fn adopt(
-    link: &Link,
+    session: &Session,
     domain: u32,
     (addr, len): (*mut u8, usize),
     access: Access,
 ) -> Result<Registered> {
-    link.check_process()?;
+    session.check_process()?;
     let explain = |error: io::Error| match error.kind() {
         io::ErrorKind::InvalidInput => Error::new(ErrorKind::UnservableMemory, error.to_string()),
         _ => Error::resources("adopt the memory", error),
@@ -194,18 +194,18 @@ pub(super) unsafe fn adopt(
     let (piece, offset) = (adoption.piece().map_err(explain)?, adoption.offset());
     let info = RegionInfo { domain, iova: addr.addr() as u64, len: len as u64, access };
     let backing = Backing { adoption: Some(adoption), ..Backing::default() };
-    register_shared(link, info, (&[(&piece).into()], offset), Some(window), backing)
+    register_shared(session, info, (&[(&piece).into()], offset), Some(window), backing)
 }
 
 /// With `force`, requests that name the region fail. Without, they make it `Busy`.
-pub(super) fn deregister(link: &Link, region: u32, force: bool) -> Result<()> {
-    let turn = link.turn()?;
+pub(super) fn deregister(session: &Session, region: u32, force: bool) -> Result<()> {
+    let turn = session.turn()?;
     turn.free(&Request::Deregister { region, force })?;
-    let region = link.objects.regions.remove(region);
+    let region = session.objects.regions.remove(region);
     // Adopted pages move back, and mappings go, without holding up other requests.
     drop(turn);
     if let Some(window) = region.as_ref().and_then(|region| region.backing.engine_window) {
-        link.attachment.engine.remove_window(window);
+        session.attachment.engine.remove_window(window);
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ mod objects;
 
 mod notices;
 
-mod link;
+mod session;
 
 mod event_thread;
 mod lifecycle;

@@ -51,7 +51,7 @@ pub(super) struct Notices {
     record: Box<[u64; MAX_NOTICE_WORDS]>,
     /// What datagrams are told that they were sent to.
     pub our_gid: Gid,
-    /// Why the daemon said that it would close the link.
+    /// Why the daemon said that it would close the session.
     pub farewell: Option<String>,
 }
 

@@ -15,7 +15,7 @@ use mix_proto::{ConnectError, Gid, Outcome, Phase, PrivateData, QpAddr};
 
 use super::qp::{Qp, QpState, Transport};
 use super::queue::{Entry, Item, Queue, Slot, Source};
-use super::region::Regions;
+use super::region::RegionTable;
 use super::table::{Locked, Table};
 use super::wakeups::Topics;
 use super::work_queue::{Receives, receive_id, split_receive_id};
@@ -43,7 +43,7 @@ pub(super) struct Listener {
 #[derive(Default)]
 pub(super) struct Objects {
     pub domains: Table<()>,
-    pub regions: Regions,
+    pub regions: RegionTable,
     pub queues: Table<Queue>,
     pub qps: Table<Qp>,
     pub srqs: Table<Srq>,

@@ -11,9 +11,9 @@ use mix_proto::model::{
 use mix_shm::Pushed;
 
 use super::datagram::Destination;
-use super::link::Link;
 use super::objects::{completion, unknown};
 use super::qp::{Driver, Qp, QpState, Transport};
+use super::session::Session;
 use super::wakeups::Topics;
 use super::work_queue::{Posted, Receives, Sent, receive_id};
 use crate::error::{Error, ErrorKind, Result};
@@ -49,7 +49,7 @@ type Attempt = Result<bool, Obstacle>;
 /// How one piece of work is posted.
 #[derive(Clone, Copy)]
 pub(super) struct Poster<'a> {
-    pub link: &'a Link,
+    pub session: &'a Session,
     pub info: &'a Opened,
     /// What its completion's entry will carry.
     pub tag: u32,
@@ -154,9 +154,9 @@ impl Poster<'_> {
 
     #[inline]
     fn submit(self, attempt: impl Fn() -> Attempt) -> Result<()> {
-        self.link.check_process()?;
+        self.session.check_process()?;
         if attempt().or_else(|obstacle| self.overcome(obstacle, &attempt))? {
-            self.link.wake_daemon();
+            self.session.wake_daemon();
         }
         Ok(())
     }
@@ -167,16 +167,16 @@ impl Poster<'_> {
         let mut outcome = Err(obstacle);
         if let Err(Obstacle::Depth) = outcome {
             let ready = || Some(attempt()).filter(|it| !matches!(it, Err(Obstacle::Depth)));
-            let looked = self.link.wait_until(Topics::NONE, Some(Default::default()), ready)?;
+            let looked = self.session.wait_until(Topics::NONE, Some(Default::default()), ready)?;
             outcome = looked.unwrap_or(outcome);
         }
         if let Err(Obstacle::Ring) = outcome {
             let ready = || {
                 // The ring may be full of what this or another thread has not shown the daemon.
-                self.link.publish();
+                self.session.publish();
                 Some(attempt()).filter(|it| !matches!(it, Err(Obstacle::Ring)))
             };
-            outcome = self.link.wait_until(Topics::ROOM, None, ready)?.unwrap_or(outcome);
+            outcome = self.session.wait_until(Topics::ROOM, None, ready)?.unwrap_or(outcome);
         }
         outcome.map_err(|obstacle| match obstacle {
             Obstacle::Refused(error) => *error,
@@ -192,7 +192,7 @@ impl Poster<'_> {
     fn push(self, encode: impl FnOnce(&mut [u64; MAX_SUBMISSION_WORDS]) -> usize) -> Attempt {
         RECORD.with_borrow_mut(|record| {
             let words = encode(record);
-            match self.link.push(&record[..words], self.publish) {
+            match self.session.push(&record[..words], self.publish) {
                 Pushed::Full => Err(Obstacle::Ring),
                 pushed => Ok(pushed == Pushed::Published),
             }
@@ -201,9 +201,9 @@ impl Poster<'_> {
 
     #[inline]
     fn try_post(self, post: &Post<'_>) -> Attempt {
-        let objects = &self.link.objects;
+        let objects = &self.session.objects;
         let mut qp = objects.qp(post.qp)?;
-        self.link.alive()?;
+        self.session.alive()?;
         qp.check_open(true)?;
         if let Transport::Datagram(_) = qp.transport {
             return Err(Error::invalid("a datagram needs a destination").into());
@@ -235,7 +235,7 @@ impl Poster<'_> {
 
     #[inline]
     fn try_receive(self, receive: &Receive<'_>) -> Attempt {
-        let objects = &self.link.objects;
+        let objects = &self.session.objects;
         let handle = match receive.queue {
             ReceiveQueue::Qp(handle) => handle,
             ReceiveQueue::Shared(handle) => {
@@ -247,10 +247,10 @@ impl Poster<'_> {
             }
         };
         let mut qp = objects.qp(handle)?;
-        if matches!(qp.transport, Transport::Datagram(_)) && self.link.has_notices() {
+        if matches!(qp.transport, Transport::Datagram(_)) && self.session.has_notices() {
             // A datagram that came while there was no receive must not find this one.
             drop(qp);
-            self.link.catch_up();
+            self.session.catch_up();
             qp = objects.qp(handle)?;
         }
         qp.check_open(false)?;
@@ -262,7 +262,7 @@ impl Poster<'_> {
         let Transport::Datagram(datagrams) = &mut qp.transport else {
             return self.add_receive(&mut qp.receives, 0, receive);
         };
-        self.link.alive()?;
+        self.session.alive()?;
         if qp.receives.is_full() {
             return Err(Obstacle::Depth);
         }
@@ -270,14 +270,14 @@ impl Poster<'_> {
         datagrams.waiting.push_back((qp.receives.next_key(), segments));
         qp.receives.push(Posted { id: receive.id, tag: self.tag });
         if qp.verbs_state == VerbsState::Error {
-            self.link.wakeups.wake(objects.flush_receives(qp));
+            self.session.wakeups.wake(objects.flush_receives(qp));
         }
         Ok(false)
     }
 
     #[inline]
     fn add_receive(self, receives: &mut Receives, srq: u32, receive: &Receive<'_>) -> Attempt {
-        self.link.alive()?;
+        self.session.alive()?;
         if receives.is_full() {
             return Err(Obstacle::Depth);
         }
@@ -289,9 +289,9 @@ impl Poster<'_> {
 
     /// The request is over once its bytes are in the ring.
     fn try_datagram(self, post: &Post<'_>, to: &Destination) -> Attempt {
-        let objects = &self.link.objects;
+        let objects = &self.session.objects;
         let mut qp = objects.qp(post.qp)?;
-        self.link.alive()?;
+        self.session.alive()?;
         qp.check_open(true)?;
         let Transport::Datagram(datagrams) = &qp.transport else {
             return Err(Error::invalid("the queue pair is not for datagrams").into());
@@ -333,7 +333,7 @@ impl Poster<'_> {
             topics |= objects.flush_receives(&mut qp);
         }
         drop(qp);
-        self.link.wakeups.wake(topics);
+        self.session.wakeups.wake(topics);
         Ok(published)
     }
 }

@@ -45,7 +45,7 @@ pub(super) struct Backing {
 
 /// The two kinds are apart, so that a post from shared memory takes no region's lock.
 #[derive(Default)]
-pub(super) struct Regions {
+pub(super) struct RegionTable {
     ordinary: Table<Region>,
     shared: Table<Region>,
     /// Ordinary memory by the number of its window, as the daemon names it. The copy engine has the
@@ -62,7 +62,7 @@ impl Region {
     }
 }
 
-impl Regions {
+impl RegionTable {
     pub fn insert(&self, handle: u32, region: Region) {
         match (region.backing.engine_window, &region.window) {
             (Some(address), Some(window)) => {

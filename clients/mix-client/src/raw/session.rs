@@ -1,4 +1,4 @@
-//! The link to the daemon: its rings, requests with their replies, waiting, and its end.
+//! One session with the daemon: its rings, requests with their replies, waiting, and its end.
 
 use std::cell::Cell;
 use std::net::Shutdown;
@@ -34,7 +34,7 @@ thread_local! {
     static PATIENCE: Cell<Patience> = const { Cell::new(Patience::new()) };
 }
 
-pub(super) struct Link {
+pub(super) struct Session {
     /// First, so that it is dropped before the sockets.
     fork: ForkGuard,
     /// Before the objects, so that the copy thread stops before their memory goes.
@@ -53,7 +53,7 @@ pub(super) struct Link {
     opened_at: Instant,
     /// The last probe's time, in [`PROBE_INTERVAL`]s from `opened_at`.
     probed: AtomicU64,
-    /// Set first when the link ends: no more work is taken.
+    /// Set first when the session ends: no more work is taken.
     lost: OnceLock<Error>,
     /// Set last: everything has been flushed.
     flushed: AtomicBool,
@@ -61,12 +61,12 @@ pub(super) struct Link {
 
 /// The right to make requests. While it is held, no object is created or destroyed.
 pub(super) struct Turn<'a> {
-    link: &'a Link,
+    session: &'a Session,
     _guard: MutexGuard<'a, ()>,
 }
 
 /// The right to sleep on the doorbell.
-struct Lead<'a>(&'a Link);
+struct Lead<'a>(&'a Session);
 
 impl Drop for Lead<'_> {
     fn drop(&mut self) {
@@ -90,7 +90,7 @@ fn client_name(options: &OpenOptions) -> String {
     }
 }
 
-impl Link {
+impl Session {
     pub fn attach(options: &OpenOptions) -> Result<Self> {
         let attached =
             Attachment::open(options.socket.as_deref(), Role::Rings, &client_name(options));
@@ -136,7 +136,7 @@ impl Link {
         Ok(())
     }
 
-    /// Fails once the link has ended. Work that passes this under its object's lock gets flushed.
+    /// Fails once the session has ended. Work that passes this under its object's lock gets flushed.
     #[inline]
     pub fn alive(&self) -> Result<()> {
         self.lost.get().map_or(Ok(()), |error| Err(error.clone()))
@@ -262,7 +262,7 @@ impl Link {
 
     pub fn turn(&self) -> Result<Turn<'_>> {
         self.check_process()?;
-        Ok(Turn { link: self, _guard: self.turn.lock() })
+        Ok(Turn { session: self, _guard: self.turn.lock() })
     }
 
     /// Makes a request that changes no object.
@@ -389,21 +389,23 @@ impl Turn<'_> {
         fds: &[RawFd],
         effect: impl FnOnce(&Objects, &Reply) + Send + 'static,
     ) -> Result<Reply> {
-        let link = self.link;
+        let session = self.session;
         let bytes = encode_request(request).expect("the library makes no plain requests");
         // The daemon serves a request after the work that was published before it. A post that has
         // returned can still be hidden behind a record that another thread is writing.
-        let posted = link.submissions.reserved();
-        link.publish();
-        while link.submissions.published() < posted {
+        let posted = session.submissions.reserved();
+        session.publish();
+        while session.submissions.published() < posted {
             std::thread::yield_now();
         }
-        link.pump();
-        if link.lost.get().is_none() {
-            *link.call.lock() = Call::Pending(Box::new(effect));
-            match send_all(&link.attachment.op, &bytes, fds).map_err(|it| (it.raw_os_error(), it)) {
+        session.pump();
+        if session.lost.get().is_none() {
+            *session.call.lock() = Call::Pending(Box::new(effect));
+            match send_all(&session.attachment.op, &bytes, fds)
+                .map_err(|it| (it.raw_os_error(), it))
+            {
                 Ok(()) => {}
-                Err((Some(libc::EPIPE | libc::ECONNRESET), _)) => link.hung_up(),
+                Err((Some(libc::EPIPE | libc::ECONNRESET), _)) => session.hung_up(),
                 Err((Some(libc::EBADF), _)) => {
                     return Err(Error::invalid("a descriptor is not open"));
                 }
@@ -412,7 +414,7 @@ impl Turn<'_> {
                 }
             }
         }
-        let answer = link.wait_until(Topics::REPLY, None, || link.call.lock().take_answer());
+        let answer = session.wait_until(Topics::REPLY, None, || session.call.lock().take_answer());
         Ok(answer?.ok_or_else(wrong_reply)??)
     }
 
