@@ -35,6 +35,8 @@ begin() {
     exec {feed}>"$work/$1.in"
     feeds[$1]=$feed
     within cat "$file" >&"$feed" || fail "the first part of $1"
+    # The sender enlarges its pipe, which takes the whole part before there is a connection.
+    wait_for_text "$1-send" "connected to"
 }
 
 # feed_rest NAME: sends the second part, if anyone still reads it.
