@@ -372,7 +372,10 @@ impl Connection {
         if self.state == State::AwaitingDrep {
             return;
         }
-        self.outgoing.extension.reason = reason;
+        // An answer gives no reason: the end is the peer's doing.
+        if self.state != State::PeerLeaving {
+            self.outgoing.extension.reason = reason;
+        }
         match self.state {
             State::Connected if self.exchange().is_some() => {
                 self.deadline = Some((now + DISCONNECT_PATIENCE, DISCONNECT_PATIENCE));

@@ -4,7 +4,10 @@ use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
+use proxy_io::fabric::tcp::handshake::{Ends, Opening, Responder};
+use proxy_io::gateway::Keys;
 use socket2::SockRef;
+use zerocopy::{FromZeros, IntoBytes};
 
 use crate::harness::{patience, wait_for};
 
@@ -26,22 +29,49 @@ pub fn header_len(version: u8) -> usize {
     if version < 8 { HEADER + 2 } else { HEADER }
 }
 
-/// Stands for the scripted peer's daemon: the fabric's streams to it wait in its backlog.
-pub struct Script(TcpListener);
+/// Stands for the scripted peer's daemon. It opens the fabric's streams, and says nothing on them.
+pub struct Script {
+    listener: TcpListener,
+}
 
 impl Script {
     pub fn new() -> Self {
-        Self(TcpListener::bind("127.0.0.1:0").unwrap())
+        Self::at(TcpListener::bind("127.0.0.1:0").unwrap())
+    }
+
+    pub fn at(listener: TcpListener) -> Self {
+        listener.set_nonblocking(false).unwrap();
+        let (streams, keys) =
+            (listener.try_clone().unwrap(), Keys::implicit(false).unwrap().into());
+        std::thread::spawn(move || {
+            let mut open = Vec::new();
+            while let Ok((mut stream, dialer)) = streams.accept() {
+                let ends = Ends { dialer, listener: streams.local_addr().unwrap() };
+                let mut opening = Opening::new_zeroed();
+                if stream.read_exact(opening.as_mut_bytes()).is_ok() {
+                    let (reply, _) = Responder::new(&keys, true, &opening, ends);
+                    open.extend(stream.write_all(reply.as_bytes()).map(|()| stream));
+                }
+            }
+        });
+        Self { listener }
     }
 
     /// An SCM message from a peer of `version`.
     pub fn message(&self, version: u8, op: u8, data: &[u8]) -> Vec<u8> {
         let mut bytes = vec![0; header_len(version)];
         (bytes[1], bytes[3], bytes[17]) = (version, op, data.len() as u8);
-        bytes[10..12].copy_from_slice(&self.0.local_addr().unwrap().port().to_be_bytes());
+        bytes[10..12].copy_from_slice(&self.listener.local_addr().unwrap().port().to_be_bytes());
         (bytes[RD_IN], bytes[MTU], bytes[43], bytes[QP_TYPE]) = (2, 3, 0x42, 2);
         bytes[54..60].copy_from_slice(&[0xff, 0xff, 127, 0, 0, 1]);
         [&bytes, data].concat()
+    }
+}
+
+impl Drop for Script {
+    /// Fails the thread's `accept`, which ends it.
+    fn drop(&mut self) {
+        let _ = SockRef::from(&self.listener).shutdown(std::net::Shutdown::Both);
     }
 }
 

@@ -36,8 +36,8 @@ impl Peer {
         let keys = Keyring::new(Keys::implicit(false).unwrap());
         let options =
             Options { listen: "127.0.0.1:0".parse().unwrap(), keys, ..Options::default() };
-        let gateway = Gateway::open(&options, Carrier::Tcp, poll.registry(), Token(0)).unwrap();
-        let (script, daemon) = (Script::new(), Route::default());
+        let mut gateway = Gateway::open(&options, Carrier::Tcp, poll.registry(), Token(0)).unwrap();
+        let (script, daemon) = (Script::at(gateway.take_listener().unwrap()), Route::default());
         let mut peer = Self { gateway, poll, script, news: Vec::new(), daemon, ports: (0, 0) };
         peer.gateway.resolve(0, Default::default(), Dialect::Ucm, Target::Ip(host.daemon.listen()));
         let NetworkEvent::Resolved { result, .. } = peer.next() else { panic!("no address") };
