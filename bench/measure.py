@@ -33,7 +33,7 @@ class Measure(Protocol):
     def name(self) -> str:
         """The command or settings, for the report."""
 
-    def run(self, seconds: float) -> Sample:
+    def run(self, seconds: float, /) -> Sample:
         """Takes one sample."""
 
 
@@ -106,19 +106,20 @@ def number_in(text: str, pattern: str) -> float:
 
 @dataclass(frozen=True)
 class Ours:
-    """`mpxyd bench`, from the folder that MPXYD_BIN_DIR names."""
+    """`mpxyd bench`, from the folder that MPXYD_BIN_DIR names unless `build` is another."""
 
     options: str
     stretch: float = 1
+    build: Path | None = None
 
     @property
     def name(self) -> str:
         """The command line."""
-        return f"mpxyd bench {self.options}"
+        return "the baseline" if self.build else f"mpxyd bench {self.options}"
 
     def run(self, seconds: float) -> Sample:
         """Takes one sample."""
-        program = str(Path(os.environ["MPXYD_BIN_DIR"], "mpxyd"))
+        program = str(Path(self.build or os.environ["MPXYD_BIN_DIR"], "mpxyd"))
         timing = ["--seconds", str(seconds * self.stretch), "--json"]
         report = json.loads(output_of([program, "bench", *self.options.split(), *timing]))
         return {key: value for key, value in report.items() if isinstance(value, (int, float))}
