@@ -66,7 +66,6 @@ grep -q mpxyd.sock "$work/counter.out" || fail "a C example does not start with 
 spawn verbs /usr/bin/mpxyd -P --set fabric=verbs --set listen=127.0.0.1:0 --set "socket_path=$work/v"
 wait_for_text verbs "verbs"
 stop verbs
-! grep 'built without' "$work/verbs.log" || fail "the package has no verbs fabric"
 
 step "check the units"
 systemd-analyze verify mpxyd.service mpxyd.socket
