@@ -16,7 +16,7 @@ use crate::config::{Config, ConfigArgs, FabricChoice, Loaded};
 use crate::status::Status;
 
 /// Below this, a single transfer may not fit.
-const MEMLOCK_NEEDED: u64 = 4 << 20;
+const MEMLOCK_NEEDED: u64 = 5 << 20;
 /// Below this, clients will run into the limit when they share memory.
 const MEMLOCK_AMPLE: u64 = 1 << 30;
 

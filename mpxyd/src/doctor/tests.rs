@@ -113,7 +113,7 @@ fn a_low_memlock_limit_comes_with_the_need_and_the_fix() {
         service::judge_memlock("it", limit, &mut report);
         report.to_string()
     };
-    assert_says(&judged(Some(64 << 10)), true, &["64 KiB", "at least 4096 KiB", "ulimit -l"]);
+    assert_says(&judged(Some(64 << 10)), true, &["64 KiB", "at least 5120 KiB", "ulimit -l"]);
     assert_says(&judged(Some(8 << 20)), false, &["warn", "8192 KiB", "LimitMEMLOCK"]);
     assert_says(&judged(None), false, &["no limit"]);
 }
