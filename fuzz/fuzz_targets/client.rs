@@ -2,7 +2,7 @@
 //! Nothing may panic or leak, and a bystander's write must still arrive.
 #![no_main]
 
-use mcm_proto::{Dialect, Kind, Target};
+use mcm_proto::{Dialect, Kind};
 use mix_proto::ext::{self, Scratch, decode_request};
 use mix_proto::model::{Access, Backing, Data, KeyChoice, Op, Request};
 use mpxy_fuzz::{small, steps, words};
@@ -15,7 +15,7 @@ use mpxy_sim::world::World;
 fn request(op: u8, body: &[u8]) -> Option<Request<Bytes>> {
     let wire = decode_request(op, body).ok()?;
     match wire.map_memory(|_| Ok::<_, ()>(Bytes::new(8192))).ok()? {
-        Request::Connect { target: Target::Ip(_), .. }
+        Request::Connect { dialect: Dialect::Scm, .. }
         | Request::Listen { dialect: Dialect::Scm, .. } => None,
         request => Some(request),
     }
@@ -26,12 +26,21 @@ fn submission(record: &[u64]) -> Option<Submission> {
         ext::Submission::Receive(receive) => {
             Submission::Receive(receive.queue, receive.id, receive.segments.to_vec())
         }
+        ext::Submission::Datagram(datagram) => Submission::Datagram((&datagram).into()),
         ext::Submission::Post(post) => {
             let work = match post.data {
                 Data::Inline(bytes) => Work::inline(post.id, post.op, bytes),
                 Data::Segments(segments) => Work::new(post.id, post.op, segments),
             };
-            Submission::Post(post.qp, Work { signaled: post.signaled, fence: post.fence, ..work })
+            Submission::Post(
+                post.qp,
+                Work {
+                    signaled: post.signaled,
+                    fence: post.fence,
+                    solicited: post.solicited,
+                    ..work
+                },
+            )
         }
     })
 }
@@ -39,7 +48,7 @@ fn submission(record: &[u64]) -> Option<Submission> {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut world = World::new(0, &[small()]);
     let kind = [Kind::Host, Kind::FullOffload][input.len() % 2];
-    let [mut wild, mut calm] = [kind, Kind::FullOffload]
+    let [wild, calm] = [kind, Kind::FullOffload]
         .map(|kind| world.open(0, Setup { window: 32 << 10, ..Setup::of(kind) }));
     wild.register(&mut world, true, 8192);
     let (backing, key) = (Backing::Window(0), KeyChoice::Client(7));
@@ -51,6 +60,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         )
         .unwrap();
     wild.join(&mut world, &wild);
+    world.numbered(wild.id, Request::CreateDatagramQp);
     let (area, qps) = (calm.register(&mut world, false, 16 << 10), calm.join(&mut world, &calm));
     area.put(0, &[7; 8000]);
     calm.post(&world, qps.0, Work::new(1, Op::Write(area.remote(8192)), &[area.segment(0, 8000)]));

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mcm_proto::{Action, PortId, Service, ServiceSettings};
+use mix_plain::{Card, Channel, Profile, Session, Transport};
 use mix_proto::model::CopyJob;
 use mix_proto::v5::MAX_MESSAGE;
 use mpxy_fuzz::{small, steps};
 use mpxy_sim::fabric::SimFabric;
 use mpxy_sim::memory::Bytes;
 use mpxy_sim::world::port_of;
-use mix_plain::{Card, Channel, Profile, Session, Transport};
 use proxy_core::{Identity, Output, Shared, Worker};
 
 struct Script {

@@ -31,7 +31,7 @@ fn tamper(world: &World, machine: usize, changes: &[u8]) -> bool {
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut world = World::new(0, &[small(), small()]);
     world.weather.plain = input.len() % 4 == 3;
-    let mut ends = [0, 1].map(|daemon| {
+    let ends = [0, 1].map(|daemon| {
         world.open(daemon, Setup { window: 64 << 10, ..Setup::of(Kind::FullOffload) })
     });
     let source = ends[0].register(&mut world, false, 16 << 10);

@@ -1,43 +1,26 @@
-//! A stranger on the `tcp` fabric's port, over loopback: arbitrary frames on an open stream, and
-//! arbitrary handshakes and datagrams. Nothing may panic, or touch memory outside the one region.
+//! Arbitrary frames on an open stream of the software fabric, between requests of its own. Nothing
+//! may panic, hang or leak, or touch memory outside the one region.
 #![no_main]
 
-#[allow(dead_code)]
-#[path = "../../proxy-io/tests/conformance/rig.rs"]
-mod rig;
-
-use std::cell::RefCell;
-use std::io::{Read, Write};
-use std::net::{TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Dialect, QpAddr};
-use mix_proto::model::{Access, Atomic, Op, Remote};
+use mcm_proto::{Dialect, PortId, QpAddr};
+use mix_proto::model::{Access, Atomic, Op, PathOptions, Remote};
 use mpxy_fuzz::steps;
-use proxy_core::Memory;
-use proxy_core::fabric::{Event, Path, Payload, Receives, Registration};
-use proxy_io::fabric::tcp::frame::{Header, MAX_HEADER};
-use proxy_io::fabric::tcp::handshake::{Challenge, Hello};
-use rig::{A, B, Rig, Subject};
-use zerocopy::{FromZeros, IntoBytes};
+use mpxy_sim::memory::Bytes;
+use mpxy_sim::world::port_of;
+use proxy_core::Fabric;
+use proxy_core::fabric::{Event, Path, Payload, QpId, QpSpec, Receives, Registration, Sge, Work};
+use soft_proto::frame::{Header, MAX_HEADER};
+use soft_proto::pipes::{Network, Port};
+use soft_proto::{SoftFabric, Stream, Transport, TransportEvent};
 
-const PAGE: usize = 4096;
-/// Large enough for a read to be lent.
-const REGION: usize = 9 * PAGE;
+const PAGE: u64 = 4096;
+const REGION: u64 = 9 * PAGE;
 /// Stands for the region's key, which is random.
 const KEY: &[u8; 4] = b"KEY!";
-const OUR_NUMBER: u32 = 77;
-
-thread_local! {
-    static RIG: RefCell<(Rig, rig::Area)> = RefCell::new({
-        let open = proxy_io::fabric::tcp::open;
-        let mut rig = Rig::new(Subject { open, one_daemon: false, inline_size: 256 });
-        let whole = rig.b().registration((REGION + 2 * PAGE) as u64, Access::all());
-        let (offset, len) = (PAGE as u64, REGION as u64);
-        let area = rig.b().register(Registration { offset, len, addr: 0, ..whole });
-        (rig, area)
-    });
-}
+const PEER_NUMBER: u32 = 77;
+const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// What parses is written back the same, and no prefix of it parses.
 fn check_header(bytes: &[u8]) {
@@ -53,83 +36,113 @@ fn check_header(bytes: &[u8]) {
     }
 }
 
-fn step(rig: &mut Rig) {
-    rig.step_controls();
-    rig.b().step(Duration::ZERO);
+fn path(qpn: u32, active: bool) -> Path {
+    let route = port_of(0).route(Dialect::Mcm);
+    let (tenant, remote, local_gid) = (String::new(), QpAddr { qpn, ..route }, route.gid);
+    Path { tenant, remote, route, local_gid, active, mtu: 5, reads_in: 4, reads_out: 4 }
 }
 
-/// Closing it leaves no port in TIME_WAIT.
-fn dial(rig: &Rig) -> TcpStream {
-    let stream = TcpStream::connect(rig.controls[B].network.listen()).unwrap();
-    stream.set_nonblocking(true).and(stream.set_nodelay(true)).unwrap();
-    socket2::SockRef::from(&stream).set_linger(Some(Duration::ZERO)).unwrap();
-    stream
+struct Worker {
+    network: Network<Bytes>,
+    fabric: SoftFabric<Port<Bytes>>,
+    now: Instant,
+    events: Vec<Event>,
 }
 
-fn until(rig: &mut Rig, mut done: impl FnMut(&mut Rig) -> bool) {
-    let deadline = Instant::now() + rig::PATIENCE;
-    while !done(rig) {
-        assert!(Instant::now() < deadline, "it hangs");
-        step(rig);
+impl Worker {
+    /// Lets time pass, and runs until it would sleep.
+    fn run(&mut self, after: Duration) {
+        self.now += after;
+        for _ in 0..1000 {
+            let delivered = self.network.deliver_all();
+            self.fabric.tick(self.now);
+            let moved = self.fabric.poll(&mut self.events);
+            self.fabric.flush();
+            if !delivered && !moved && self.fabric.rest() {
+                return;
+            }
+        }
+        panic!("it spins");
+    }
+
+    fn post(&mut self, qp: QpId, op: Op, payload: Payload<'_>) {
+        self.fabric.post(qp, &Work { op, payload, solicited: false, lazy: false });
     }
 }
 
-fn run(rig: &mut Rig, area: &rig::Area, input: &[u8]) {
-    let (qp, number) = rig.b().create_qp(9, Receives::Own(8));
-    let route = rig.sides[A].port.route(Dialect::Mcm);
-    let (remote, local_gid) = (QpAddr { qpn: OUR_NUMBER, ..route }, route.gid);
-    let path = Path { tenant: String::new(), remote, route, local_gid, active: false, mtu: 5, reads_in: 4, reads_out: 4 };
-    rig.b().fabric.connect_qp(qp, &path).unwrap();
-    let (mut stream, hello) = (dial(rig), Hello::new(OUR_NUMBER, number, None).unwrap());
-    stream.write_all(hello.as_bytes()).unwrap();
-    let mut challenge = Challenge::new_zeroed();
-    until(rig, |_| stream.read_exact(challenge.as_mut_bytes()).is_ok());
-    stream.write_all(&challenge.answer(&hello, None)).unwrap();
-    let (end, theirs) = (REGION as u64, Remote::default());
-    rig.b().fabric.post_receive(qp, 0, &[area.sge(end - 96, 96), area.sge(0, 300)]);
-    rig.b().post(qp, Op::Write(theirs), Payload::Inline(&[1]));
-    until(rig, |_| stream.peek(&mut [0]).is_ok());
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let (network, now) = (Network::new(0, Bytes::new), Instant::now());
+    let (mut fabric, mut peer) = (network.fabric(0, PEER_TIMEOUT, now), network.port(1));
+    let (domain, memory) =
+        (fabric.create_domain(PortId(0)).unwrap(), Bytes::new(REGION + 2 * PAGE));
+    let what = Registration {
+        domain,
+        memory: memory.clone(),
+        offset: PAGE,
+        len: REGION,
+        addr: 0,
+        access: Access::all(),
+    };
+    let registered = fabric.register(what).unwrap();
+    let sge = |offset, len| Sge { region: registered.id, offset, len };
+    let srq = (input.len() % 3 == 1).then(|| fabric.create_srq(domain, 8).unwrap());
+    let (receives, options) =
+        (srq.map_or(Receives::Own(8), Receives::Shared), PathOptions::default());
+    let (qp, number) =
+        fabric.create_qp(&QpSpec { token: 9, domain, send_depth: 64, receives, options }).unwrap();
+    fabric.connect_qp(qp, &path(PEER_NUMBER, false)).unwrap();
+    let buffer = [sge(REGION - 96, 96), sge(0, 300)];
+    match srq {
+        Some(srq) => fabric.post_srq(srq, 0, &buffer).unwrap(),
+        None => fabric.post_receive(qp, 0, &buffer),
+    }
+    peer.dial(QpId(0), PEER_NUMBER, &path(number, true)).unwrap();
+    let Some(TransportEvent::Dialed(_, Ok(mut stream))) = peer.poll_event() else {
+        panic!("no stream")
+    };
+    let mut worker = Worker { network: network.clone(), fabric, now, events: Vec::new() };
+    let theirs = Remote::default();
+    worker.post(qp, Op::Write(theirs), Payload::Inline(&[1]));
+    worker.run(Duration::ZERO);
 
-    for (kind, bytes) in steps(input).take(8) {
+    for (kind, bytes) in steps(input).take(12) {
         check_header(bytes);
-        let len = 1 << (kind >> 4);
-        let sges = [area.sge(end - u64::from(len), len)];
+        let (len, mut pause) = (1 << (kind >> 4), Duration::ZERO);
+        let sges = [sge(REGION - u64::from(len), len)];
         match kind % 16 {
             0..8 => {
                 let mut bytes = bytes.to_vec();
                 for at in 0..bytes.len() {
                     if bytes[at..].starts_with(KEY) {
-                        bytes[at..][..4].copy_from_slice(&area.registered.key.to_le_bytes());
+                        bytes[at..][..4].copy_from_slice(&registered.key.to_le_bytes());
                     }
                 }
-                let _ = stream.write_all(&bytes);
+                // It may have been closed for an earlier frame.
+                _ = stream.send(&bytes, None);
             }
-            8 => rig.b().post(qp, Op::Read(theirs), Payload::Sges(&sges)),
-            9 => rig.b().post(qp, Op::Send, Payload::Sges(&sges)),
-            10 => rig.b().post(qp, Op::Write(theirs), Payload::Sges(&sges)),
-            11 => rig.b().post(qp, Op::Atomic(theirs, Atomic::FetchAdd(1)), Payload::Inline(&[])),
-            12 | 13 => {
-                let mut stranger = dial(rig);
-                stranger.write_all(bytes).unwrap();
-                (0..3).for_each(|_| step(rig));
-            }
-            _ => {
-                let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-                socket.send_to(bytes, rig.controls[B].network.listen()).unwrap();
-            }
+            8 => worker.post(qp, Op::Read(theirs), Payload::Sges(&sges)),
+            9 => worker.post(qp, Op::Send, Payload::Sges(&sges)),
+            10 => worker.post(qp, Op::Write(theirs), Payload::Sges(&sges)),
+            11 => worker.post(qp, Op::Atomic(theirs, Atomic::FetchAdd(1)), Payload::Inline(&[])),
+            12 => _ = stream.receive(None, &mut vec![0; len as usize]),
+            _ => pause = Duration::from_millis(len.into()),
         }
-        step(rig);
+        worker.run(pause);
     }
-    drop(stream);
-    rig.b().fabric.stop_qp(qp);
-    until(rig, |rig| rig.b().news.drain(..).any(|event| matches!(event, Event::Stopped { .. })));
-    rig.b().fabric.destroy_qp(qp);
-    rig.controls[B].news.clear();
-    for outside in [0, PAGE + REGION] {
-        let mut page = [0; PAGE];
-        area.memory.read(outside as u64, &mut page);
-        assert!(page == [0; PAGE], "memory outside the region was written");
-    }
-}
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| RIG.with_borrow_mut(|(rig, area)| run(rig, area, input)));
+    drop(stream);
+    worker.fabric.stop_qp(qp);
+    worker.run(Duration::ZERO);
+    worker.run(PEER_TIMEOUT);
+    let stops = worker.events.iter().filter(|event| matches!(event, Event::Stopped { .. }));
+    assert_eq!(stops.count(), 1);
+    worker.fabric.destroy_qp(qp);
+    (0..3).for_each(|_| worker.run(PEER_TIMEOUT));
+    assert_eq!(network.open_streams(), 0, "the stream has leaked");
+    for outside in [0, PAGE + REGION] {
+        assert!(
+            memory.holds(outside, &[0; PAGE as usize]),
+            "memory outside the region was written"
+        );
+    }
+});

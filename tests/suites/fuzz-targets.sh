@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Keeps the fuzz targets, which are outside the workspace, compiling and clean. fuzz/run runs them.
-# needs: g++
+# Runs each fuzz target for a few seconds from its seed corpus. They are outside the workspace, so
+# this also formats and lints them, in the same build.
+# needs: g++ perl
 set -euo pipefail
 cp Cargo.lock fuzz/
 cargo fmt --manifest-path fuzz/Cargo.toml --check
-cargo clippy --quiet --manifest-path fuzz/Cargo.toml --target-dir target -- -D warnings
-echo "ok: the fuzz targets build"
+FUZZ_SEED=1 FUZZ_PROFILE=dev RUSTC_WORKSPACE_WRAPPER=clippy-driver fuzz/run 2
