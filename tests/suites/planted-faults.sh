@@ -1,49 +1,91 @@
 #!/usr/bin/env bash
-# Shows that the simulation can fail: plants one fault at a time in a copy of the core, and
-# requires the random runs to catch it.
+# Shows that the simulation can fail: plants faults in a copy of the core, each behind a switch,
+# builds that once, and requires the random runs to catch each fault when its switch is on.
 set -euo pipefail
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 git ls-files -z | xargs -0 cp --parents -t "$work"
 cd "$work"
-export CARGO_TARGET_DIR=$work/target RUST_BACKTRACE=0 SIM_RUNS=1000
+export CARGO_TARGET_DIR=$work/target RUST_BACKTRACE=0
 
-simulate() { cargo test --quiet --locked -p mpxy-sim --test random "$@" mixed >log 2>&1; }
+cat >>proxy-core/src/lib.rs <<'RUST'
+fn planted(fault: &str) -> bool {
+    static CHOSEN: std::sync::LazyLock<String> =
+        std::sync::LazyLock::new(|| std::env::var("PLANTED").unwrap_or_default());
+    *CHOSEN == fault
+}
+RUST
 
-# plant NAME FILE OLD NEW COMPLAINT
+faults=() workloads=() complaints=()
+
+# plant NAME FILE OLD NEW WORKLOAD COMPLAINT: in NEW, @ stands for OLD and FAULT for the switch.
 plant() {
-    local file=proxy-core/src/$2 text
+    local file=proxy-core/src/$2 text new
     text=$(<"$file")
     [[ $text == *"$3"* ]] || { echo "FAILED: $file no longer has: $3" >&2; exit 1; }
-    printf '%s\n' "${text/"$3"/"$4"}" >"$file"
-    simulate --no-run || { cat log >&2; exit 1; }
-    if simulate || ! grep -Eq "$5" log; then
-        cat log >&2
-        echo "FAILED: the simulation did not catch: $1" >&2
-        exit 1
-    fi
-    echo "ok: $1: $(grep -Eom1 "$5" log) ($(grep -om1 'SIM_SEED=[0-9]*' log))"
-    printf '%s\n' "$text" >"$file"
+    new=${4//FAULT/"crate::planted(\"$1\")"}
+    new=${new//@/"$3"}
+    printf '%s\n' "${text/"$3"/"$new"}" >"$file"
+    faults+=("$1") workloads+=("$5") complaints+=("$6")
 }
 
-plant "no RTU gate" qp/news.rs \
-    $'        if !connection.open {\n            self.pause(cx);' \
-    $'        if !connection.open {\n            self.open(cx, None);' \
-    'before the RTU'
-plant "copies overtake each other" proxy_in/place.rs \
-    'self.copies > 0 && !may_overlap' 'false && !may_overlap' \
-    "last byte showed|contents are wrong|data is wrong|result is wrong|no progress"
+plant "no RTU gate" cm/connection.rs \
+    'match qp.run(cx) {' 'if FAULT && !self.active { self.establish(cx, qp, None); } @' \
+    mixed '(established|data moved) before the RTU'
+plant "copies overtake each other" proxy_in/mod.rs \
+    'self.copies > 0 && !may_overlap' '@ && !FAULT' \
+    mixed "last byte showed|contents are wrong|data is wrong|result is wrong"
 plant "the peer is answered before the copy ends" proxy_in/mod.rs \
-    'piece.copying || piece.after > self.done' 'piece.after > self.done' \
-    "not at the target|data is wrong|result is wrong|last byte showed|no progress"
-plant "receives are not flushed" qp/ending.rs \
-    $'self.home.fabric);\n        self.receives.flush(cx);' 'self.home.fabric);' \
-    'no progress|never ended'
+    'fragment.copying || fragment.after' '!FAULT && @' \
+    mixed "not at the target|data is wrong|result is wrong|last byte showed"
+plant "receives are not flushed" qp/mod.rs \
+    'self.queues.receives.flush(cx.client);' 'if !FAULT { @ }' \
+    mixed 'no progress|never ended'
 plant "staging is not given back at a flush" proxy_out/mod.rs \
-    'self.pieces.iter().filter_map(|piece| piece.lease)' \
-    'self.pieces.iter().skip(1).filter_map(|piece| piece.lease)' \
-    'hold staging|outlives its domain|leaked|no progress'
-plant "a queue pair that waits for staging is never woken" staging.rs \
-    'pool.waiting.front().copied()' 'None' \
-    'no progress|nothing touched'
+    'std::mem::take(&mut self.fragments)' '@.into_iter().skip(usize::from(FAULT))' \
+    mixed 'hold staging|outlives its domain|leaked'
+plant "a queue pair that waits for staging is never woken" proxy_out/mod.rs \
+    'Stall::Staging, Some(at)' '@.filter(|_| !FAULT)' \
+    progress 'waits for others|does not resume'
+plant "stuck connections keep all the staging" staging/mod.rs \
+    'None if first' '@ && !FAULT' \
+    progress 'a ready connection waits for others'
+plant "a shared queue serves whoever asks first" srq.rs \
+    'srq.line.front().is_some_and(|first| *first != qp)' '!FAULT && @' \
+    turns 'do not take turns'
+plant "a stopped peer keeps a shared queue's receives" client/reliable.rs \
+    '!self.qp.queues.receives.holds_up_others(' 'FAULT || @' \
+    turns 'strands the shared queue'
+plant "a drain takes no notice of progress" cm/drain.rs \
+    'moved || path.is_paced' '!FAULT && @' \
+    endings 'gave up on work that was moving'
+plant "an end that flushes requests counts as orderly" cm/connection.rs \
+    'if cut_short > 0' '@ && !FAULT' \
+    mixed 'an orderly end has cut a request short'
+plant "a crash looks like an orderly end" cm/peers.rs \
+    'DisconnectReason::Orderly => return None,' '@ DisconnectReason::Died if FAULT => return None,' \
+    endings 'reported as an orderly end'
+plant "a write with immediate reports its last segment" mailbox.rs \
+    'Ok(whole)' 'if FAULT { Ok(len) } else { @ }' \
+    lengths "a message's length is wrong"
+
+cargo test --quiet --locked -p mpxy-sim --test random --no-run
+simulation=$(find target/debug/deps -name 'random-*' -executable)
+
+# Without this, a fault could be "caught" by a run that fails anyway.
+SIM_RUNS=20 "$simulation" >log 2>&1 || { cat log >&2; echo "FAILED: with no fault" >&2; exit 1; }
+
+failed=0
+for index in "${!faults[@]}"; do
+    # Other complaints may come first. The runs end once grep has found the right one and gone.
+    if caught=$({ PLANTED=${faults[index]} SIM_RUNS=3000 SIM_KEEP_GOING=1 \
+        "$simulation" --nocapture --exact "${workloads[index]}" 2>&1 || true; } |
+        grep -Eom1 "${complaints[index]}"); then
+        echo "ok: ${faults[index]}: ${caught%%$'\n'*} (after $SECONDS s)"
+    else
+        echo "FAILED: the simulation did not catch: ${faults[index]}" >&2
+        failed=1
+    fi
+done
+exit "$failed"
