@@ -12,8 +12,8 @@ fn offer() -> Offer {
     let (features, private) = Default::default();
     let (reads_in, wr_ring, wc_ring) = (Some(4), None, None);
     Offer {
-purpose: Default::default(),
-principal: None,
+        purpose: Default::default(),
+        principal: None,
         kind: Kind::Host,
         rx: qp,
         tx: qp,
@@ -34,7 +34,18 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let owner = |id| Owner { worker: 0, id };
     let mut cm = Service::new(settings, 0);
     cm.set_ports(vec![port_of(0)]);
-    cm.handle_command(now, Command::Listen { owner: owner(0), port, dialect, service, backlog: 4, purpose: Default::default(), principal: Default::default() });
+    cm.handle_command(
+        now,
+        Command::Listen {
+            owner: owner(0),
+            port,
+            dialect,
+            service,
+            backlog: 4,
+            purpose: Default::default(),
+            principal: Default::default(),
+        },
+    );
     let (target, timeout) = (Target::Ip(address), None);
     cm.handle_command(
         now,
@@ -91,7 +102,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         now += Duration::from_millis(1 << (kind >> 4));
         cm.handle_timeout(now);
     }
-    (0..3).for_each(|id| cm.handle_command(now, Command::Release { owner: owner(id), reason: Default::default() }));
+    (0..3).for_each(|id| {
+        cm.handle_command(now, Command::Release { owner: owner(id), reason: Default::default() })
+    });
     while let Some(due) = cm.poll_deadline() {
         cm.handle_timeout(due);
     }

@@ -19,14 +19,19 @@ RUST
 
 faults=() workloads=() complaints=()
 
-# plant NAME FILE OLD NEW WORKLOAD COMPLAINT: in NEW, @ stands for OLD and FAULT for the switch.
-plant() {
+# edit NAME FILE OLD NEW: in NEW, @ stands for OLD and FAULT for the switch.
+edit() {
     local file=proxy-core/src/$2 text new
     text=$(<"$file")
     [[ $text == *"$3"* ]] || { echo "FAILED: $file no longer has: $3" >&2; exit 1; }
     new=${4//FAULT/"crate::planted(\"$1\")"}
     new=${new//@/"$3"}
     printf '%s\n' "${text/"$3"/"$new"}" >"$file"
+}
+
+# plant NAME FILE OLD NEW WORKLOAD COMPLAINT
+plant() {
+    edit "${@:1:4}"
     faults+=("$1") workloads+=("$5") complaints+=("$6")
 }
 
@@ -51,12 +56,13 @@ plant "a queue pair that waits for staging is never woken" proxy_out/mod.rs \
 plant "stuck connections keep all the staging" staging/mod.rs \
     'None if first' '@ && !FAULT' \
     progress 'a ready connection waits for others'
-plant "a shared queue serves whoever asks first" srq.rs \
-    'srq.line.front().is_some_and(|first| *first != qp)' '!FAULT && @' \
+plant "a shared queue serves whoever asked last" srq.rs \
+    'srq.line.push_back(qp);' 'if FAULT { srq.line.push_front(qp) } else { @ }' \
     turns 'do not take turns'
 plant "a stopped peer keeps a shared queue's receives" client/reliable.rs \
     '!self.qp.queues.receives.holds_up_others(' 'FAULT || @' \
     turns 'strands the shared queue'
+edit "a stopped peer keeps a shared queue's receives" srq.rs 'claimed > 0 &&' '!FAULT && @'
 plant "a drain takes no notice of progress" cm/drain.rs \
     'moved || path.is_paced' '!FAULT && @' \
     endings 'gave up on work that was moving'
@@ -79,7 +85,7 @@ SIM_RUNS=20 "$simulation" >log 2>&1 || { cat log >&2; echo "FAILED: with no faul
 failed=0
 for index in "${!faults[@]}"; do
     # Other complaints may come first. The runs end once grep has found the right one and gone.
-    if caught=$({ PLANTED=${faults[index]} SIM_RUNS=3000 SIM_KEEP_GOING=1 \
+    if caught=$({ PLANTED=${faults[index]} SIM_RUNS=1500 SIM_KEEP_GOING=1 \
         "$simulation" --nocapture --exact "${workloads[index]}" 2>&1 || true; } |
         grep -Eom1 "${complaints[index]}"); then
         echo "ok: ${faults[index]}: ${caught%%$'\n'*} (after $SECONDS s)"
