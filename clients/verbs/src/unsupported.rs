@@ -15,7 +15,6 @@ all! { *mut c_void = pointer(|| Err(UNSUPPORTED)) =>
     "IBVERBS_1.12": ibv_reg_dmabuf_mr;
     "IBVERBS_1.13": ibv_import_dm;
     "IBVERBS_1.15": ibv_alloc_dmah;
-    "IBVERBS_1.17": ibv_alloc_buf ibv_reg_buf_mr;
     "IBVERBS_1.18": ibv_create_comp_cntr;
 }
 
@@ -47,7 +46,7 @@ all! { () = () =>
     "IBVERBS_1.1": ibv_copy_ah_attr_from_kern ibv_register_driver;
     "IBVERBS_1.10": ibv_unimport_mr ibv_unimport_pd;
     "IBVERBS_1.13": ibv_unimport_dm;
-    "IBVERBS_1.17": ibv_free_buf;
+
 }
 
 // Declared anew, since `pthread_cancel` unwinds out of them.

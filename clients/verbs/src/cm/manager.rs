@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use mix_client::raw::{Client, Event};
 use mix_client::{Outcome, PeerInfo};
@@ -17,6 +18,9 @@ use crate::memory::{Domain, ibv_alloc_pd};
 
 /// Requests that may wait at one port. Programs' own backlogs are often 0, or too small for a job.
 const BACKLOG: u32 = 4096;
+
+/// How long the end of a connection waits for that of its queue pair, which the peer may keep.
+const LAST_COMPLETIONS: Duration = Duration::from_secs(1);
 
 /// InfiniBand's reasons for a reject, which programs find in an event's status.
 const NO_LISTENER: i32 = 8;
@@ -139,6 +143,11 @@ impl Routes {
                     && let Some(owner) = self.connections.values().find(|its| its.qp == Some(*qp))
                 {
                     owner.route.tell(News::Disconnected);
+                }
+                // The peer's goodbye can overtake its last acknowledgements. A program that heard it
+                // first would flush sends that have arrived.
+                if let Some(owned) = self.connections.get(qp).and_then(|connection| connection.qp) {
+                    let _ = client.wait_disconnected(owned, Some(LAST_COMPLETIONS));
                 }
                 (qp, News::Disconnected)
             }

@@ -8,6 +8,7 @@
 #[macro_use]
 mod interpose;
 
+mod buffer;
 mod faults;
 mod unmapping;
 mod watch;
@@ -86,7 +87,7 @@ fn register(
     Ok(Region { c, iova, flags, watch })
 }
 
-/// `struct ibv_mr_init_attr` of rdma-core 59, as far as it is read.
+/// `struct ibv_mr_init_attr` , as far as it is read.
 #[repr(C)]
 pub struct RegionAttributes {
     length: usize,
@@ -140,7 +141,9 @@ export! {
     "IBVERBS_1.15" fn ibv_reg_mr_ex(domain: &Domain, with: &RegionAttributes) -> *mut Region {
         const IOVA: u64 = 1;
         const ADDR: u64 = 2;
-        if with.comp_mask & !IOVA != ADDR {
+        // It says that the memory is from `ibv_alloc_buf`, which is like any other.
+        const BUFFER: u64 = 32;
+        if with.comp_mask & !(IOVA | BUFFER) != ADDR {
             return pointer(|| Err(UNSUPPORTED));
         }
         let iova = if with.comp_mask & IOVA == 0 { with.addr.addr() as u64 } else { with.iova };
@@ -159,6 +162,10 @@ export! {
         crate::export::minus_one(|| {
             require(changes & !IBV_REREG_MR_FLAGS_SUPPORTED == 0)?;
             let changed = |what| changes & what != 0;
+            // Peers would expect their key to last.
+            if changes == IBV_REREG_MR_CHANGE_ACCESS {
+                return Err(UNSUPPORTED);
+            }
             let domain = if changed(IBV_REREG_MR_CHANGE_PD) { domain } else { region.c.pd };
             require(!domain.is_null() && (*domain).context == region.c.context)?;
             let flags = if changed(IBV_REREG_MR_CHANGE_ACCESS) { flags } else { region.flags };

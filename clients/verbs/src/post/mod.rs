@@ -20,6 +20,10 @@ use crate::qp::Qp;
 use crate::query::MAX_INLINE;
 use crate::srq::Srq;
 
+/// UCX 1.22 flushes a connection by reading 8 bytes from here, though that is its own mark for "no
+/// key", and ignores the data. A read of nothing waits for earlier requests just as well.
+const UCX_FLUSH: Remote = Remote { addr: 0, key: 0xff };
+
 /// Shows the daemon a chain of requests at once, however its posting ends.
 struct Publish<'a>(&'a Client);
 
@@ -105,6 +109,9 @@ unsafe fn send_one(qp: &Qp, request: &ibv_send_wr, list: &[ibv_sge]) -> Result<(
         if let (Op::Atomic(..), Some(first)) = (op, named.first_mut()) {
             first.len = first.len.min(8);
             named.truncate(1);
+        }
+        if op == Op::Read(UCX_FLUSH) && len == 8 {
+            named.clear();
         }
         Data::Segments(&named)
     };

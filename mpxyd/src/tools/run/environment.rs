@@ -10,6 +10,9 @@ use super::libraries::{RDMACM, VERBS};
 const DEFAULTS: &[(&str, &str)] = &[
     ("UCX_TLS", "^tcp"),
     ("FI_PROVIDER", "verbs"),
+    // In a process that has UCX too, its cache misses unmappings and hands out dead regions.
+    // Registering pins nothing here, so it is cheap to do without.
+    ("FI_MR_CACHE_MAX_COUNT", "0"),
     // Open MPI: UCX or else libfabric, and never its own transports. Debian turns both off.
     ("OMPI_MCA_pml", "ucx,cm"),
     ("OMPI_MCA_mtl", "ofi"),
