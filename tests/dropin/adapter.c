@@ -1,0 +1,374 @@
+/* What programs lean on in an adapter, and its memory safety.
+ * Usage: adapter SOCKET SOCKET [PID], where PID is the second daemon's, which is killed last. */
+#include "rig.h"
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <malloc.h>
+#include <pthread.h>
+#include <rdma/rdma_cma.h>
+#include <setjmp.h>
+#include <signal.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+#include <sys/wait.h>
+
+enum { PAGE = 4096, SIZE = 64 * PAGE, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS, RW = PROT_READ | PROT_WRITE };
+
+static struct end a, b;
+static char *local;
+static struct ibv_mr *local_mr;
+static char **sockets;
+
+static char *map(void *at, size_t len, int flags)
+{
+    char *memory = mmap(at, len, RW, ANONYMOUS | flags, -1, 0);
+    CHECK(memory != MAP_FAILED);
+    return memory;
+}
+
+/* Maps in a way that no library can see. */
+static void map_unseen(void *at, size_t len)
+{
+    void *(*direct)(void *, size_t, int, int, int, off_t) = dlsym(dlopen("libc.so.6", RTLD_NOW), "mmap");
+    CHECK(direct(at, len, RW, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0) == at);
+}
+
+static struct ibv_mr *expose(void *at, size_t len)
+{
+    struct ibv_mr *mr = ibv_reg_mr(b.pd, at, len, ALL);
+    CHECK(mr);
+    return mr;
+}
+
+static void post(struct end *from, int opcode, struct ibv_sge sge, uintptr_t at, uint32_t rkey, int flags)
+{
+    struct ibv_send_wr *bad, wr = {.sg_list = &sge, .num_sge = 1, .opcode = opcode,
+                                   .send_flags = IBV_SEND_SIGNALED | flags, .wr.rdma = {at, rkey}};
+    if (opcode == IBV_WR_ATOMIC_FETCH_AND_ADD)
+        wr.wr.atomic = (typeof(wr.wr.atomic)){at, 1, 0, rkey};
+    CHECK(!ibv_post_send(from->qp, &wr, &bad));
+}
+
+static struct ibv_sge local_bytes(size_t len)
+{
+    return (struct ibv_sge){(uintptr_t)local, len, local_mr->lkey};
+}
+
+static void post_receive(struct ibv_mr *mr, uintptr_t at, size_t len)
+{
+    struct ibv_recv_wr *bad, wr = {.sg_list = &(struct ibv_sge){at, len, mr->lkey}, .num_sge = 1};
+    CHECK(!ibv_post_recv(b.qp, &wr, &bad));
+}
+
+/* One access on a new connection. Returns its status. */
+static int access_once(int opcode, struct ibv_mr *mr, uintptr_t at, size_t len)
+{
+    join(&a, &b);
+    memset(local, 'w', len);
+    if (opcode == IBV_WR_SEND)
+        post_receive(mr, at, len);
+    post(&a, opcode, local_bytes(len), at, mr->rkey, 0);
+    return await(a.sent).status;
+}
+
+static int holds_only(const char *memory, size_t len, char byte)
+{
+    return memory[0] == byte && !memcmp(memory, memory + 1, len - 1);
+}
+
+/* Every kind of access to the range fails. If it is `mapped`, it is neither changed nor read. */
+static void expect_barred(struct ibv_mr *mr, uintptr_t at, size_t len, int mapped)
+{
+    const struct { int opcode; size_t len; } kinds[] = {
+        {IBV_WR_RDMA_WRITE, 8}, {IBV_WR_RDMA_WRITE, len}, {IBV_WR_RDMA_READ, len},
+        {IBV_WR_SEND, 8}, {IBV_WR_ATOMIC_FETCH_AND_ADD, 8}};
+    if (mapped)
+        memset((char *)at, 's', len);
+    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++) {
+        CHECK(access_once(kinds[i].opcode, mr, at, kinds[i].len) != IBV_WC_SUCCESS);
+        CHECK(!memchr(local, 's', kinds[i].len));
+    }
+    CHECK(!mapped || holds_only((char *)at, len, 's'));
+    CHECK(!ibv_dereg_mr(mr));
+}
+
+static void unmapped_memory(void)
+{
+    for (int way = 0; way < 6; way++) {
+        char *memory = map(NULL, SIZE, 0), *elsewhere = map(NULL, SIZE, 0);
+        struct ibv_mr *mr = expose(memory, SIZE);
+        CHECK(access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)memory, SIZE) == IBV_WC_SUCCESS);
+        CHECK(holds_only(memory, SIZE, 'w'));
+        int (*unseen)(void *, size_t) = dlsym(dlopen("libc.so.6", RTLD_NOW), "munmap");
+        switch (way) {
+        case 0: munmap(memory, SIZE); map_unseen(memory, SIZE); break;
+        case 1: syscall(SYS_munmap, memory, SIZE); map_unseen(memory, SIZE); break;
+        case 2: map(memory, SIZE, MAP_FIXED); break;
+        case 3: unseen(memory, SIZE); map(memory, SIZE, MAP_FIXED_NOREPLACE); break;
+        case 4:
+            CHECK(mremap(memory, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) == elsewhere);
+            map_unseen(memory, SIZE);
+            break;
+        case 5: CHECK(mremap(elsewhere, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, memory) == memory);
+        }
+        /* A new region for the new memory works beside the stale one. */
+        struct ibv_mr *fresh = expose(memory, SIZE);
+        expect_barred(mr, (uintptr_t)memory, SIZE, 1);
+        CHECK(access_once(IBV_WR_RDMA_WRITE, fresh, (uintptr_t)memory, SIZE) == IBV_WC_SUCCESS);
+        CHECK(!ibv_dereg_mr(fresh));
+    }
+}
+
+static void partly_unmapped_memory(void)
+{
+    char *memory = map(NULL, 3 * PAGE, 0);
+    struct ibv_mr *mr = expose(memory, 3 * PAGE);
+    CHECK(munmap(memory + 1, PAGE) == -1);
+    map(memory + PAGE, PAGE, MAP_FIXED);
+    for (int page = 0; page < 3; page += 2)
+        CHECK(access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)memory + page * PAGE, PAGE) == IBV_WC_SUCCESS);
+    expect_barred(mr, (uintptr_t)memory + PAGE, PAGE, 1);
+}
+
+static void freed_memory(void)
+{
+    CHECK(mallopt(M_MMAP_THRESHOLD, SIZE));
+    for (int shrink = 0; shrink < 2; shrink++) {
+        char *block = malloc(64 * SIZE);
+        struct ibv_mr *mr = expose(block, 64 * SIZE);
+        uintptr_t inside = ((uintptr_t)block + 32 * SIZE) / PAGE * PAGE;
+        if (shrink)
+            CHECK((block = realloc(block, 2 * SIZE)) == mr->addr);
+        else
+            free(block);
+        map_unseen((void *)inside, SIZE);
+        CHECK(!shrink || access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)mr->addr, SIZE) == IBV_WC_SUCCESS);
+        expect_barred(mr, inside, SIZE, 1);
+    }
+    /* A cache keeps its region for a block that is freed and allocated again. */
+    char *block = malloc(1000);
+    struct ibv_mr *mr = expose(block, 1000);
+    free(block);
+    CHECK((block = malloc(1000)) == mr->addr);
+    CHECK(access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)block, 1000) == IBV_WC_SUCCESS);
+    CHECK(!ibv_dereg_mr(mr));
+}
+
+static void detached_memory(void)
+{
+    int segment = shmget(IPC_PRIVATE, SIZE, 0600);
+    char *memory = shmat(segment, NULL, 0);
+    CHECK(memory != MAP_FAILED && !shmctl(segment, IPC_RMID, NULL));
+    struct ibv_mr *mr = expose(memory, SIZE);
+    CHECK(!shmdt(memory));
+    map_unseen(memory, SIZE);
+    expect_barred(mr, (uintptr_t)memory, SIZE, 1);
+}
+
+static sigjmp_buf recovery;
+
+static void on_fault(int signal)
+{
+    siglongjmp(recovery, signal);
+}
+
+static void faulting_memory(void)
+{
+    static const char constant[PAGE] = "constant";
+    struct sigaction before, ours = {.sa_handler = on_fault};
+    CHECK(!sigaction(SIGSEGV, &ours, &before) && before.sa_handler == SIG_DFL);
+    CHECK(signal(SIGBUS, on_fault) == SIG_DFL);
+
+    struct ibv_mr *mr = expose((void *)constant, PAGE);
+    CHECK(access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)constant, PAGE) != IBV_WC_SUCCESS);
+    CHECK(access_once(IBV_WR_RDMA_READ, mr, (uintptr_t)constant, PAGE) == IBV_WC_SUCCESS);
+    CHECK(!strcmp(local, "constant") && !ibv_dereg_mr(mr));
+
+    int file = memfd_create("short", 0);
+    CHECK(!ftruncate(file, SIZE));
+    char *memory = mmap(NULL, SIZE, RW, MAP_SHARED, file, 0);
+    mr = expose(memory, SIZE);
+    CHECK(!ftruncate(file, 0));
+    expect_barred(mr, (uintptr_t)memory, SIZE, 0);
+
+    static volatile char *guarded;
+    guarded = map(NULL, SIZE, 0);
+    mr = expose((void *)guarded, SIZE);
+    CHECK(!mprotect((void *)guarded, SIZE, PROT_NONE));
+    expect_barred(mr, (uintptr_t)guarded, SIZE, 0);
+    CHECK(!ibv_reg_mr(b.pd, (void *)guarded, SIZE, 0) && errno == EFAULT);
+
+    /* The program's own faults still reach its handler, and end it without one. */
+    if (!sigsetjmp(recovery, 1)) {
+        *guarded = 1;
+        CHECK(!"a fault");
+    }
+    CHECK(signal(SIGSEGV, SIG_DFL) == on_fault && signal(SIGBUS, SIG_DFL) == on_fault);
+    int status;
+    pid_t child = fork();
+    if (!child)
+        _exit(*guarded);
+    CHECK(waitpid(child, &status, 0) == child && WIFSIGNALED(status) && WTERMSIG(status) == SIGSEGV);
+}
+
+/* The memory is replaced while writes to it are under way. */
+static void unmapping_under_load(void)
+{
+    for (int round = 0; round < 10; round++) {
+        char *memory = map(NULL, SIZE, 0);
+        struct ibv_mr *mr = expose(memory, SIZE);
+        join(&a, &b);
+        memset(local, 'w', SIZE);
+        for (int i = 0; i < DEPTH; i++)
+            post(&a, IBV_WR_RDMA_WRITE, local_bytes(SIZE), (uintptr_t)memory, mr->rkey, 0);
+        CHECK(await(a.sent).status == IBV_WC_SUCCESS);
+        map(memory, SIZE, MAP_FIXED);
+        for (int i = 1; i < DEPTH; i++)
+            await(a.sent);
+        CHECK(holds_only(memory, SIZE, 0) && !ibv_dereg_mr(mr) && !munmap(memory, SIZE));
+    }
+}
+
+static void progress_without_calls(void)
+{
+    volatile char *memory = map(NULL, SIZE, 0);
+    struct ibv_mr *mr = expose((void *)memory, SIZE);
+    join(&a, &b);
+    memset(local, 'w', SIZE);
+    post(&a, IBV_WR_RDMA_WRITE, local_bytes(SIZE), (uintptr_t)memory, mr->rkey, 0);
+    for (time_t deadline = time(NULL) + PATIENCE; !memory[SIZE - 1]; sched_yield())
+        CHECK(time(NULL) < deadline);
+    CHECK(holds_only((char *)memory, SIZE, 'w') && await(a.sent).status == IBV_WC_SUCCESS);
+
+    struct ibv_cq *cq;
+    void *context;
+    CHECK(!fcntl(b.channel->fd, F_SETFL, O_NONBLOCK) && !ibv_req_notify_cq(b.received, 1));
+    for (int i = 0; i < 3; i++)
+        post_receive(mr, (uintptr_t)memory, SIZE);
+    post(&a, IBV_WR_SEND, local_bytes(8), 0, 0, 0);
+    CHECK(await(b.received).byte_len == 8 && !is_readable(b.channel->fd, 0));
+    post(&a, IBV_WR_SEND, local_bytes(SIZE), 0, 0, IBV_SEND_SOLICITED);
+    post(&a, IBV_WR_SEND, local_bytes(9), 0, 0, IBV_SEND_SOLICITED);
+    CHECK(is_readable(b.channel->fd, PATIENCE));
+    CHECK(await(b.received).byte_len == SIZE && await(b.received).byte_len == 9);
+    CHECK(!ibv_get_cq_event(b.channel, &cq, &context) && cq == b.received);
+    CHECK(ibv_get_cq_event(b.channel, &cq, &context) == -1 && errno == EAGAIN);
+    ibv_ack_cq_events(b.received, 1);
+    CHECK(!fcntl(b.channel->fd, F_SETFL, 0) && !ibv_dereg_mr(mr));
+}
+
+static void *wait_for_event(void *channel)
+{
+    struct ibv_cq *cq;
+    void *context;
+    ibv_get_cq_event(channel, &cq, &context);
+    return NULL;
+}
+
+static void cancelling(void)
+{
+    pthread_t thread;
+    void *result;
+    CHECK(!pthread_create(&thread, NULL, wait_for_event, b.channel) && !pthread_cancel(thread));
+    CHECK(!pthread_join(thread, &result) && result == PTHREAD_CANCELED);
+}
+
+static uint64_t counter;
+
+/* Adds 200 to the counter, over a connection of its own in the shared contexts. */
+static void *count(void *mr)
+{
+    struct end from = a, to = b;
+    from.qp = to.qp = NULL;
+    CHECK(from.sent = from.received = ibv_create_cq(a.context, 16, NULL, NULL, 0));
+    CHECK(to.sent = to.received = ibv_create_cq(b.context, 16, NULL, NULL, 0));
+    join(&from, &to);
+    for (uint64_t i = 0, old = 0, last = 0; i < 200; i++, last = old) {
+        struct ibv_mr *result = ibv_reg_mr(a.pd, &old, 8, IBV_ACCESS_LOCAL_WRITE);
+        CHECK(result);
+        post(&from, IBV_WR_ATOMIC_FETCH_AND_ADD, (struct ibv_sge){(uintptr_t)&old, 8, result->lkey},
+             (uintptr_t)&counter, ((struct ibv_mr *)mr)->rkey, 0);
+        CHECK(await(from.sent).status == IBV_WC_SUCCESS && (!i || old > last) && !ibv_dereg_mr(result));
+    }
+    CHECK(!ibv_destroy_qp(from.qp) && !ibv_destroy_qp(to.qp));
+    return NULL;
+}
+
+static void threads_and_forks(void)
+{
+    pthread_t threads[4];
+    struct ibv_mr *mr = expose(&counter, 8);
+    for (int i = 0; i < 4; i++)
+        CHECK(!pthread_create(&threads[i], NULL, count, mr));
+    for (int i = 0; i < 4; i++) {
+        int status;
+        pid_t child = fork();
+        if (!child) {
+            /* It tidies up its copies, and then uses the device for itself. */
+            CHECK(!ibv_dereg_mr(mr) && !ibv_destroy_qp(b.qp) && !ibv_close_device(b.context));
+            a = open_end(sockets[0], 0);
+            b = open_end(sockets[1], 0);
+            CHECK(local_mr = ibv_reg_mr(a.pd, local, SIZE, ALL));
+            CHECK(access_once(IBV_WR_RDMA_WRITE, expose(&counter, 8), (uintptr_t)&counter, 8) == IBV_WC_SUCCESS);
+            _exit(!holds_only((char *)&counter, 8, 'w'));
+        }
+        CHECK(waitpid(child, &status, 0) == child && status == 0);
+    }
+    for (int i = 0; i < 4; i++)
+        CHECK(!pthread_join(threads[i], NULL));
+    CHECK(counter == 800 && !ibv_dereg_mr(mr));
+}
+
+static void symbols(void)
+{
+    void *verbs = dlopen("libibverbs.so", RTLD_NOW), *cm = dlopen("librdmacm.so.1", RTLD_NOW);
+    CHECK(verbs && dlvsym(verbs, "ibv_reg_mr_iova2", "IBVERBS_1.8") == ibv_reg_mr_iova2);
+    CHECK(cm && dlvsym(cm, "rdma_establish", "RDMACM_1.2") == rdma_establish);
+    /* Libraries that patch the code of `munmap` must find the C library's. */
+    CHECK(dlsym(RTLD_DEFAULT, "munmap") == dlsym(dlopen("libc.so.6", RTLD_NOW), "munmap"));
+}
+
+static void death_of_a_daemon(pid_t daemon)
+{
+    struct ibv_async_event event;
+    struct ibv_wc wc;
+    struct ibv_mr *mr = expose(&counter, 8);
+    join(&a, &b);
+    post_receive(mr, (uintptr_t)&counter, 8);
+    post(&a, IBV_WR_RDMA_READ, local_bytes(8), (uintptr_t)&counter, mr->rkey, 0);
+    CHECK(await(a.sent).status == IBV_WC_SUCCESS && !ibv_req_notify_cq(b.received, 0));
+    CHECK(!kill(daemon, SIGKILL) && is_readable(b.channel->fd, PATIENCE));
+    CHECK(await(b.received).status == IBV_WC_WR_FLUSH_ERR && ibv_poll_cq(b.received, 1, &wc) < 0);
+    CHECK(!ibv_get_async_event(b.context, &event) && event.event_type == IBV_EVENT_DEVICE_FATAL);
+    ibv_ack_async_event(&event);
+    post(&a, IBV_WR_SEND, local_bytes(8), 0, 0, 0);
+    CHECK(await(a.sent).status != IBV_WC_SUCCESS);
+    CHECK(!ibv_dereg_mr(mr) && !ibv_destroy_qp(b.qp) && !ibv_destroy_cq(b.received));
+    CHECK(!is_readable(b.channel->fd, 0) && !ibv_close_device(b.context));
+}
+
+#define RUN(test) (puts(#test), test)
+
+int main(int count, char **arguments)
+{
+    CHECK(count >= 3);
+    setbuf(stdout, NULL);
+    sockets = arguments + 1;
+    a = open_end(sockets[0], 0);
+    b = open_end(sockets[1], 0);
+    CHECK(local_mr = ibv_reg_mr(a.pd, local = map(NULL, SIZE, 0), SIZE, ALL));
+    RUN(symbols());
+    RUN(progress_without_calls());
+    RUN(cancelling());
+    RUN(unmapped_memory());
+    RUN(partly_unmapped_memory());
+    RUN(freed_memory());
+    RUN(detached_memory());
+    RUN(faulting_memory());
+    RUN(unmapping_under_load());
+    RUN(threads_and_forks());
+    if (count > 3)
+        RUN(death_of_a_daemon(atoi(arguments[3])));
+    puts("passed");
+}
