@@ -1,9 +1,10 @@
 #!/usr/bin/env bash
 # `cargo install --locked --git URL mpxyd` gives a program whose demo works for an ordinary user.
 # It installs the last commit, unoptimised and on top of the tests' build, to save time.
+# needs: binutils
 # shellcheck source=tests/suites/lib.sh
 source "$(dirname "$0")/lib.sh"
-need_programs cargo git
+need_programs cargo git objdump
 
 name=$(basename "$work" | tr '[:upper:]' '[:lower:]')
 repository=$work/$name
@@ -28,4 +29,10 @@ cd /
 within "${as_user[@]}" env -i TMPDIR="$work/tmp" "$work/prefix/bin/mpxyd" demo | tee "$work/demo.log"
 [ "$(grep -c 'the copy is identical' "$work/demo.log")" -eq 2 ] || fail "the demo checked no copy"
 [ -z "$(ls -A "$work/tmp")" ] || fail "the demo left files behind"
+
+step "mpxyd run, which carries its libraries"
+within "${as_user[@]}" env -i TMPDIR="$work/tmp" "$work/prefix/bin/mpxyd" run --lib-dir "$work/tmp/lib" --print-env >"$work/env.sh"
+grep -q "$work/tmp/lib/libibverbs.so.1" "$work/env.sh" || fail "it does not preload the library"
+objdump -T "$work/tmp/lib/libibverbs.so.1" >"$work/symbols"
+grep -q 'IBVERBS_1.1 *ibv_open_device' "$work/symbols" || fail "the library lacks its symbols"
 step "passed"

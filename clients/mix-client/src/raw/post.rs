@@ -166,6 +166,8 @@ impl Poster<'_> {
     fn overcome(self, obstacle: Obstacle, attempt: &dyn Fn() -> Attempt) -> Result<bool> {
         let mut outcome = Err(obstacle);
         if let Err(Obstacle::Depth) = outcome {
+            // Another thread may be in the middle of the very notice that frees a slot.
+            self.session.catch_up();
             let ready = || Some(attempt()).filter(|it| !matches!(it, Err(Obstacle::Depth)));
             let looked = self.session.wait_until(Topics::NONE, Some(Default::default()), ready)?;
             outcome = looked.unwrap_or(outcome);

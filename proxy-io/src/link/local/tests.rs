@@ -188,12 +188,12 @@ fn a_client_that_scribbles_is_dropped_with_the_reason() {
     for (words, why) in [
         (&[0][..], "impossible length"),
         (&[0x0001_0005, 0, 0, 0], "impossible length"),
-        (&[0x0001_0040; 64], "impossible length"),
+        (&[0x0001_0440; 0x440], "impossible length"),
         (&[0x0001_0002, 0], "too short"),
         (&[0x0063_0004, 0, 0, 0], "no known type"),
         (&[0x8001_0004, 0, 0, 0], "unknown flags"),
         (&[0x0801_0006, 0, 0, 0, 9, 0], "inline length"),
-        (&[0x0007_000c; 12], "segments"),
+        (&[0x0007_0024; 0x24], "segments"),
     ] {
         let mut pair = Pair::new();
         pair.submit(words);
