@@ -10,6 +10,7 @@ use zerocopy::IntoBytes;
 
 use super::header::{Addressing, Header};
 use super::id::{Id, Locked, Phase};
+use super::manager::Call;
 use super::queues::move_qp;
 use crate::export::{INVALID, Result, require};
 use crate::query::{self, MAX_READS};
@@ -75,9 +76,11 @@ pub fn connect(id: &mut Locked<'_>, given: Option<&rdma_conn_param>, private: &[
         [header.as_bytes(), Addressing::new(source, destination).as_bytes(), private].concat();
     // Port 0 is the one that our own daemon listens on.
     let daemon = Target::Ip(SocketAddr::new(Gid(id.c.route.addr.addr.dgid.raw).ip(), 0));
-    let (client, handle) = (id.manager.client(), add_connection(id)?);
+    let handle = add_connection(id)?;
     let options = ConnectOptions::default().private(&message).timeout(PATIENCE);
-    client.connect(handle, daemon, destination.port(), &options).inspect_err(|_| id.hang_up())?;
+    id.manager
+        .connect(handle, &Call { daemon, port: destination.port(), options })
+        .inspect_err(|_| id.hang_up())?;
     id.state.retry_count = header.terms().retry_count;
     id.state.phase = Phase::Connecting;
     Ok(())

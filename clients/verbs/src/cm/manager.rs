@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mix_client::raw::{Client, Event};
-use mix_client::{Outcome, PeerInfo};
+use mix_client::{ConnectOptions, Outcome, PeerInfo, Target};
 use parking_lot::Mutex;
 use verbs_sys::*;
 
@@ -21,6 +21,11 @@ const BACKLOG: u32 = 4096;
 
 /// How long the end of a connection waits for that of its queue pair, which the peer may keep.
 const LAST_COMPLETIONS: Duration = Duration::from_secs(1);
+
+/// How long a connect that finds nobody listening is repeated, and how often. Programs such as
+/// perftest count on their server to listen again within moments, and ours needs its daemon for that.
+const LATE_LISTENER: Duration = Duration::from_secs(1);
+const REDIAL: Duration = Duration::from_millis(20);
 
 /// InfiniBand's reasons for a reject, which programs find in an event's status.
 const NO_LISTENER: i32 = 8;
@@ -67,6 +72,22 @@ struct Connection {
     route: Arc<Route>,
     /// The queue pair that the id owns.
     qp: Option<u32>,
+    /// What it asked for, and when.
+    call: Option<(Call, Instant)>,
+}
+
+/// The arguments of a connect.
+#[derive(Clone)]
+pub struct Call {
+    pub daemon: Target,
+    pub port: u16,
+    pub options: ConnectOptions,
+}
+
+impl Call {
+    fn make(&self, client: &Client, id: u32) -> mix_client::Result<()> {
+        client.connect(id, self.daemon, self.port, &self.options)
+    }
 }
 
 impl Binding {
@@ -119,6 +140,15 @@ impl Routes {
         }
     }
 
+    /// Repeats the connect of `id`, unless that has gone on for long enough.
+    fn redial(&self, client: &Client, id: u32) -> bool {
+        let call = self.connections.get(&id).and_then(|connection| connection.call.as_ref());
+        call.filter(|(_, began)| began.elapsed() < LATE_LISTENER).is_some_and(|(call, _)| {
+            std::thread::sleep(REDIAL);
+            call.make(client, id).is_ok()
+        })
+    }
+
     fn dispatch(&mut self, client: &Client, event: &Event) {
         let (id, news) = match event {
             Event::Request { listener, request, peer } => {
@@ -131,6 +161,7 @@ impl Routes {
             Event::Established { qp, .. } => (qp, News::Established),
             Event::Failed { qp, error, .. } => match error.outcome {
                 Outcome::PeerRejected => (qp, News::Rejected(CONSUMER, error.private.to_vec())),
+                Outcome::NonPeerRejected if self.redial(client, *qp) => return,
                 Outcome::NonPeerRejected => (qp, News::Rejected(NO_LISTENER, Vec::new())),
                 Outcome::TimedOut | Outcome::Unreachable | Outcome::Broken => {
                     crate::export::tell(error);
@@ -260,8 +291,18 @@ impl Manager {
     /// Makes an id in the daemon, whose events take `route`.
     pub fn add_connection(&self, route: &Arc<Route>, qp: Option<u32>) -> Result<u32> {
         let handle = self.client().create_id(self.context().events.queue)?;
-        self.routes.lock().connections.insert(handle, Connection { route: route.clone(), qp });
+        self.routes
+            .lock()
+            .connections
+            .insert(handle, Connection { route: route.clone(), qp, call: None });
         Ok(handle)
+    }
+
+    pub fn connect(&self, handle: u32, call: &Call) -> Result<()> {
+        if let Some(connection) = self.routes.lock().connections.get_mut(&handle) {
+            connection.call = Some((call.clone(), Instant::now()));
+        }
+        Ok(call.make(self.client(), handle)?)
     }
 
     pub fn remove_connection(&self, handle: u32) {

@@ -14,7 +14,8 @@ const NOTHING: Payload<'_> = Payload::Inline(&[]);
 pub fn writes_and_reads_move_exactly_their_bytes(subject: Subject) {
     let mut rig = Rig::new(subject);
     let (qp, _) = rig.connect();
-    let (local, remote) = (rig.a().area(2 << 20), rig.b().area(2 << 20));
+    // On an adapter each counts twice against memlock, and both must fit the usual 8 MiB.
+    let (local, remote) = (rig.a().area(1028 << 10), rig.b().area(1028 << 10));
     for (seed, len) in (1..).zip(SIZES) {
         let (data, size) = (pattern(seed, len as usize), len as usize);
         let framed = [&[0][..], &data, &[0]].concat();
