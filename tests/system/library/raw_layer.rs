@@ -124,7 +124,9 @@ fn an_armed_queue_fires_once_with_no_call_and_entries_carry_their_context() {
         (Some(Arm::Solicited), false, false),
         (None, true, true),
     ] {
-        arm.map(|arm| client.arm(rig.queue, arm).unwrap());
+        if let Some(arm) = arm {
+            client.arm(rig.queue, arm).unwrap();
+        }
         rig.receive(&[]).and_then(|()| rig.send(solicited)).unwrap();
         if fires {
             assert_eq!(firings.recv_timeout(patience()), Ok(expected));

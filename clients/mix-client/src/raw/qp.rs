@@ -195,6 +195,7 @@ impl Qp {
             Event::Replied { peer, .. } => return self.replied = Some(Box::new(peer.clone())),
             _ => return,
         };
+        self.sends.flushing &= !matches!(event, Event::Established { .. });
         if failed {
             self.verbs_state = VerbsState::Error;
         } else if by_handshake {

@@ -25,6 +25,8 @@ pub(super) struct SendQueue {
     silent: u32,
     /// Completions that the program has yet to take.
     pub untaken: u32,
+    /// A request of this connection has failed, so every later one will be reported as flushed.
+    pub flushing: bool,
 }
 
 impl SendQueue {
@@ -82,7 +84,7 @@ impl SendQueue {
     }
 
     pub fn awaits_completion(&self) -> bool {
-        self.sent.iter().any(|sent| sent.signaled)
+        self.sent.iter().any(|sent| sent.signaled || self.flushing)
     }
 }
 
