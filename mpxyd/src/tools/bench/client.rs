@@ -88,7 +88,8 @@ impl Driver {
             Slots::new(&domain, &if used { plan } else { Plan { size: 1, ..plan } }, access)
         };
         let outbound = slots(sends, Access::empty())?;
-        let access = if echoed { Access::REMOTE_WRITE } else { Access::empty() };
+        let written = echoed && plan.op == Op::Write;
+        let access = if written { Access::REMOTE_WRITE } else { Access::empty() };
         let inbound = slots(echoed || plan.op == Op::Read, access)?;
         outbound.fill();
         let channel = Channel::new(&domain, plan.depth(), "target")?;

@@ -124,7 +124,8 @@ impl Target {
     fn new(domain: &Domain, plan: Plan) -> Result<Self> {
         plan.check(domain.client().info())?;
         let access = match plan.op {
-            Op::Write | Op::Send => Access::REMOTE_WRITE,
+            Op::Write => Access::REMOTE_WRITE,
+            Op::Send => Access::LOCAL_WRITE,
             Op::Read => Access::REMOTE_READ,
             Op::FetchAdd => Access::REMOTE_ATOMIC,
         };
