@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 pub enum Resource {
     /// Bytes of clients' shared memory that are registered.
     Pinned,
-    /// Bytes of the daemon's own memory: rings, queues, posted requests, buffers.
+    /// Bytes of the daemon's own memory: rings, queues, posted requests, staging.
     Memory,
     /// Entries of the daemon's memory map.
     Mappings,

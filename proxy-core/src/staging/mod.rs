@@ -84,7 +84,8 @@ struct Class {
 struct Extent<M> {
     class: Class,
     /// Set for an overflow extent.
-    own: Option<(M, [Receipt; 2])>,
+    own: Option<(M, Receipt)>,
+    _memory: Receipt,
     /// Its part of the locked memory, unless it is exempt.
     charged: Option<StagingKind>,
     offset: u64,
@@ -331,6 +332,7 @@ impl<M: Memory> Staging<M> {
         len: u64,
         kind: StagingKind,
     ) -> Option<u32> {
+        let paid = self.budget.take(Resource::Memory, len).ok()?;
         if !env.shared.stage(kind, len) {
             return None;
         }
@@ -345,7 +347,8 @@ impl<M: Memory> Staging<M> {
             }
             match env.open_window(class.domain, &self.area, (offset, len), class.access()) {
                 Ok(registered) => {
-                    let extent = Extent::new(class, registered, (offset, len), Some(kind), env.now);
+                    let extent =
+                        Extent::new(class, registered, (offset, len), Some(kind), paid, env.now);
                     return Some(self.extents.insert(extent) as u32);
                 }
                 Err(_) => pool.free(&self.area, offset, len),
@@ -376,15 +379,15 @@ impl<M: Memory> Staging<M> {
         self.trim(env, |extent, _| charged.is_some() || extent.own.is_some());
         let retry = Shortage::Until(env.now + RETRY);
         let take = |resource, amount| self.budget.take(resource, amount).map_err(Shortage::Refused);
-        let receipts = [take(Resource::Memory, len)?, take(Resource::Mappings, 1)?];
+        let (paid, mapping) = (take(Resource::Memory, len)?, take(Resource::Mappings, 1)?);
         let memory = env.fabric.allocate(len).map_err(Shortage::Refused)?;
         if charged.is_some_and(|kind| !env.shared.stage(kind, len)) {
             return Err(retry);
         }
         match env.open_window(class.domain, &memory, (0, len), class.access()) {
             Ok(registered) => {
-                let extent = Extent::new(class, registered, (0, len), charged, env.now);
-                Ok(self.extents.insert(Extent { own: Some((memory, receipts)), ..extent }) as u32)
+                let extent = Extent::new(class, registered, (0, len), charged, paid, env.now);
+                Ok(self.extents.insert(Extent { own: Some((memory, mapping)), ..extent }) as u32)
             }
             Err(error) => {
                 if let Some(kind) = charged {
@@ -467,8 +470,20 @@ impl<M> Extent<M> {
         registered: PeerWindow,
         (offset, len): (u64, u64),
         charged: Option<StagingKind>,
+        _memory: Receipt,
         freed: Instant,
     ) -> Self {
-        Self { class, own: None, charged, offset, len, registered, leases: 0, filled: 0, freed }
+        Self {
+            class,
+            own: None,
+            _memory,
+            charged,
+            offset,
+            len,
+            registered,
+            leases: 0,
+            filled: 0,
+            freed,
+        }
     }
 }

@@ -177,3 +177,14 @@ fn a_daemon_that_stops_drains_first() {
     };
     assert!(error.message.contains("the peer's daemon is stopping"), "{error}");
 }
+
+#[test]
+fn staging_counts_as_the_daemons_memory_until_it_is_given_back() {
+    let (mut world, a, b) = cards(&Settings::default());
+    let held = |world: &World| world.daemons[0].budget.held(Resource::Memory);
+    a.post(&world, 1, Op::Write(b.area.remote(0)), 0, MIB);
+    a.succeeds(&mut world, 1);
+    let (busy, staging) = (held(&world), world.snapshot(0).clients[0].staging_bytes);
+    world.run_for(Duration::from_secs(1));
+    assert!(staging > 0 && busy - held(&world) == staging, "{busy}, {staging}");
+}
