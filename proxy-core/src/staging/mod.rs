@@ -34,7 +34,7 @@ pub const SMALLEST: u64 = 16 << 10;
 /// What one engine may hold: enough to fill a pipeline, little enough to stay in the cache.
 const SHARE: u64 = 4 << 20;
 const IDLE: Duration = Duration::from_millis(200);
-/// How often to ask again for locked memory that others hold.
+/// How often to ask again for memory that others hold.
 const RETRY: Duration = Duration::from_millis(1);
 
 /// Space for one fragment.
@@ -108,7 +108,7 @@ pub struct Share {
     /// What it holds is an overflow extent. It takes no other meanwhile, since copies through the
     /// relay and those in the area could overtake each other.
     overflowed: bool,
-    /// Since when the fabric has refused to register for it.
+    /// Since when it has been refused an overflow extent.
     refused: Option<Instant>,
 }
 
@@ -369,7 +369,7 @@ impl<M: Memory> Staging<M> {
         kind: StagingKind,
     ) -> Result<u32, Shortage> {
         let charged = (kind == StagingKind::Whole).then_some(kind);
-        if env.settings.staging_budget.is_some() {
+        if env.settings.staging_budget.is_some() || self.budget.is_in_demand(Resource::Memory) {
             self.demands = env.shared.demand_staging();
             len = if charged.is_some() { len } else { len.min(SMALLEST) };
         }
@@ -378,27 +378,33 @@ impl<M: Memory> Staging<M> {
         }
         self.trim(env, |extent, _| charged.is_some() || extent.own.is_some());
         let retry = Shortage::Until(env.now + RETRY);
-        let take = |resource, amount| self.budget.take(resource, amount).map_err(Shortage::Refused);
-        let (paid, mapping) = (take(Resource::Memory, len)?, take(Resource::Mappings, 1)?);
-        let memory = env.fabric.allocate(len).map_err(Shortage::Refused)?;
         if charged.is_some_and(|kind| !env.shared.stage(kind, len)) {
             return Err(retry);
         }
-        match env.open_window(class.domain, &memory, (0, len), class.access()) {
-            Ok(registered) => {
-                let extent = Extent::new(class, registered, (0, len), charged, paid, env.now);
-                Ok(self.extents.insert(Extent { own: Some((memory, mapping)), ..extent }) as u32)
+        self.create_own(env, class, len, charged).map_err(|error| {
+            if let Some(kind) = charged {
+                env.shared.unstage(kind, len);
             }
-            Err(error) => {
-                if let Some(kind) = charged {
-                    env.shared.unstage(kind, len);
-                }
-                // Others may give back what they have locked, unless they too are stuck.
-                let give_up = *share.refused.get_or_insert(env.now) + env.settings.peer_timeout;
-                let hopeless = env.shared.staging_bytes() == 0 || env.now >= give_up;
-                Err(if hopeless { Shortage::Refused(error) } else { retry })
-            }
-        }
+            // Others may give back what they hold, unless they too are stuck.
+            let give_up = *share.refused.get_or_insert(env.now) + env.settings.peer_timeout;
+            let hopeless = env.shared.staging_bytes() == 0 || env.now >= give_up;
+            if hopeless { Shortage::Refused(error) } else { retry }
+        })
+    }
+
+    fn create_own<P: Platform<Memory = M>>(
+        &mut self,
+        env: &mut Env<P>,
+        class: Class,
+        len: u64,
+        charged: Option<StagingKind>,
+    ) -> Result<u32, Error> {
+        let paid = self.budget.take(Resource::Memory, len)?;
+        let mapping = self.budget.take(Resource::Mappings, 1)?;
+        let memory = env.fabric.allocate(len)?;
+        let registered = env.open_window(class.domain, &memory, (0, len), class.access())?;
+        let extent = Extent::new(class, registered, (0, len), charged, paid, env.now);
+        Ok(self.extents.insert(Extent { own: Some((memory, mapping)), ..extent }) as u32)
     }
 
     #[inline]

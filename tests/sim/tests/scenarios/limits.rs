@@ -188,3 +188,23 @@ fn staging_counts_as_the_daemons_memory_until_it_is_given_back() {
     world.run_for(Duration::from_secs(1));
     assert!(staging > 0 && busy - held(&world) == staging, "{busy}, {staging}");
 }
+
+#[test]
+fn clients_that_want_more_staging_than_the_daemon_has_memory_all_finish() {
+    let settings = Settings { ring_slots: 16, ..Settings::default() };
+    let mut world = World::new(1, &[settings.clone(), settings]);
+    let pairs: Vec<_> =
+        (0..8).map(|_| End::pair(&mut world, [Setup::of(Kind::FullOffload); 2])).collect();
+    for daemon in &world.daemons {
+        let room = daemon.budget.held(Resource::Memory) + (512 << 10);
+        daemon.budget.set_caps(Caps::NONE.with(Resource::Memory, room));
+    }
+    for (from, to) in &pairs {
+        from.post(&world, 1, Op::Write(to.area.remote(0)), 0, MIB);
+    }
+    for (from, to) in &pairs {
+        from.succeeds(&mut world, 1);
+        assert!(to.area.holds(0, &pattern(1, MIB as usize)));
+    }
+    world.close_and_check_for_leaks();
+}
