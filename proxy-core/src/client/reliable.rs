@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use mcm_proto::{DisconnectReason, Notice, Peer, PrivateData, RequestId, limited};
+use mcm_proto::{DisconnectReason, Notice, Peer, Phase, PrivateData, RequestId, limited};
 use mix_proto::model::{Error, ErrorCode, Event, QpAttributes, QpState, Status};
 
 use crate::cm::{Connection, Dial, Ending, Rendezvous, Step};
@@ -197,6 +197,10 @@ impl<P: Platform> Reliable<P> {
     fn ended_by_number(&mut self, cx: &mut Context<P>, ending: Ending, we_called: bool) {
         match ending {
             _ if !self.rendezvous.is_named() => self.qp.flush(cx),
+            // We could not set up our own side. A program that only receives would never hear of it.
+            Ending::Refused(error, _) if error.phase == Phase::MovingToRtr => {
+                self.break_off(cx, Error::new(ErrorCode::Broken, error.to_string()))
+            }
             Ending::Refused(error, _) => {
                 self.rendezvous.handshake_failed(cx.env.now, we_called, error.to_string())
             }

@@ -75,6 +75,14 @@ fn mixed() {
     });
 }
 
+/// In each of these runs a daemon lacks a resource while it connects a queue pair by number.
+#[test]
+fn a_queue_pair_that_cannot_be_set_up_fails() {
+    for seed in [952, 6884, 49394, 73376, 106152, 111648, 116303] {
+        random::mixed::run(&mut Rng::with_seed(seed));
+    }
+}
+
 #[test]
 fn progress() {
     holds(random::progress::run, |all| vec![all.succeeded, all.stalls]);
