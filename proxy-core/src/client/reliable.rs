@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use mcm_proto::{DisconnectReason, Notice, Peer, Phase, PrivateData, RequestId, limited};
+use mcm_proto::{DisconnectReason, Notice, Peer, PrivateData, RequestId, limited};
 use mix_proto::model::{Error, ErrorCode, Event, QpAttributes, QpState, Status};
 
 use crate::cm::{Connection, Dial, Ending, Rendezvous, Step};
@@ -187,6 +187,7 @@ impl<P: Platform> Reliable<P> {
             Ending::Refused(error, image) => {
                 Event::Failed { qp, error, image: image.filter(|_| cx.client.plain) }
             }
+            Ending::SetupFailed(error) => Event::Failed { qp, error, image: None },
             Ending::Asked => Event::Disconnected { qp, error: None },
             Ending::PeerLeft(error) => Event::Disconnected { qp, error },
             Ending::Broken(error) => Event::Disconnected { qp, error: Some(error) },
@@ -197,8 +198,8 @@ impl<P: Platform> Reliable<P> {
     fn ended_by_number(&mut self, cx: &mut Context<P>, ending: Ending, we_called: bool) {
         match ending {
             _ if !self.rendezvous.is_named() => self.qp.flush(cx),
-            // We could not set up our own side. A program that only receives would never hear of it.
-            Ending::Refused(error, _) if error.phase == Phase::MovingToRtr => {
+            // Waiting will not mend this, and a program that only receives would never hear of it.
+            Ending::SetupFailed(error) => {
                 self.break_off(cx, Error::new(ErrorCode::Broken, error.to_string()))
             }
             Ending::Refused(error, _) => {

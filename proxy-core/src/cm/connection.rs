@@ -46,8 +46,10 @@ pub struct Dial {
 
 /// How a connection has ended.
 pub enum Ending {
-    /// In the handshake, with the reject that caused that, if one did.
+    /// The peer rejected the handshake, with this message if it sent one, or did not answer.
     Refused(ConnectError, Option<Box<[u8; 256]>>),
+    /// Our own side could not be set up, or its fabric broke before the handshake was over.
+    SetupFailed(ConnectError),
     /// Our client asked for it. Its work may have been cut short if it asked for that too.
     Asked,
     /// The peer's program asked for it, or failed a request of its own. The error says how, unless
@@ -120,6 +122,11 @@ type Qp<P> = QueuePair<<P as Platform>::Memory>;
 
 fn peer_name<P: Platform>(qp: &Qp<P>) -> &str {
     qp.path.as_ref().map_or("the peer", |path| &path.peer)
+}
+
+fn broken(peer: &str, phase: Phase, cause: String) -> ConnectError {
+    let (outcome, peer, private) = (Outcome::Broken, peer.into(), PrivateData::new());
+    ConnectError { outcome, phase, peer, cause, private }
 }
 
 impl Connection {
@@ -237,9 +244,7 @@ impl Connection {
         phase: Phase,
         cause: String,
     ) -> ConnectError {
-        let (outcome, peer, private) =
-            (Outcome::Broken, peer_name::<P>(qp).into(), PrivateData::new());
-        let error = ConnectError { outcome, phase, peer, cause, private };
+        let error = broken(peer_name::<P>(qp), phase, cause);
         limited!(cx.env.log.failure, cx.env.now, warn, "{error}");
         error
     }
@@ -289,6 +294,7 @@ impl Connection {
         let mtu = match paired {
             Ok(mtu) => mtu,
             Err(PathError { phase, cause }) => {
+                self.note(Ending::SetupFailed(broken(&peer.name, phase, cause.clone())));
                 return cx.env.command(Command::Fail { owner: self.owner, phase, cause });
             }
         };
@@ -478,7 +484,7 @@ impl Connection {
         cause: String,
     ) {
         let error = Self::log_broken(cx, qp, phase, cause);
-        self.end(cx, qp, Ending::Refused(error, None), DisconnectReason::Broken);
+        self.end(cx, qp, Ending::SetupFailed(error), DisconnectReason::Broken);
     }
 
     /// Tells the peer `reason`, unless it has been told, and stops the fabric.
