@@ -31,6 +31,7 @@ pub mod fabric;
 mod fabric_qp;
 mod fair_share;
 mod link;
+mod locked_memory;
 mod mailbox;
 mod memory;
 mod pacer;

@@ -14,7 +14,8 @@ use crate::memory::Memory;
 use crate::rings::{MAILBOX_LEN, Rings};
 use crate::traffic::{Fault, Stage};
 
-/// Messages that the receiver has had or has a receive for, as a wrapping little-endian `u32`.
+/// Messages that the receiver has had or has a receive for, as a wrapping little-endian `u32`. The
+/// byte after it is 1 if they are a shared queue's, which other senders may use first.
 const CREDITS: u64 = 0;
 /// Where the sender's read of the peer's count lands.
 const CREDITS_READ: u64 = 64;
@@ -38,6 +39,8 @@ pub struct MailboxSender {
     peer: Remote,
     /// The peer's count of receives, as last read.
     credits: u32,
+    /// Those receives are for this connection alone.
+    pub reserved: bool,
     asking: bool,
     /// Lengths stated so far.
     stated: u32,
@@ -45,7 +48,7 @@ pub struct MailboxSender {
 
 impl MailboxSender {
     pub fn new(peer: Remote) -> Self {
-        Self { peer, credits: 0, asking: false, stated: 0 }
+        Self { peer, credits: 0, reserved: false, asking: false, stated: 0 }
     }
 
     /// Whether the message with this number, from 0, will find a receive.
@@ -61,7 +64,7 @@ impl MailboxSender {
         rings: &Rings<M>,
     ) {
         if qp.has_room(1) && !std::mem::replace(&mut self.asking, true) {
-            let sges = [rings.sge(rings.mailbox_offset() + CREDITS_READ, 4)];
+            let sges = [rings.sge(rings.mailbox_offset() + CREDITS_READ, 8)];
             let (op, payload) = (Op::Read(self.peer.plus(CREDITS)), Payload::Sges(&sges));
             qp.post(
                 fabric,
@@ -73,9 +76,10 @@ impl MailboxSender {
 
     /// That read has finished.
     pub fn answered<M: Memory>(&mut self, rings: &Rings<M>) {
-        let mut count = [0; 4];
-        rings.memory.read(rings.mailbox_offset() + CREDITS_READ, &mut count);
-        (self.credits, self.asking) = (u32::from_le_bytes(count), false);
+        let mut words = [[0; 4]; 2];
+        rings.memory.read(rings.mailbox_offset() + CREDITS_READ, words.as_flattened_mut());
+        let [credits, shared] = words.map(u32::from_le_bytes);
+        (self.credits, self.reserved, self.asking) = (credits, shared == 0, false);
     }
 
     /// States a message's length. It lands before what is posted next.
@@ -105,6 +109,11 @@ pub struct MailboxReceiver {
 }
 
 impl MailboxReceiver {
+    /// Says that its receives are a shared queue's. This comes before any is offered.
+    pub fn share<M: Memory>(rings: &Rings<M>) {
+        rings.memory.place(rings.mailbox_offset() + CREDITS + 4, &[1]);
+    }
+
     /// Says that `available` more messages would find a receive, or as many as there are slots.
     pub fn offer<M: Memory>(&self, rings: &Rings<M>, available: u32) {
         let count = self.messages.wrapping_add(available.min(SLOTS)).to_le_bytes();

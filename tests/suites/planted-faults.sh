@@ -56,6 +56,9 @@ plant "a queue pair that waits for staging is never woken" proxy_out/mod.rs \
 plant "stuck connections keep all the staging" staging/mod.rs \
     'None if first' '@ && !FAULT' \
     progress 'a ready connection waits for others'
+plant "a stopped client keeps its locked memory" staging/mod.rs \
+    'due <= env.now {' '@ if FAULT { continue; }' \
+    a_stopped_client_keeps_no_locked_memory_from_others 'a ready connection waits for others'
 plant "a shared queue serves whoever asked last" srq.rs \
     'srq.line.push_back(qp);' 'if FAULT { srq.line.push_front(qp) } else { @ }' \
     turns 'do not take turns'

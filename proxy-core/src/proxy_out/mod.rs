@@ -76,6 +76,17 @@ pub struct ProxyOut {
     fault: Option<(u32, Fault)>,
 }
 
+#[inline]
+fn blocked_by(shortage: Shortage) -> Blocked {
+    match shortage {
+        Shortage::Busy => Blocked::Stalled(Stall::Staging, None),
+        Shortage::Until(at) => Blocked::Stalled(Stall::Staging, Some(at)),
+        Shortage::Refused(error) => {
+            Blocked::Failed(Fault::new(Stage::StagingRequest, Status::GENERAL, error.message))
+        }
+    }
+}
+
 impl ProxyOut {
     pub fn new(handle: u32, route: Route, share: Share, mailbox: Option<MailboxSender>) -> Self {
         let eager_ring = route.ring.filter(|_| route.eager);
@@ -132,20 +143,33 @@ impl ProxyOut {
         }
         self.settle(cx, at.queue, at.traffic);
         while self.splitting < at.queue.requests.len() && self.fault.is_none() {
-            match self.make_fragment(cx, at) {
-                Ok(()) => continue,
-                Err(Blocked::Busy) => {}
-                Err(Blocked::Stalled(stall, retry)) => {
-                    at.traffic.stall_until(&mut cx.client.channel.counters, stall, retry);
-                }
-                Err(Blocked::Failed(fault)) => self.fail(at.queue, self.splitting, fault),
+            if let Err(blocked) = self.make_fragment(cx, at) {
+                self.block(cx, at, self.splitting, blocked);
+                break;
             }
-            break;
         }
         self.transmit(cx, at);
         match &self.fault {
             Some((number, fault)) if at.queue.index(*number) == 0 => Err(fault.clone()),
             _ => Ok(()),
+        }
+    }
+
+    /// The request at `index` cannot go on.
+    #[inline]
+    fn block<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Outbound<P>,
+        index: usize,
+        blocked: Blocked,
+    ) {
+        match blocked {
+            Blocked::Busy => {}
+            Blocked::Stalled(stall, retry) => {
+                at.traffic.stall_until(&mut cx.client.channel.counters, stall, retry);
+            }
+            Blocked::Failed(fault) => self.fail(at.queue, index, fault),
         }
     }
 
@@ -239,7 +263,7 @@ impl ProxyOut {
     ) -> Result<(), Blocked> {
         let (Some(mailbox), Some(rings)) = (&mut self.mailbox, rings) else { return Ok(()) };
         if mailbox.has_credit(self.messages_split) || !self.route.can_read {
-            self.credit_wait = None;
+            (self.credit_wait, self.share.assured) = (None, mailbox.reserved);
             return Ok(());
         }
         let now = cx.env.now;
@@ -262,9 +286,7 @@ impl ProxyOut {
         plan: Plan,
         fragment: &mut Fragment,
     ) -> Result<(), Blocked> {
-        let failed = |error: mix_proto::model::Error| {
-            Blocked::Failed(Fault::new(Stage::StagingRequest, Status::GENERAL, error.message))
-        };
+        let failed = |error| blocked_by(Shortage::Refused(error));
         let rights = match plan.transfer {
             Transfer::ByPeer if request.reads() => Access::LOCAL_WRITE | Access::REMOTE_WRITE,
             Transfer::ByPeer => Access::REMOTE_READ,
@@ -282,12 +304,7 @@ impl ProxyOut {
         let atomic = matches!(request.op, Op::Atomic(..));
         let grant = if windows { Access::empty() } else { rights };
         let need = Need { len: if atomic { 8 } else { plan.len }, whole: plan.whole, grant };
-        let lease = match cx.client.staging.take(cx.env, &mut self.share, need) {
-            Ok(lease) => lease,
-            Err(Shortage::Busy) => return Err(Blocked::Stalled(Stall::Staging, None)),
-            Err(Shortage::Until(at)) => return Err(Blocked::Stalled(Stall::Staging, Some(at))),
-            Err(Shortage::Refused(error)) => return Err(failed(error)),
-        };
+        let lease = cx.client.staging.take(cx.env, &mut self.share, need).map_err(blocked_by)?;
         if windows && !rights.is_empty() {
             let (memory, range) =
                 (cx.client.staging.memory(lease), (lease.offset, lease.len.into()));
@@ -322,6 +339,11 @@ impl ProxyOut {
             let (on_wire, wc_end) = (self.transmitted - self.delivered, self.route.wc_end);
             if self.route.ring.is_some_and(|ring| on_wire >= ring.info().end.min(wc_end).into()) {
                 return at.traffic.stall(&mut cx.client.channel.counters, Stall::PeerRing);
+            }
+            if let Some(lease) = fragment.lease
+                && let Err(shortage) = cx.client.staging.lock(cx.env, &mut self.share, lease)
+            {
+                return self.block(cx, at, index, blocked_by(shortage));
             }
             fragment.stage_carried(cx, at.queue);
             if let Some(ring) = self.route.ring {

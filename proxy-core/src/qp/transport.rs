@@ -12,6 +12,7 @@ use crate::domain::{Domain, Landing};
 use crate::env::{Env, Platform};
 use crate::fabric::{self, Fabric, Path, PathError, QpSpec};
 use crate::fabric_qp::{FabricQp, QpToken, Role};
+use crate::mailbox::MailboxReceiver;
 use crate::memory::Memory;
 use crate::proxy_out::Route;
 use crate::receive_queue::ReceiveQueue;
@@ -152,7 +153,11 @@ impl<M: Memory> Transport<M> {
         let Domain { fabric: domain, landing, .. } = config.domain;
         if needs.rings {
             let budget = &cx.client.identity.budget;
-            self.rings = Some(Rings::create(cx.env, budget, domain, landing == Landing::Staged)?);
+            let rings = Rings::create(cx.env, budget, domain, landing == Landing::Staged)?;
+            if landing == Landing::Direct && receives.srq.is_some() {
+                MailboxReceiver::share(&rings);
+            }
+            self.rings = Some(rings);
         }
         let slots = self.rings.as_ref().map_or(2, |rings| u32::from(rings.end) + 1);
         let device_depth = cx.env.port(config.port).map_or(0, |port| port.limits.max_qp_wr).max(16);

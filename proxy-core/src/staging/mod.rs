@@ -8,24 +8,31 @@
 //! that stalls keeps what its connection holds, for any length of time, so the pools can run dry.
 //! An engine that holds nothing therefore never waits for them: it gets one *overflow* extent in the
 //! daemon's own memory. That is slower, and so no connection depends on another.
+//!
+//! Locked memory may be scarce, and a message that cannot be fragmented needs much of it. So such a
+//! message can be copied into an extent that is not locked yet, and one whose client does not copy
+//! loses its lock. Only what the fabric is using keeps one.
 
+mod extent;
 mod pool;
 mod relay;
 
 use std::time::{Duration, Instant};
 
+use mcm_proto::limited;
 use mix_proto::model::{Access, CopyJob, CopyKind, Error, Remote};
 use slab::Slab;
 
+use self::extent::{Class, Extent};
 use self::pool::Pool;
 use self::relay::{Relay, Relayed};
-use crate::budget::{Budget, Receipt, Resource};
-use crate::env::{Env, PeerWindow, Platform};
+use crate::budget::{Budget, Resource};
+use crate::env::{Env, Platform};
 use crate::fabric::{DomainId, Fabric, Sge};
 use crate::link::Link;
+use crate::locked_memory::{Claim, RETRY, StagingKind};
 use crate::memory::Memory;
 use crate::settings::Settings;
-use crate::shared::StagingKind;
 
 const PAGE: u64 = 4096;
 /// Small payloads share an extent of this size. Like its rings, one is every connection's due,
@@ -34,8 +41,6 @@ pub const SMALLEST: u64 = 16 << 10;
 /// What one engine may hold: enough to fill a pipeline, little enough to stay in the cache.
 const SHARE: u64 = 4 << 20;
 const IDLE: Duration = Duration::from_millis(200);
-/// How often to ask again for memory that others hold.
-const RETRY: Duration = Duration::from_millis(1);
 
 /// Space for one fragment.
 #[derive(Clone, Copy, Debug)]
@@ -72,53 +77,41 @@ pub enum Shortage {
     Refused(Error),
 }
 
-/// What an extent can be used for. One that a peer has the key of serves that connection alone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Class {
-    inbound: bool,
-    domain: DomainId,
-    /// The connection's serial number and the peer's rights, if it has any.
-    grant: Option<(u64, Access)>,
-}
-
-struct Extent<M> {
-    class: Class,
-    /// Set for an overflow extent.
-    own: Option<(M, Receipt)>,
-    _memory: Receipt,
-    /// Its part of the locked memory, unless it is exempt.
-    charged: Option<StagingKind>,
-    offset: u64,
-    len: u64,
-    registered: PeerWindow,
-    leases: u32,
-    filled: u64,
-    freed: Instant,
-}
-
 /// What one engine of one connection holds.
 #[derive(Debug)]
 pub struct Share {
     connection: u64,
     domain: DomainId,
     inbound: bool,
+    /// The peer has a receive for each whole message that is staged.
+    pub assured: bool,
     /// The extent that it is filling.
     open: Option<u32>,
     held: u64,
-    /// What it holds is an overflow extent. It takes no other meanwhile, since copies through the
-    /// relay and those in the area could overtake each other.
-    overflowed: bool,
-    /// Since when it has been refused an overflow extent.
+    /// It takes no other extent until it holds nothing. After an overflow extent, copies through
+    /// the relay and those in the area could overtake each other. After one that has lost its
+    /// lock, a later one could take the memory that this waits for.
+    closed: bool,
+    /// Since when it has been refused an overflow extent, or a lock.
     refused: Option<Instant>,
 }
 
 impl Share {
     pub fn new(connection: u64, domain: DomainId, inbound: bool) -> Self {
-        Self { connection, domain, inbound, open: None, held: 0, overflowed: false, refused: None }
+        let (assured, open, held, closed, refused) = Default::default();
+        Self { connection, domain, inbound, assured, open, held, closed, refused }
     }
 
     pub fn domain(&self) -> DomainId {
         self.domain
+    }
+
+    /// What to do about memory that the system refuses. Others may give back what they hold,
+    /// unless they too are stuck.
+    fn wait_or_fail<P: Platform>(&mut self, env: &Env<P>, error: Error) -> Shortage {
+        let give_up = *self.refused.get_or_insert(env.now) + env.settings.peer_timeout;
+        let hopeless = env.shared.locked.held() == 0 || env.now >= give_up;
+        if hopeless { Shortage::Refused(error) } else { Shortage::Until(env.now + RETRY) }
     }
 }
 
@@ -133,6 +126,8 @@ pub struct Staging<M> {
     relay: Relay<M>,
     /// The daemon's count of demands for locked memory, as last seen.
     demands: u32,
+    /// When to look for whole messages that keep a lock and are not posted.
+    review: Option<Instant>,
 }
 
 fn extent_len(settings: &Settings, len: u64) -> u64 {
@@ -158,10 +153,11 @@ impl<M: Memory> Staging<M> {
             pools: [Pool::new(0, pool, true), Pool::new(pool, pool, false)],
             relay: Relay::new(2 * pool, chunk as u32),
             demands: 0,
+            review: None,
         }
     }
 
-    /// Bytes that are registered.
+    /// Bytes of its extents.
     pub fn bytes(&self) -> u64 {
         self.extents.iter().map(|(_, extent)| extent.len).sum()
     }
@@ -175,14 +171,14 @@ impl<M: Memory> Staging<M> {
     #[inline]
     pub fn sge(&self, lease: Lease) -> Sge {
         let extent = &self.extents[lease.extent as usize];
-        Sge { region: extent.registered.id, len: lease.len, offset: lease.offset - extent.offset }
+        Sge { region: extent.window().id, len: lease.len, offset: lease.offset - extent.offset }
     }
 
     /// What the peer calls a lease that was taken with a grant.
     #[inline]
     pub fn remote(&self, lease: Lease) -> Remote {
         let extent = &self.extents[lease.extent as usize];
-        extent.registered.remote.plus(lease.offset - extent.offset)
+        extent.window().remote.plus(lease.offset - extent.offset)
     }
 
     /// Starts a copy between `len` bytes of ordinary memory and the start of `lease`.
@@ -231,16 +227,22 @@ impl<M: Memory> Staging<M> {
         need: Need,
     ) -> Result<Lease, Shortage> {
         let grant = (!need.grant.is_empty()).then_some((share.connection, need.grant));
-        let class = Class { inbound: share.inbound, domain: share.domain, grant };
         // Leases begin on cache lines.
         let padded = u64::from(need.len).next_multiple_of(64);
+        let kind = match need.whole && padded > SMALLEST {
+            _ if share.inbound => StagingKind::Inbound,
+            false => StagingKind::Outbound,
+            true if share.assured => StagingKind::Whole,
+            true => StagingKind::Unassured,
+        };
+        let class = Class { kind, domain: share.domain, grant };
         let fits = |index: &u32| {
             let extent = &self.extents[*index as usize];
             extent.class == class && extent.filled + padded <= extent.len
         };
         let index = match share.open.filter(fits) {
             Some(index) => index,
-            None => self.open(env, share, class, extent_len(&env.settings, padded), need.whole)?,
+            None => self.open(env, share, class, extent_len(&env.settings, padded))?,
         };
         let extent = &mut self.extents[index as usize];
         let len = extent.len.min(need.len.into()) as u32;
@@ -257,43 +259,44 @@ impl<M: Memory> Staging<M> {
         share: &mut Share,
         class: Class,
         len: u64,
-        whole: bool,
     ) -> Result<u32, Shortage> {
         let first = share.held == 0;
-        let demands = env.shared.staging_demands();
+        let demands = env.shared.locked.demands();
         if std::mem::replace(&mut self.demands, demands) != demands {
-            // Another client has nothing: make room, and let it come first.
+            // Another connection has nothing: make room, and let it come first.
             self.trim(env, |_, _| true);
             if !first {
                 return Err(Shortage::Busy);
             }
         }
-        let kind = match class.inbound {
-            true => StagingKind::Inbound,
-            false if whole && len > SMALLEST => StagingKind::Whole,
-            false => StagingKind::Outbound,
-        };
-        let pool = &self.pools[usize::from(class.inbound)];
+        let pool = &self.pools[class.direction()];
         // The second half of a pool is kept for connections that have nothing yet.
         let allowed = match first {
             true => pool.held + len <= pool.size,
             false => {
-                !share.overflowed
+                !share.closed
                     && share.held + len <= SHARE.max(2 * len)
                     && pool.held + len <= pool.size / 2
             }
         };
-        let pooled = if allowed { self.pooled(env, class, len, kind, first) } else { None };
+        let pooled = if allowed { self.pooled(env, class, len, first) } else { None };
         let index = match pooled {
             Some(index) => {
-                self.pools[usize::from(class.inbound)].held += len;
+                self.pools[class.direction()].held += len;
                 index
             }
-            None if first => self.overflow(env, share, class, len, kind)?,
+            None if first => self.overflow(env, share, class, len)?,
             None => return Err(Shortage::Busy),
         };
-        share.held += self.extents[index as usize].len;
-        (share.open, share.overflowed, share.refused) = (Some(index), pooled.is_none(), None);
+        let (extent, whole) = (&mut self.extents[index as usize], class.kind.is_whole());
+        (extent.since, extent.unposted) = (env.now, whole);
+        if whole && env.settings.staging_budget.is_some() {
+            self.review.get_or_insert(env.now + IDLE);
+        }
+        share.held += extent.len;
+        // A whole message has its extent to itself, so that the two are locked and posted together.
+        (share.open, share.closed) = ((!whole).then_some(index), pooled.is_none());
+        share.refused.take_if(|_| first);
         Ok(index)
     }
 
@@ -302,6 +305,7 @@ impl<M: Memory> Staging<M> {
         let fits = |index: &u32| {
             let extent = &self.extents[*index as usize];
             (extent.class, extent.len, extent.own.is_some()) == (class, len, own)
+                && extent.registered.is_some()
         };
         Some(self.free.remove(self.free.iter().rposition(fits)?))
     }
@@ -312,15 +316,16 @@ impl<M: Memory> Staging<M> {
         env: &mut Env<P>,
         class: Class,
         len: u64,
-        kind: StagingKind,
         first: bool,
     ) -> Option<u32> {
+        let claim = if first { Claim::First } else { Claim::Further };
         let found = self.reuse(class, len, false);
-        let found = found.or_else(|| self.create_pooled(env, class, len, kind));
-        let in_the_way =
-            |extent: &Extent<M>, _| extent.class.inbound == class.inbound && extent.own.is_none();
+        let found = found.or_else(|| self.create_pooled(env, class, len, claim));
+        let in_the_way = |extent: &Extent<M>, _| {
+            extent.class.direction() == class.direction() && extent.own.is_none()
+        };
         if found.is_none() && first && self.trim(env, in_the_way) {
-            return self.create_pooled(env, class, len, kind);
+            return self.create_pooled(env, class, len, claim);
         }
         found
     }
@@ -330,32 +335,28 @@ impl<M: Memory> Staging<M> {
         env: &mut Env<P>,
         class: Class,
         len: u64,
-        kind: StagingKind,
+        claim: Claim,
     ) -> Option<u32> {
         let paid = self.budget.take(Resource::Memory, len).ok()?;
-        if !env.shared.stage(kind, len) {
+        env.shared.locked.take(env.now, class.kind, len, claim).ok()?;
+        let pool = &mut self.pools[class.direction()];
+        let Some(offset) = pool.allocate(&self.area, len) else {
+            env.shared.locked.give_back(class.kind, len);
+            return None;
+        };
+        if class.grant.is_some() {
+            // Huge pages keep their contents, which were meant for another peer.
+            let zeros = [0; PAGE as usize];
+            for at in (offset..offset + len).step_by(zeros.len()) {
+                self.area.place(at, &zeros);
+            }
+        }
+        let mut extent = Extent::new(class, (offset, len), paid, env.now);
+        if extent.register(env, &self.area).is_err() {
+            pool.free(&self.area, offset, len);
             return None;
         }
-        let pool = &mut self.pools[usize::from(class.inbound)];
-        if let Some(offset) = pool.allocate(&self.area, len) {
-            if class.grant.is_some() {
-                // Huge pages keep their contents, which were meant for another peer.
-                let zeros = [0; PAGE as usize];
-                (offset..offset + len)
-                    .step_by(zeros.len())
-                    .for_each(|at| self.area.place(at, &zeros));
-            }
-            match env.open_window(class.domain, &self.area, (offset, len), class.access()) {
-                Ok(registered) => {
-                    let extent =
-                        Extent::new(class, registered, (offset, len), Some(kind), paid, env.now);
-                    return Some(self.extents.insert(extent) as u32);
-                }
-                Err(_) => pool.free(&self.area, offset, len),
-            }
-        }
-        env.shared.unstage(kind, len);
-        None
+        Some(self.extents.insert(extent) as u32)
     }
 
     /// The one extent of an engine that has none, and that the pool has none for.
@@ -366,30 +367,16 @@ impl<M: Memory> Staging<M> {
         share: &mut Share,
         class: Class,
         mut len: u64,
-        kind: StagingKind,
     ) -> Result<u32, Shortage> {
-        let charged = (kind == StagingKind::Whole).then_some(kind);
         if env.settings.staging_budget.is_some() || self.budget.is_in_demand(Resource::Memory) {
-            self.demands = env.shared.demand_staging();
-            len = if charged.is_some() { len } else { len.min(SMALLEST) };
+            self.demands = env.shared.locked.demand();
+            len = if class.kind.is_whole() { len } else { len.min(SMALLEST) };
         }
         if let Some(index) = self.reuse(class, len, true) {
             return Ok(index);
         }
-        self.trim(env, |extent, _| charged.is_some() || extent.own.is_some());
-        let retry = Shortage::Until(env.now + RETRY);
-        if charged.is_some_and(|kind| !env.shared.stage(kind, len)) {
-            return Err(retry);
-        }
-        self.create_own(env, class, len, charged).map_err(|error| {
-            if let Some(kind) = charged {
-                env.shared.unstage(kind, len);
-            }
-            // Others may give back what they hold, unless they too are stuck.
-            let give_up = *share.refused.get_or_insert(env.now) + env.settings.peer_timeout;
-            let hopeless = env.shared.staging_bytes() == 0 || env.now >= give_up;
-            if hopeless { Shortage::Refused(error) } else { retry }
-        })
+        self.trim(env, |extent, _| class.kind.is_whole() || extent.own.is_some());
+        self.create_own(env, class, len).map_err(|error| share.wait_or_fail(env, error))
     }
 
     fn create_own<P: Platform<Memory = M>>(
@@ -397,14 +384,64 @@ impl<M: Memory> Staging<M> {
         env: &mut Env<P>,
         class: Class,
         len: u64,
-        charged: Option<StagingKind>,
     ) -> Result<u32, Error> {
         let paid = self.budget.take(Resource::Memory, len)?;
         let mapping = self.budget.take(Resource::Mappings, 1)?;
-        let memory = env.fabric.allocate(len)?;
-        let registered = env.open_window(class.domain, &memory, (0, len), class.access())?;
-        let extent = Extent::new(class, registered, (0, len), charged, paid, env.now);
-        Ok(self.extents.insert(Extent { own: Some((memory, mapping)), ..extent }) as u32)
+        let mut extent = Extent::new(class, (0, len), paid, env.now);
+        extent.own = Some((env.fabric.allocate(len)?, mapping));
+        if !class.kind.is_whole() {
+            extent.register(env, &self.area)?;
+        }
+        Ok(self.extents.insert(extent) as u32)
+    }
+
+    /// Readies an outbound lease for the fabric. It then stays locked until it is given back.
+    #[inline]
+    pub fn lock<P: Platform<Memory = M>>(
+        &mut self,
+        env: &mut Env<P>,
+        share: &mut Share,
+        lease: Lease,
+    ) -> Result<(), Shortage> {
+        if self.extents[lease.extent as usize].registered.is_none() {
+            self.lock_late(env, share, lease)?;
+        }
+        self.extents[lease.extent as usize].unposted = false;
+        Ok(())
+    }
+
+    #[cold]
+    fn lock_late<P: Platform<Memory = M>>(
+        &mut self,
+        env: &mut Env<P>,
+        share: &mut Share,
+        lease: Lease,
+    ) -> Result<(), Shortage> {
+        share.closed = true;
+        self.trim(env, |extent, _| extent.class.kind.is_whole());
+        let extent = &mut self.extents[lease.extent as usize];
+        let since = *share.refused.get_or_insert(env.now);
+        let taken =
+            env.shared.locked.take(env.now, extent.class.kind, extent.len, Claim::Ready(since));
+        let shortage = match taken.map(|()| extent.register(env, &self.area)) {
+            Ok(Ok(())) => {
+                share.refused = None;
+                return Ok(());
+            }
+            Ok(Err(error)) => share.wait_or_fail(env, error),
+            Err(again) => Shortage::Until(again),
+        };
+        env.shared.locked.demand();
+        if env.now >= since + env.settings.peer_timeout {
+            limited!(
+                env.log.client,
+                env.now,
+                warn,
+                "a send of {} bytes waits for locked memory, which sends hold that wait for their peers; raise the daemon's memlock limit",
+                lease.len
+            );
+        }
+        Err(shortage)
     }
 
     #[inline]
@@ -412,11 +449,11 @@ impl<M: Memory> Staging<M> {
         let extent = &mut self.extents[lease.extent as usize];
         extent.leases -= 1;
         if extent.leases == 0 {
-            (extent.filled, extent.freed) = (0, now);
+            (extent.filled, extent.unposted, extent.since) = (0, false, now);
             share.open.take_if(|open| *open == lease.extent);
             share.held -= extent.len;
             if extent.own.is_none() {
-                self.pools[usize::from(share.inbound)].held -= extent.len;
+                self.pools[extent.class.direction()].held -= extent.len;
             }
             self.free.push(lease.extent);
         }
@@ -425,12 +462,24 @@ impl<M: Memory> Staging<M> {
     /// When [`Self::tick`] is next due.
     #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        Some(self.extents[*self.free.first()? as usize].freed + IDLE)
+        let idle = self.free.first().map(|index| self.extents[*index as usize].since + IDLE);
+        idle.into_iter().chain(self.review).min()
     }
 
-    /// Gives idle extents back.
+    /// Gives idle extents back, and unlocks those of whole messages that are slow to be posted.
     pub fn tick<P: Platform<Memory = M>>(&mut self, env: &mut Env<P>) {
-        self.trim(env, |extent, now| extent.freed + IDLE <= now);
+        self.trim(env, |extent, now| extent.since + IDLE <= now);
+        if self.review.take_if(|at| *at <= env.now).is_none() {
+            return;
+        }
+        for (_, extent) in self.extents.iter_mut().filter(|(_, extent)| extent.unposted) {
+            let due = extent.since + IDLE;
+            if due <= env.now {
+                extent.deregister(env);
+            } else {
+                self.review = Some(self.review.map_or(due, |at| at.min(due)));
+            }
+        }
     }
 
     /// Gives back the extents of a domain that has no queue pairs left.
@@ -449,47 +498,14 @@ impl<M: Memory> Staging<M> {
             if !unwanted(&self.extents[*index as usize], env.now) {
                 return true;
             }
-            let extent = self.extents.remove(*index as usize);
-            env.fabric.deregister(extent.registered.id);
-            if let Some(kind) = extent.charged {
-                env.shared.unstage(kind, extent.len);
-            }
+            let mut extent = self.extents.remove(*index as usize);
+            extent.deregister(env);
             if extent.own.is_none() {
-                let pool = &mut self.pools[usize::from(extent.class.inbound)];
+                let pool = &mut self.pools[extent.class.direction()];
                 pool.free(&self.area, extent.offset, extent.len);
             }
             false
         });
         self.free.len() < before
-    }
-}
-
-impl Class {
-    fn access(self) -> Access {
-        self.grant.map_or(Access::empty(), |(_, rights)| rights) | Access::LOCAL_WRITE
-    }
-}
-
-impl<M> Extent<M> {
-    fn new(
-        class: Class,
-        registered: PeerWindow,
-        (offset, len): (u64, u64),
-        charged: Option<StagingKind>,
-        _memory: Receipt,
-        freed: Instant,
-    ) -> Self {
-        Self {
-            class,
-            own: None,
-            _memory,
-            charged,
-            offset,
-            len,
-            registered,
-            leases: 0,
-            filled: 0,
-            freed,
-        }
     }
 }

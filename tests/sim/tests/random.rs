@@ -83,6 +83,25 @@ fn a_queue_pair_that_cannot_be_set_up_fails() {
     }
 }
 
+/// In these the fabric breaks during the handshake, and neither program posts a send.
+#[test]
+fn a_queue_pair_whose_fabric_breaks_in_the_handshake_fails() {
+    for seed in [46465, 91624] {
+        random::mixed::run(&mut Rng::with_seed(seed));
+    }
+}
+
+/// In these a client stops while it copies a whole message into locked memory.
+#[test]
+fn a_stopped_client_keeps_no_locked_memory_from_others() {
+    for seed in [
+        11784, 16125, 17961, 37742, 40707, 40940, 47668, 53342, 71270, 72861, 73555, 76495, 82500,
+        93175, 106027,
+    ] {
+        random::progress::run(&mut Rng::with_seed(seed));
+    }
+}
+
 #[test]
 fn progress() {
     holds(random::progress::run, |all| vec![all.succeeded, all.stalls]);

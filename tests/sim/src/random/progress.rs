@@ -16,6 +16,8 @@ const MOST_STUCK: usize = 12;
 const WINDOW: u64 = (MOST_STUCK as u64 + 2) * 4 * MAX_MESSAGE as u64;
 /// Far more than the work takes, and less than any timeout that could end a stuck connection.
 const PATIENCE: Duration = Duration::from_secs(5);
+/// The locked memory that is every connection's due.
+const ALWAYS_LOCKED: u32 = 16 << 10;
 /// The daemon that may be stopped.
 const FAR: usize = 2;
 
@@ -42,11 +44,11 @@ pub fn run(rng: &mut Rng) -> Tally {
     );
     let original = rng.u8(..6) == 0;
     let medium = cluster::medium(rng);
-    let world = &mut cluster::daemons(rng, medium, FAR + 1, |settings| {
-        // An original peer takes a send only whole, and does not say whether it has a receive. Locked
-        // memory that such sends hold cannot be taken back.
-        settings.staging_budget = settings.staging_budget.filter(|_| !original);
-    });
+    let world = &mut cluster::daemons(rng, medium, FAR + 1, |_| {});
+    // An original peer takes a message only whole and does not say whether it has a receive, and a
+    // posted send cannot be taken back. So under a limit, long ones to such peers share their fate.
+    let limited = world.daemons.iter().any(|daemon| daemon.settings.staging_budget.is_some());
+    let longest_message = if original && limited { ALWAYS_LOCKED } else { MAX_MESSAGE };
     world.weather.plain = original;
     let verbs = if original { Verb::ORIGINAL } else { Verb::ALL };
     let [hub, neighbour, peer, sleeper, far] = [0, 0, rng.usize(..FAR), rng.usize(..FAR), FAR]
@@ -66,7 +68,12 @@ pub fn run(rng: &mut Rng) -> Tally {
         })
         .collect();
     let mut healthy = [hub, neighbour].map(|client| {
-        let plans = [2, rng.usize(..3)].map(|count| Plan::random(rng, verbs, count));
+        let mut plans = [2, rng.usize(..3)].map(|count| Plan::random(rng, verbs, count));
+        for transfer in plans.iter_mut().flat_map(|plan| &mut plan.transfers) {
+            if transfer.uses_receive() {
+                transfer.len = transfer.len.min(longest_message);
+            }
+        }
         Connection::new(world, [client, peer], plans)
     });
 

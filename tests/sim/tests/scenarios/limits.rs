@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use mcm_proto::Kind;
-use mix_proto::model::{Access, ErrorCode, Event, Op, Request, Status};
+use mix_proto::model::{Access, ErrorCode, Event, Op, ReceiveQueue, Request, Status};
 use mpxy_sim::endpoint::{Setup, pattern};
-use mpxy_sim::link::{Heard, Work};
+use mpxy_sim::link::{Heard, Submission, Work};
 use mpxy_sim::world::{Daemon, World};
 use proxy_core::{Caps, Level, Limits, Resource, Settings};
 
@@ -130,6 +130,74 @@ fn what_cannot_be_staged_whole_is_split_or_fails_with_the_cause() {
         panic!()
     };
     assert!(error.message.contains("memlock"), "{error}");
+}
+
+/// Why whole messages do not move.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stuck {
+    SenderStopped,
+    AtStockPeer,
+    AtSharedQueue,
+}
+
+#[test]
+fn whole_messages_that_are_stuck_hold_up_none_that_has_a_receive() {
+    const LEN: u32 = 200_000;
+    const SENDERS: u64 = 20;
+    for why in [Stuck::SenderStopped, Stuck::AtStockPeer, Stuck::AtSharedQueue] {
+        // There is room to lock one message, and one more for each kind.
+        let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
+        let world = &mut World::new(1, &[locking, Settings::default()]);
+        let kinds = [Kind::FullOffload, Kind::Host].map(Setup::of);
+        let ((ready, peer), (sender, server)) = (End::pair(world, kinds), End::pair(world, kinds));
+        let create = Request::CreateSrq { domain: server.client.domain, depth: 64 };
+        let srq = (why == Stuck::AtSharedQueue).then(|| world.handle(server.client.id, create));
+        world.weather.plain = why == Stuck::AtStockPeer;
+        let mut queues = Vec::new();
+        for _ in 0..SENDERS {
+            let ours = sender.client.create_qp(world, None, None);
+            let theirs = server.client.create_qp(world, srq, None);
+            sender.client.join_qps(world, &server.client, (ours, theirs));
+            queues.push((ours, srq.map_or(ReceiveQueue::Qp(theirs), ReceiveQueue::Shared)));
+        }
+        let post_receives = |world: &World, ids: std::ops::Range<u64>| {
+            for id in ids {
+                let into = vec![server.area.segment(id * u64::from(LEN), LEN)];
+                world
+                    .submit(server.client.id, Submission::Receive(queues[id as usize].1, id, into));
+            }
+        };
+        // Every sender counts on a shared queue's one receive.
+        let early = if why == Stuck::SenderStopped { SENDERS } else { srq.map_or(0, |_| 1) };
+        post_receives(world, 0..early);
+        let data = pattern(9, LEN as usize);
+        sender.area.put(0, &data);
+        for (qp, _) in &queues {
+            sender.client.post(world, *qp, Work::new(0, Op::Send, &[sender.area.segment(0, LEN)]));
+        }
+        world.channel(sender.client.id).frozen = why == Stuck::SenderStopped;
+        world.run_for(Duration::from_millis(50));
+        assert!(world.daemons[0].shared.staging_bytes() >= LEN.into(), "{why:?} holds nothing");
+
+        let start = world.now;
+        for id in 0..10 {
+            peer.receive(world, id, 0, LEN);
+            let sent = ready.post(world, id, Op::Send, 0, LEN);
+            ready.succeeds(world, id);
+            assert!(peer.area.holds(0, &sent));
+            assert!(world.daemons[0].shared.staging_bytes() <= 512 << 10);
+        }
+        assert!(world.now - start < Duration::from_millis(300), "{why:?}: {:?}", world.now - start);
+
+        world.set_client_stopped(sender.client.id, false);
+        post_receives(world, early..SENDERS);
+        for id in 0..SENDERS {
+            sender.succeeds(world, 0);
+            assert_eq!(server.client.completion(world).len, LEN, "{why:?}: message {id}");
+        }
+        assert!((0..SENDERS).all(|id| server.area.holds(id * u64::from(LEN), &data)));
+        world.close_and_check_for_leaks();
+    }
 }
 
 #[test]
