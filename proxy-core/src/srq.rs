@@ -15,6 +15,8 @@ pub struct Srq {
     pub depth: u32,
     /// Queue pairs that use it.
     pub users: u32,
+    /// A receive whose memory is in no region is queued, and fails when a send claims it.
+    pub follows_verbs: bool,
     /// Set in a direct domain, where the fabric takes receives and names them by their index.
     pub fabric: Option<SrqId>,
     pub receives: Slab<PostedReceive>,
@@ -41,7 +43,19 @@ impl Srq {
         _adapter: Receipt,
     ) -> Self {
         let (receives, order, line) = Default::default();
-        Self { domain, depth, users: 0, fabric, receives, order, line, each: 0, memory, _adapter }
+        Self {
+            domain,
+            depth,
+            users: 0,
+            follows_verbs: false,
+            fabric,
+            receives,
+            order,
+            line,
+            each: 0,
+            memory,
+            _adapter,
+        }
     }
 
     /// Pays for the room that one more receive needs, in steps that double.

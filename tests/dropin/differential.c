@@ -124,7 +124,7 @@ static void transitions(void)
 }
 
 enum mistake { NONE, REMOTE_KEY, REMOTE_RANGE, REMOTE_RIGHTS, LOCAL_KEY, LOCAL_RANGE, SHORT_RECEIVE,
-               NO_RECEIVE, TOO_MANY_SEGMENTS, LONG_INLINE, MISALIGNED, MISTAKES };
+               NO_RECEIVE, TOO_MANY_SEGMENTS, LONG_INLINE, MISALIGNED, RECEIVE_KEY, MISTAKES };
 
 /* Returns whether the connection has survived. */
 static int request(uint64_t id, struct ibv_srq *srq, enum mistake mistake)
@@ -171,17 +171,19 @@ static int request(uint64_t id, struct ibv_srq *srq, enum mistake mistake)
     int receives = consumes && mistake != NO_RECEIVE && !refused;
     if (receives) {
         struct ibv_recv_wr *bad_receive, receive = {.wr_id = id, .sg_list = into};
-        receive.num_sge = scatter(into, target, target_mr->lkey, mistake == SHORT_RECEIVE ? len - 1 : len + 1 + below(9));
+        receive.num_sge = scatter(into, target, target_mr->lkey ^ (mistake == RECEIVE_KEY ? 0x5500 : 0),
+                                  mistake == SHORT_RECEIVE ? len - 1 : len + 1 + below(9));
         CHECK(!(srq ? ibv_post_srq_recv(srq, &receive, &bad_receive) : ibv_post_recv(b.qp, &receive, &bad_receive)));
     }
     int outcome = ibv_post_send(a.qp, &wr, &bad);
     printf(": %d\n", outcome);
     if (outcome)
         return 1;
-    if (show("sender", &a, a.sent))
-        return 0;
-    if (receives)
+    int failed = show("sender", &a, a.sent);
+    if (receives && (!failed || mistake == RECEIVE_KEY))
         show("receiver", &b, b.received);
+    if (failed)
+        return 0;
     printf("  memory %08x %08x\n", hash(source, SIZE), hash(target, SIZE));
     return 1;
 }
@@ -217,9 +219,12 @@ static void reliable(void)
 
 static void datagrams(void)
 {
+    struct ibv_srq *srq = NULL;
+    if (below(2))
+        CHECK(srq = ibv_create_srq(b.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, SEGMENTS, 0}}));
     scramble();
     renew(&a, IBV_QPT_UD, NULL);
-    renew(&b, IBV_QPT_UD, NULL);
+    renew(&b, IBV_QPT_UD, srq);
     make_ready(&a, &b, 0);
     make_ready(&b, &a, 0);
     struct ibv_qp_attr attr = towards(&a, &b);
@@ -230,7 +235,7 @@ static void datagrams(void)
         struct ibv_recv_wr *bad_receive, receive = {.wr_id = id, .sg_list = &into, .num_sge = 1};
         struct ibv_send_wr *bad, wr = {.wr_id = id, .sg_list = list, .send_flags = IBV_SEND_SIGNALED,
                                        .wr.ud = {ah, b.qp->qp_num, QKEY}};
-        CHECK(!ibv_post_recv(b.qp, &receive, &bad_receive));
+        CHECK(!(srq ? ibv_post_srq_recv(srq, &receive, &bad_receive) : ibv_post_recv(b.qp, &receive, &bad_receive)));
         /* With a wrong Q_Key it is dropped, and the next one takes the receive. */
         for (int wrong = below(2); wrong >= 0; wrong--) {
             uint32_t len = 1 + below(4096);
@@ -244,7 +249,8 @@ static void datagrams(void)
         show("receiver", &b, b.received);
         printf("  memory %08x\n", hash(target + 40, SIZE - 40));
     }
-    CHECK(!ibv_destroy_ah(ah));
+    renew(&b, IBV_QPT_RC, NULL);
+    CHECK(!ibv_destroy_ah(ah) && (!srq || !ibv_destroy_srq(srq)));
 }
 
 static void said(const char *call, int outcome)

@@ -28,6 +28,7 @@ grep -q '^the end' "$work/theirs" || fail "the transcript is cut short"
 # The differences that docs/verbs-programs.md lists.
 sed -E -e 's/^(bind a taken port:) 99/\1 98/' \
     -e '/mistake 6: 0$/ { n; s/status 11 /status 9 /; }' \
+    -e 's/^(  receiver: id [0-9]+ status) 2 /\1 4 /' \
     -e '/mistake [45]: 0$/ { n; s/status 2 /status 4 /; }' "$work/theirs" >"$work/expected"
 diff -u "$work/expected" "$RXE_OUT/ours" || fail "mpxyd (+) differs from Soft-RoCE (-)"
 

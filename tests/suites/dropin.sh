@@ -77,6 +77,7 @@ if wanted "adapter.c"; then
     compile adapter
     call adapter "$(socket_of a)" "$(socket_of a)"
     shows client '^passed'
+    ! grep -E '^(skipped|mpxyd: cannot)' "$work/client.log" || [ -z "${CI:-}" ] || fail "adapter.c left something out"
     # Between two daemons, of which it kills one.
     call adapter "$(socket_of a)" "$(socket_of b)" "${pids[b]}"
     shows client '^passed'

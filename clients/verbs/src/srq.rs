@@ -40,7 +40,7 @@ export! {
             with.attr.max_sge = max_sge.max(1);
             let discard = client.create_queue()?;
             let handle = client
-                .create_srq(domain.c.handle, max_wr, discard)
+                .create_verbs_srq(domain.c.handle, max_wr, discard)
                 .inspect_err(|_| _ = client.destroy_queue(discard))?;
             let (context, srq_context, pd) = (domain.c.context, with.srq_context, domain.as_c());
             let c = ibv_srq { context, srq_context, pd, handle, ..Default::default() };

@@ -36,6 +36,7 @@ const CREATE_ID: u8 = 83;
 const LISTEN_FOR_IDS: u8 = 84;
 const READY: u8 = 85;
 const TAKE_DELIVERIES: u8 = 86;
+const CREATE_VERBS_SRQ: u8 = 87;
 
 /// What comes before a request's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,6 +86,7 @@ pub fn encode_request(request: &WireRequest) -> Option<Vec<u8>> {
         Request::Deregister { region, force } => body!(DEREGISTER, region, force),
         Request::TakeDeliveries => TAKE_DELIVERIES,
         Request::CreateSrq { domain, depth } => body!(CREATE_SRQ, domain, depth),
+        Request::CreateVerbsSrq { domain, depth } => body!(CREATE_VERBS_SRQ, domain, depth),
         Request::DestroySrq { srq } => body!(DESTROY_SRQ, srq),
         Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp: None } => {
             body!(CREATE_QP, domain, send_depth, receive_depth, srq)
@@ -144,6 +146,7 @@ fn decode_body(op: u8, b: &mut &[u8]) -> Parsed<Option<WireRequest>> {
         DEREGISTER => fields!(Deregister region, force: get_later(b)?),
         TAKE_DELIVERIES => Request::TakeDeliveries,
         CREATE_SRQ => fields!(CreateSrq domain depth),
+        CREATE_VERBS_SRQ => fields!(CreateVerbsSrq domain depth),
         DESTROY_SRQ => fields!(DestroySrq srq),
         CREATE_QP => fields!(CreateQp domain send_depth receive_depth srq, card_qp: None),
         DESTROY_QP => fields!(DestroyQp qp),

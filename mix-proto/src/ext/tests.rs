@@ -70,6 +70,7 @@ fn requests() -> Vec<WireRequest> {
         Request::Ready { qp },
         Request::TakeDeliveries,
         Request::CreateSrq { domain, depth: 2 },
+        Request::CreateVerbsSrq { domain, depth: 2 },
         Request::DestroySrq { srq: 1 },
         Request::CreateQp { domain, send_depth: 1, receive_depth: 2, srq: Some(3), card_qp: None },
         Request::DestroyQp { qp },

@@ -152,6 +152,12 @@ pub enum Request<M> {
         domain: u32,
         depth: u32,
     },
+    /// The same in a staged domain, but as in verbs: a receive whose memory is in no region fails
+    /// only when a send claims it. → `Handle`
+    CreateVerbsSrq {
+        domain: u32,
+        depth: u32,
+    },
     /// Busy while a queue pair uses it. Its receives are flushed before the reply.
     DestroySrq {
         srq: u32,
@@ -272,6 +278,7 @@ impl<M> Request<M> {
             DestroyDomain { domain },
             Deregister { region, force },
             CreateSrq { domain, depth },
+            CreateVerbsSrq { domain, depth },
             DestroySrq { srq },
             CreateQp { domain, send_depth, receive_depth, srq, card_qp },
             CreateDatagramQp {},

@@ -107,6 +107,9 @@ impl<P: Platform> Intake<'_, P> {
         let srq = self.srqs.table.get_mut(handle).ok_or_else(unknown)?;
         let direct = srq.fabric.map(|_| MAX_DIRECT_SEGMENTS);
         let mut posted = PostedReceive::new(self.regions, srq.domain, direct, receive);
+        if srq.follows_verbs && posted.status == Status::LOCAL_PROTECTION {
+            (posted.status, posted.unusable) = (Status::SUCCESS, true);
+        }
         if srq.receives.len() >= srq.depth as usize {
             posted.status = Status::LOCAL_OPERATION;
         }

@@ -121,6 +121,9 @@ impl<P: Platform> Objects<P> {
             Request::CreateSrq { domain, depth } => {
                 return self.create_srq(cx, domain, depth).map(Reply::Handle);
             }
+            Request::CreateVerbsSrq { domain, depth } => {
+                return self.create_verbs_srq(cx, domain, depth).map(Reply::Handle);
+            }
             Request::DestroySrq { srq } => self.destroy_srq(cx, srq)?,
             Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp } => {
                 return self.create_qp(cx, domain, (send_depth, receive_depth), srq, card_qp);
@@ -267,6 +270,25 @@ impl<P: Platform> Objects<P> {
         let fabric = direct.then(|| cx.env.fabric.create_srq(domain.fabric, depth)).transpose()?;
         self.domains.add_user(domain.handle);
         Ok(cx.client.srqs.table.insert(|_| Srq::new(domain.handle, depth, fabric, memory, adapter)))
+    }
+
+    fn create_verbs_srq(
+        &mut self,
+        cx: &mut Context<P>,
+        domain: u32,
+        depth: u32,
+    ) -> Result<u32, Error> {
+        if self.domains.get(domain)?.landing != Landing::Staged {
+            return Err(Error::new(
+                ErrorCode::Unsupported,
+                "the rules of verbs need a staged domain",
+            ));
+        }
+        let handle = self.create_srq(cx, domain, depth)?;
+        if let Some(srq) = cx.client.srqs.table.get_mut(handle) {
+            srq.follows_verbs = true;
+        }
+        Ok(handle)
     }
 
     fn destroy_srq(&mut self, cx: &mut Context<P>, handle: u32) -> Result<(), Error> {

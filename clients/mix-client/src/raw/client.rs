@@ -526,7 +526,13 @@ impl Client {
     /// Creates a shared receive queue. `queue` gets the receives that no queue pair has taken when
     /// they are flushed.
     pub fn create_srq(&self, domain: u32, depth: u32, queue: u32) -> Result<u32> {
-        lifecycle::create_srq(self.session(), domain, depth, queue)
+        lifecycle::create_srq(self.session(), domain, depth, queue, false)
+    }
+
+    /// The same with the rules of verbs, in a staged domain: a bad receive fails only when a
+    /// message claims it. It serves either reliable or datagram queue pairs.
+    pub fn create_verbs_srq(&self, domain: u32, depth: u32, queue: u32) -> Result<u32> {
+        lifecycle::create_srq(self.session(), domain, depth, queue, true)
     }
 
     /// Flushes its receives and destroys it. Busy while a queue pair uses it.
@@ -538,7 +544,7 @@ impl Client {
     /// [`Self::connect`], [`Self::accept`] or [`Self::modify_qp`] has given it a peer.
     pub fn create_qp(&self, domain: u32, options: &QpOptions) -> Result<u32> {
         lifecycle::create_qp(
-            self.session(),
+            self.poster(0, true),
             domain,
             options,
             Transport::Reliable,
@@ -557,7 +563,7 @@ impl Client {
         } else {
             Transport::Reliable
         };
-        lifecycle::create_qp(self.session(), domain, options, transport, Driver::Verbs)
+        lifecycle::create_qp(self.poster(0, true), domain, options, transport, Driver::Verbs)
     }
 
     /// Ends its connection at once and destroys it. Its flushes are in their queues on return.

@@ -20,11 +20,13 @@ pub struct Destination {
     pub qkey: u32,
 }
 
+/// The key and the memory of each receive that the library holds, oldest first.
+pub(super) type Waiting = VecDeque<(u32, Segments)>;
+
 #[derive(Default)]
 pub(super) struct Datagrams {
     pub qkey: u32,
-    /// The key and the memory of each receive that waits, oldest first.
-    pub waiting: VecDeque<(u32, Segments)>,
+    pub waiting: Waiting,
 }
 
 impl Datagrams {
@@ -32,10 +34,11 @@ impl Datagrams {
         if to.qkey >> 31 == 0 { to.qkey } else { self.qkey }
     }
 
-    /// Stores a datagram in the oldest receive, whose key is the completion's id. It is dropped if
-    /// there is none, or if its Q_Key is not ours.
+    /// Stores a datagram in the oldest receive, of the `shared` ones if there are such. Its key is
+    /// the completion's id. It is dropped if there is none, or if its Q_Key is not ours.
     pub fn land(
         &mut self,
+        shared: Option<&mut Waiting>,
         datagram: &Datagram<'_>,
         regions: &RegionTable,
         domain: u32,
@@ -44,7 +47,7 @@ impl Datagrams {
         if datagram.qkey != self.qkey {
             return None;
         }
-        let (key, segments) = self.waiting.pop_front()?;
+        let (key, segments) = shared.unwrap_or(&mut self.waiting).pop_front()?;
         let status =
             regions.scatter(domain, &segments, [&header(datagram, our_gid), datagram.bytes]);
         let mut flags = CompletionFlags::empty();

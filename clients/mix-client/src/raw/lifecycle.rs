@@ -5,8 +5,9 @@ use mix_proto::ext::WireRequest;
 use mix_proto::model::{QpAttributes, QpState as VerbsState, Request};
 
 use super::objects::{Listener, Srq, unknown};
+use super::post::Poster;
 use super::qp::{Driver, Qp, QpOptions, Transport};
-use super::session::Session;
+use super::session::{Session, Turn};
 use super::wakeups::Topics;
 use super::work_queue::Receives;
 use crate::error::{Error, ErrorKind, Result};
@@ -32,12 +33,22 @@ pub(super) fn destroy_domain(session: &Session, domain: u32) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn create_srq(session: &Session, domain: u32, depth: u32, queue: u32) -> Result<u32> {
+pub(super) fn create_srq(
+    session: &Session,
+    domain: u32,
+    depth: u32,
+    queue: u32,
+    for_verbs: bool,
+) -> Result<u32> {
     let turn = session.turn()?;
     session.objects.hold_queues(&[queue])?;
     let receives = Receives::new(depth.max(1));
-    let srq = Srq { queue, context: 0, receives, users: 0, closed_to_work: false };
-    let request = Request::CreateSrq { domain, depth };
+    let (request, held) = if for_verbs {
+        (Request::CreateVerbsSrq { domain, depth }, Some(Default::default()))
+    } else {
+        (Request::CreateSrq { domain, depth }, None)
+    };
+    let srq = Srq { domain, queue, context: 0, receives, held, users: 0, closed_to_work: false };
     let created = turn.create(&request, |objects, handle, _| objects.srqs.insert(handle, srq));
     Ok(created.inspect_err(|_| session.objects.release_queues(&[queue]))?.0)
 }
@@ -58,30 +69,62 @@ pub(super) fn destroy_srq(session: &Session, handle: u32) -> Result<()> {
         objects.srq(handle)?.closed_to_work = false;
         return Err(error);
     }
+    let topics = objects.flush_shared(handle);
     objects.srqs.remove(handle);
+    session.wakeups.wake(topics);
     objects.release_queues(&[queue]);
     Ok(())
 }
 
+/// Readies a shared receive queue for one more queue pair. The caller has the turn.
+fn share(poster: Poster<'_>, handle: u32, domain: u32, datagram: bool) -> Result<()> {
+    let srq = poster.session.objects.srq(handle)?;
+    if srq.domain != domain {
+        return Err(Error::invalid("the shared receive queue is of another domain"));
+    }
+    match (datagram, srq.held.is_some()) {
+        (true, true) | (false, false) => Ok(()),
+        (false, true) if srq.users == 0 => {
+            drop(srq);
+            poster.hand_over(handle)
+        }
+        _ => {
+            let why = "a shared receive queue serves either datagram or reliable queue pairs";
+            Err(Error::new(ErrorKind::Unsupported, why))
+        }
+    }
+}
+
 pub(super) fn create_qp(
-    session: &Session,
+    poster: Poster<'_>,
     domain: u32,
     options: &QpOptions,
     transport: Transport,
     driver: Driver,
 ) -> Result<u32> {
-    let (turn, objects) = (session.turn()?, &session.objects);
+    let turn = poster.session.turn()?;
+    if let Some(srq) = options.srq {
+        share(poster, srq, domain, matches!(transport, Transport::Datagram(_)))?;
+    }
+    add_qp(poster.session, &turn, domain, options, transport, driver)
+}
+
+fn add_qp(
+    session: &Session,
+    turn: &Turn<'_>,
+    domain: u32,
+    options: &QpOptions,
+    transport: Transport,
+    driver: Driver,
+) -> Result<u32> {
+    let objects = &session.objects;
     let (send_depth, receive_depth) = (options.send_depth.max(1), options.receive_depth.max(1));
     let options = QpOptions { send_depth, receive_depth, ..*options };
     let request = match (&transport, options.srq) {
         (Transport::Reliable, srq) => {
             Request::CreateQp { domain, send_depth, receive_depth, srq, card_qp: None }
         }
-        (Transport::Datagram(_), Some(_)) => {
-            let why = "a datagram queue pair cannot use a shared receive queue";
-            return Err(Error::new(ErrorKind::Unsupported, why));
-        }
-        (Transport::Datagram(_), None) => {
+        (Transport::Datagram(_), _) => {
             objects.domains.read(domain).map(drop).ok_or_else(|| unknown("domain", domain))?;
             Request::CreateDatagramQp
         }
@@ -101,7 +144,7 @@ pub(super) fn create_qp(
 pub(super) fn create_id(session: &Session, queue: u32) -> Result<u32> {
     let [send_queue, receive_queue, event_queue] = [queue; 3];
     let options = QpOptions { send_queue, receive_queue, event_queue, ..QpOptions::default() };
-    create_qp(session, 0, &options, Transport::None, Driver::Handshake)
+    add_qp(session, &session.turn()?, 0, &options, Transport::None, Driver::Handshake)
 }
 
 pub(super) fn destroy_qp(session: &Session, handle: u32) -> Result<()> {

@@ -13,6 +13,7 @@ use mix_proto::model::{
 };
 use mix_proto::{ConnectError, Gid, Outcome, Phase, PrivateData, QpAddr};
 
+use super::datagram::Waiting;
 use super::qp::{Qp, QpState, Transport};
 use super::queue::{Entry, Item, Queue, Slot, Source};
 use super::region::RegionTable;
@@ -24,9 +25,13 @@ use crate::error::{Error, Result};
 const STRAY: Malformed = Malformed("a completion names no outstanding request");
 
 pub(super) struct Srq {
+    pub domain: u32,
     pub queue: u32,
     pub context: u64,
     pub receives: Receives,
+    /// The library matches datagrams to receives, and the daemon all else. So a queue for verbs
+    /// holds its receives here, until a reliable queue pair first uses it.
+    pub held: Option<Waiting>,
     /// The queue pairs that take receives from it.
     pub users: u32,
     /// As for a queue pair.
@@ -206,7 +211,11 @@ impl Objects {
         else {
             return None;
         };
-        let done = datagrams.land(datagram, &self.regions, qp.domain, our_gid)?;
+        let mut srq = qp.options.srq.and_then(|srq| self.srqs.lock(srq));
+        let shared = srq.as_mut().and_then(|srq| srq.held.as_mut());
+        let mut done = datagrams.land(shared, datagram, &self.regions, qp.domain, our_gid)?;
+        drop(srq);
+        done.id = receive_id(qp.options.srq.unwrap_or(0), done.id as u32);
         let QpAddr { lid, gid, qpn: qp_number } = datagram.peer;
         let source = Source { qp_number, lid, gid };
         let mut topics = self.complete_receive(qp, done, Some(source)).ok()?;
@@ -227,6 +236,22 @@ impl Objects {
         for key in qp.receives.outstanding() {
             let flush = completion(qp.handle, key.into(), Opcode::Receive, Status::FLUSHED);
             topics |= self.complete_receive(qp, flush, None).unwrap_or_default();
+        }
+        topics
+    }
+
+    /// Flushes the receives of a shared queue, where the daemon will not.
+    pub fn flush_shared(&self, handle: u32) -> Topics {
+        let Some(mut srq) = self.srqs.lock(handle) else { return Topics::NONE };
+        if let Some(held) = &mut srq.held {
+            held.clear();
+        }
+        let keys = srq.receives.outstanding();
+        drop(srq);
+        let mut topics = Topics::NONE;
+        for key in keys {
+            let flush = completion(0, receive_id(handle, key), Opcode::Receive, Status::FLUSHED);
+            topics |= self.complete_unclaimed(flush).unwrap_or_default();
         }
         topics
     }
@@ -277,11 +302,7 @@ impl Objects {
             self.flush_receives(&mut qp);
         }
         for srq in self.srqs.handles() {
-            let keys = self.srqs.read(srq).map(|srq| srq.receives.outstanding());
-            for key in keys.unwrap_or_default() {
-                let flush = completion(0, receive_id(srq, key), Opcode::Receive, Status::FLUSHED);
-                let _ = self.complete_unclaimed(flush);
-            }
+            self.flush_shared(srq);
         }
         for mut qp in self.qps.handles().into_iter().filter_map(|qp| self.qps.lock(qp)) {
             qp.verbs_state = VerbsState::Error;

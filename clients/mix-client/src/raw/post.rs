@@ -10,7 +10,7 @@ use mix_proto::model::{
 };
 use mix_shm::Pushed;
 
-use super::datagram::Destination;
+use super::datagram::{Destination, Waiting};
 use super::objects::{completion, unknown};
 use super::qp::{Driver, Qp, QpState, Transport};
 use super::session::Session;
@@ -240,13 +240,7 @@ impl Poster<'_> {
         let objects = &self.session.objects;
         let handle = match receive.queue {
             ReceiveQueue::Qp(handle) => handle,
-            ReceiveQueue::Shared(handle) => {
-                let mut srq = objects.srq(handle)?;
-                if srq.closed_to_work {
-                    return Err(unknown("shared receive queue", handle).into());
-                }
-                return self.add_receive(&mut srq.receives, handle, receive);
-            }
+            ReceiveQueue::Shared(handle) => return self.try_shared_receive(handle, receive),
         };
         let mut qp = objects.qp(handle)?;
         if matches!(qp.transport, Transport::Datagram(_)) && self.session.has_notices() {
@@ -264,16 +258,65 @@ impl Poster<'_> {
         let Transport::Datagram(datagrams) = &mut qp.transport else {
             return self.add_receive(&mut qp.receives, 0, receive);
         };
-        self.session.alive()?;
-        if qp.receives.is_full() {
-            return Err(Obstacle::Depth);
-        }
-        let segments = receive.segments.iter().copied().collect();
-        datagrams.waiting.push_back((qp.receives.next_key(), segments));
-        qp.receives.push(Posted { id: receive.id, tag: self.tag });
+        self.hold_receive(&mut qp.receives, &mut datagrams.waiting, receive)?;
         if qp.verbs_state == VerbsState::Error {
             self.session.wakeups.wake(objects.flush_receives(qp));
         }
+        Ok(false)
+    }
+
+    #[inline]
+    fn try_shared_receive(self, handle: u32, receive: &Receive<'_>) -> Attempt {
+        let mut srq = self.session.objects.srq(handle)?;
+        if srq.held.is_some() && self.session.has_notices() {
+            // As for a datagram queue pair's own receives.
+            drop(srq);
+            self.session.catch_up();
+            srq = self.session.objects.srq(handle)?;
+        }
+        if srq.closed_to_work {
+            return Err(unknown("shared receive queue", handle).into());
+        }
+        let srq = &mut *srq;
+        match &mut srq.held {
+            Some(held) => self.hold_receive(&mut srq.receives, held, receive),
+            None => self.add_receive(&mut srq.receives, handle, receive),
+        }
+    }
+
+    /// Gives the daemon the receives that a shared queue holds, and all later ones.
+    pub fn hand_over(self, handle: u32) -> Result<()> {
+        self.submit(|| {
+            let (mut srq, mut published) = (self.session.objects.srq(handle)?, false);
+            while let Some(held) = &mut srq.held
+                && let Some((key, segments)) = held.front()
+            {
+                let (queue, id) = (ReceiveQueue::Shared(handle), receive_id(handle, *key));
+                let wire = Receive { queue, id, segments };
+                // The daemon must be awake to make room.
+                published |= self
+                    .push(|record| encode_receive(&wire, record))
+                    .inspect_err(|_| self.session.wake_daemon())?;
+                held.pop_front();
+            }
+            srq.held = None;
+            Ok(published)
+        })
+    }
+
+    #[inline]
+    fn hold_receive(
+        self,
+        receives: &mut Receives,
+        waiting: &mut Waiting,
+        receive: &Receive<'_>,
+    ) -> Attempt {
+        self.session.alive()?;
+        if receives.is_full() {
+            return Err(Obstacle::Depth);
+        }
+        waiting.push_back((receives.next_key(), receive.segments.iter().copied().collect()));
+        receives.push(Posted { id: receive.id, tag: self.tag });
         Ok(false)
     }
 
