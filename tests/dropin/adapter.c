@@ -3,14 +3,17 @@
 #include "rig.h"
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <rdma/rdma_cma.h>
 #include <setjmp.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <sys/wait.h>
 
 enum { PAGE = 4096, SIZE = 64 * PAGE, ANONYMOUS = MAP_PRIVATE | MAP_ANONYMOUS, RW = PROT_READ | PROT_WRITE };
@@ -155,6 +158,145 @@ static void freed_memory(void)
     CHECK(!ibv_dereg_mr(mr));
 }
 
+/* Whether nothing is mapped at the page. */
+static int is_gone(uintptr_t page)
+{
+    return msync((void *)page, PAGE, MS_ASYNC) && errno == ENOMEM;
+}
+
+/* Registers a page of the block, which must be unmapped before `expect_replaced`. */
+static struct ibv_mr *expose_page(char *inside)
+{
+    return expose((void *)((uintptr_t)inside / PAGE * PAGE), PAGE);
+}
+
+static void expect_replaced(struct ibv_mr *mr)
+{
+    void *page = mr->addr;
+    map_unseen(page, PAGE);
+    expect_barred(mr, (uintptr_t)page, PAGE, 1);
+    CHECK(!munmap(page, PAGE));
+}
+
+static void *expose_stack(void *unused)
+{
+    char bytes[3 * PAGE];
+    return unused ? NULL : expose_page(bytes + PAGE);
+}
+
+/* A thread's allocator adds a heap of 64 MiB when one is full, and unmaps it when it is empty. */
+static void *expose_heap(void *unused)
+{
+    enum { BLOCKS = 1500 };
+    static char *blocks[BLOCKS];
+    for (int i = 0; i < BLOCKS; i++)
+        CHECK(blocks[i] = malloc(SIZE / 4));
+    /* Registering allocates too, so another thread does that. */
+    pthread_t thread;
+    void *mr;
+    CHECK(!pthread_create(&thread, NULL, (void *(*)(void *))expose_page, blocks[BLOCKS - 1]));
+    CHECK(!pthread_join(thread, &mr));
+    for (int i = BLOCKS - 1; i >= 0; i--)
+        free(blocks[i]);
+    return unused ? NULL : mr;
+}
+
+/* The C library and the dynamic linker unmap these without a symbol that could be replaced. */
+static void memory_that_glibc_unmaps(void)
+{
+    pthread_t thread;
+    pthread_attr_t large;
+    void *mr;
+    CHECK(!pthread_attr_init(&large) && !pthread_attr_setstacksize(&large, 64 << 20));
+    CHECK(!pthread_create(&thread, &large, expose_stack, NULL) && !pthread_join(thread, &mr));
+    expect_replaced(mr);
+    CHECK(!pthread_create(&thread, NULL, expose_heap, NULL) && !pthread_join(thread, &mr));
+    expect_replaced(mr);
+
+    void *library = dlopen("libBrokenLocale.so.1", RTLD_NOW);
+    mr = expose_page(dlsym(library, "__ctype_get_mb_cur_max"));
+    CHECK(!dlclose(library));
+    expect_replaced(mr);
+
+    /* With its next page taken, a block has to move to grow. */
+    char *block = malloc(64 * SIZE);
+    mr = expose_page(block + SIZE);
+    mmap(block + malloc_usable_size(block), PAGE, PROT_NONE, ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
+    CHECK(block = realloc(block, 128 * SIZE));
+    expect_replaced(mr);
+    free(block);
+
+    /* The heap shrinks, and then grows again over the same addresses. */
+    CHECK(mallopt(M_MMAP_MAX, 0) && (block = malloc(256 * SIZE)));
+    mr = expose_page(block + 128 * SIZE);
+    uintptr_t page = (uintptr_t)((struct ibv_mr *)mr)->addr;
+    ((void (*)(void *))dlsym(RTLD_DEFAULT, "__libc_free"))(block);
+    CHECK(is_gone(page) && (block = malloc(256 * SIZE)) && page - (uintptr_t)block < 255 * SIZE);
+    CHECK(mallopt(M_MMAP_MAX, 65536));
+    expect_barred(mr, page, PAGE, 1);
+    free(block);
+}
+
+/* A mapping that grows in place keeps its regions, even if only a part of it is registered. */
+static void growing_memory(void)
+{
+    char *memory = map(NULL, 2 * SIZE, 0);
+    CHECK(!munmap(memory + SIZE, SIZE));
+    struct ibv_mr *mr = expose(memory + PAGE, PAGE);
+    CHECK(mremap(memory, SIZE, 2 * SIZE, MREMAP_MAYMOVE) == memory);
+    CHECK(access_once(IBV_WR_RDMA_WRITE, mr, (uintptr_t)mr->addr, PAGE) == IBV_WC_SUCCESS);
+    CHECK(!ibv_dereg_mr(mr) && !munmap(memory, 2 * SIZE));
+}
+
+/* Makes system calls as Go or a program's own assembly does: no library takes part. */
+static long (*inline_call)(long, ...);
+
+static void *churn(void *unused)
+{
+    for (int round = 0; round < 30; round++) {
+        char *memory = map(NULL, PAGE, 0);
+        struct ibv_mr *mr = ibv_reg_mr(b.pd, memory, PAGE, ALL);
+        /* That fails if an event about earlier memory at this address has reached the new region. */
+        CHECK(mr && !ibv_rereg_mr(mr, IBV_REREG_MR_CHANGE_PD, b.pd, NULL, 0, 0));
+        CHECK(!inline_call(SYS_munmap, memory, PAGE) && !ibv_dereg_mr(mr));
+    }
+    return unused;
+}
+
+static void memory_unmapped_inline(void)
+{
+    struct utsname system;
+    inline_call = dlsym(dlopen("libc.so.6", RTLD_NOW), "syscall");
+    int events = inline_call(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
+    if (events < 0 || close(events) || uname(&system) || strverscmp(system.release, "6.11") < 0) {
+        puts("skipped: it needs userfaultfd and Linux 6.11");
+        return;
+    }
+    for (int way = 0; way < 3; way++) {
+        char *elsewhere = map(NULL, 2 * SIZE, 0), *memory = elsewhere + SIZE;
+        struct ibv_mr *mr = expose(memory, SIZE);
+        if (way == 0)
+            CHECK(!inline_call(SYS_munmap, memory, SIZE));
+        if (way == 1)
+            CHECK(inline_call(SYS_mremap, memory, SIZE, SIZE, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere) > 0);
+        CHECK(inline_call(SYS_mmap, memory, SIZE, RW, ANONYMOUS | MAP_FIXED, -1, 0L) == (long)memory);
+        expect_barred(mr, (uintptr_t)memory, SIZE, 1);
+    }
+    pthread_t threads[4];
+    for (int i = 0; i < 4; i++)
+        CHECK(!pthread_create(&threads[i], NULL, churn, NULL));
+    for (int i = 0; i < 4; i++)
+        CHECK(!pthread_join(threads[i], NULL));
+
+    /* The program can still have the range for a userfaultfd of its own, as libfabric does. */
+    char *memory = map(NULL, SIZE, 0);
+    struct ibv_mr *mr = expose(memory, SIZE);
+    struct uffdio_register range = {.range = {(uintptr_t)memory, SIZE}, .mode = UFFDIO_REGISTER_MODE_MISSING};
+    events = syscall(SYS_userfaultfd, UFFD_USER_MODE_ONLY);
+    CHECK(!ioctl(events, UFFDIO_API, &(struct uffdio_api){.api = UFFD_API}));
+    CHECK(!ioctl(events, UFFDIO_REGISTER, &range) && !close(events) && !ibv_dereg_mr(mr));
+}
+
 static void detached_memory(void)
 {
     int segment = shmget(IPC_PRIVATE, SIZE, 0600);
@@ -256,6 +398,41 @@ static void progress_without_calls(void)
     CHECK(ibv_get_cq_event(b.channel, &cq, &context) == -1 && errno == EAGAIN);
     ibv_ack_cq_events(b.received, 1);
     CHECK(!fcntl(b.channel->fd, F_SETFL, 0) && !ibv_dereg_mr(mr));
+}
+
+/* Receives that are posted before any queue pair uses the queue, with a bad one among them. */
+static void shared_receives(enum ibv_qp_type type)
+{
+    static char into[PAGE];
+    struct ibv_mr *mr = expose(into, PAGE);
+    struct ibv_srq *srq = ibv_create_srq(b.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}});
+    CHECK(srq);
+    for (int id = 0; id < 4; id++) {
+        struct ibv_sge sge = {(uintptr_t)into, PAGE, mr->lkey ^ (id == 1 ? 0x5500 : 0)};
+        struct ibv_recv_wr *bad, wr = {.wr_id = id, .sg_list = &sge, .num_sge = 1};
+        CHECK(!ibv_post_srq_recv(srq, &wr, &bad));
+    }
+    for (uint64_t id = 0; id < 3; id++) {
+        renew(&a, type, NULL);
+        renew(&b, type, srq);
+        make_ready(&a, &b, 7);
+        make_ready(&b, &a, 7);
+        struct ibv_qp_attr attr = towards(&a, &b);
+        struct ibv_sge sge = local_bytes(8);
+        struct ibv_send_wr *bad, wr = {.sg_list = &sge, .num_sge = 1, .opcode = IBV_WR_SEND,
+                                       .wr.ud = {ibv_create_ah(a.pd, &attr.ah_attr), b.qp->qp_num, QKEY}};
+        memset(local, 'a' + id, 8);
+        CHECK(!ibv_post_send(a.qp, &wr, &bad));
+        struct ibv_wc wc = await(b.received);
+        CHECK(wc.wr_id == id && wc.qp_num == b.qp->qp_num && !ibv_destroy_ah(wr.wr.ud.ah));
+        CHECK(wc.status == (id == 1 ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
+        CHECK(id == 1 || holds_only(into + wc.byte_len - 8, 8, 'a' + id));
+    }
+    struct ibv_qp_init_attr other = {.send_cq = b.sent, .recv_cq = b.received, .srq = srq,
+                                     .qp_type = type == IBV_QPT_RC ? IBV_QPT_UD : IBV_QPT_RC};
+    CHECK(!ibv_create_qp(b.pd, &other) && errno == EOPNOTSUPP && ibv_destroy_srq(srq) == EBUSY);
+    renew(&b, IBV_QPT_RC, NULL);
+    CHECK(!ibv_destroy_srq(srq) && !ibv_dereg_mr(mr));
 }
 
 static void *wait_for_event(void *channel)
@@ -361,13 +538,19 @@ int main(int count, char **arguments)
     RUN(symbols());
     RUN(progress_without_calls());
     RUN(cancelling());
+    RUN(shared_receives(IBV_QPT_RC));
+    RUN(shared_receives(IBV_QPT_UD));
+    RUN(growing_memory());
+    RUN(threads_and_forks());
+    /* After this the library has no userfaultfd, as in many containers. */
+    RUN(memory_unmapped_inline());
     RUN(unmapped_memory());
     RUN(partly_unmapped_memory());
     RUN(freed_memory());
+    RUN(memory_that_glibc_unmaps());
     RUN(detached_memory());
     RUN(faulting_memory());
     RUN(unmapping_under_load());
-    RUN(threads_and_forks());
     if (count > 3)
         RUN(death_of_a_daemon(atoi(arguments[3])));
     puts("passed");

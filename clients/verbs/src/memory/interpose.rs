@@ -21,7 +21,7 @@ impl Next {
     }
 
     #[inline]
-    pub fn is_known(&self) -> bool {
+    fn is_known(&self) -> bool {
         !self.address.load(Relaxed).is_null()
     }
 

@@ -2,14 +2,16 @@
 //!
 //! An adapter pins a region's pages, so a program may unmap the memory first and deregister it
 //! later, as every registration cache does. We reach memory by its address instead. [`unmapping`]
-//! and [`watch`] keep a region away from what is mapped there next, and [`faults`] keeps an access
-//! that fails from ending the process.
+//! and [`monitor`] learn that it has gone, [`watch`] keeps a region away from what is mapped there
+//! next, and [`faults`] keeps an access that fails from ending the process.
 
 #[macro_use]
 mod interpose;
 
 mod buffer;
+mod calls;
 mod faults;
+mod monitor;
 mod unmapping;
 mod watch;
 
@@ -70,12 +72,14 @@ fn register(
     let iova = if flags & IBV_ACCESS_ZERO_BASED == 0 { iova } else { 0 };
     let range = addr.addr()..addr.addr().checked_add(length).ok_or(INVALID)?;
     unmapping::prepare();
+    watch::start();
     // The core has no empty regions. One byte in the page that is never mapped serves as well.
     let (start, len) =
         if length == 0 { (std::ptr::dangling_mut(), 1) } else { (addr.cast(), length) };
     if length > 0 {
         // Write access to constant data is granted, since MPI libraries ask for it only to send.
         check_servable(addr.expose_provenance(), len, false)?;
+        monitor::follow(range.clone(), unmapping::userfaultfd);
     }
     let watch = Watch::new(range);
     let options = RegionOptions { access, iova: Some(iova), accessor: Some(watch.accessor()) };

@@ -1,12 +1,12 @@
 //! Which registered memory has lost its mapping.
 //!
-//! [`lose`] runs inside `munmap` and `free`, perhaps under an allocator's locks. So nothing
+//! [`lose`] runs inside `munmap`, perhaps under an allocator's locks. So nothing
 //! allocates or frees while it holds a lock of this module, and the locks are the standard
 //! library's, which never allocate.
 
 use std::ops::Range;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicPtr, AtomicU64};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, RwLock};
 
 use arrayvec::ArrayVec;
@@ -18,21 +18,12 @@ type Registry = Mutex<Vec<Entry>>;
 
 /// Null until the first region, and again in a forked child, which has none of its parent's.
 static REGISTRY: AtomicPtr<Registry> = AtomicPtr::new(std::ptr::null_mut());
-static REGISTRATIONS: AtomicU64 = AtomicU64::new(0);
+/// While it is set, no access begins.
+static IS_PAUSED: AtomicBool = AtomicBool::new(false);
 
 struct Entry {
     range: Range<usize>,
-    since: Moment,
     holes: Arc<Holes>,
-}
-
-/// Orders registrations and unmappings.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-pub struct Moment(u64);
-
-#[inline]
-pub fn now() -> Moment {
-    Moment(REGISTRATIONS.load(Relaxed))
 }
 
 /// Whether this process has ever registered memory.
@@ -51,14 +42,36 @@ fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
     a.start.max(b.start) < a.end.min(b.end)
 }
 
-/// Bars the regions that existed at `moment` from `range`, once the copies under way have ended.
-pub fn lose(range: Range<usize>, moment: Moment) {
-    let Some(entries) = entries() else { return };
-    for entry in entries.iter() {
-        if entry.since <= moment && overlap(&entry.range, &range) {
-            entry.holes.add(range.clone());
-        }
+/// Whether a region has any of `range`.
+pub fn is_watched(range: &Range<usize>) -> bool {
+    entries().is_some_and(|entries| entries.iter().any(|entry| overlap(&entry.range, range)))
+}
+
+fn bar(entries: &[Entry], range: &Range<usize>) {
+    for entry in entries.iter().filter(|entry| overlap(&entry.range, range)) {
+        entry.holes.add(range.clone());
     }
+}
+
+/// Bars today's regions from `range`, once the copies under way have ended.
+pub fn lose(range: Range<usize>) {
+    if let Some(entries) = entries() {
+        bar(&entries, &range);
+    }
+}
+
+/// The same for the range that `find` returns. No region is accessed or added meanwhile.
+pub fn lose_while_paused(find: impl FnOnce() -> Option<Range<usize>>) {
+    let Some(entries) = entries() else { return };
+    IS_PAUSED.store(true, Relaxed);
+    for entry in entries.iter() {
+        // Whoever had the lock has finished, and whoever takes it next sees the flag.
+        drop(entry.holes.0.write());
+    }
+    if let Some(range) = find() {
+        bar(&entries, &range);
+    }
+    IS_PAUSED.store(false, Release);
 }
 
 /// The parts of one region whose memory has gone. Every access to the region passes through it.
@@ -82,7 +95,15 @@ impl Holes {
 
     #[inline]
     fn access<T>(&self, at: usize, len: usize, work: impl FnOnce() -> Option<T>) -> Result<T, i32> {
-        let holes = self.0.read().unwrap_or_else(PoisonError::into_inner);
+        let holes = loop {
+            let holes = self.0.read().unwrap_or_else(PoisonError::into_inner);
+            if !IS_PAUSED.load(Acquire) {
+                break holes;
+            }
+            // The pause lasts for as long as the registry is locked.
+            drop(holes);
+            drop(entries());
+        };
         if holes.iter().any(|hole| overlap(hole, &(at..at + len))) {
             return Err(libc::EFAULT);
         }
@@ -112,9 +133,7 @@ pub struct Watch(Arc<Holes>);
 
 impl Watch {
     pub fn new(range: Range<usize>) -> Self {
-        start();
         let holes = Arc::new(Holes::default());
-        let since = Moment(REGISTRATIONS.fetch_add(1, Relaxed) + 1);
         let mut larger = Vec::new();
         while let Some(mut entries) = entries() {
             if entries.len() == entries.capacity() && larger.capacity() > entries.len() {
@@ -122,7 +141,7 @@ impl Watch {
                 std::mem::swap(&mut *entries, &mut larger);
             }
             if entries.len() < entries.capacity() {
-                entries.push(Entry { range, since, holes: holes.clone() });
+                entries.push(Entry { range, holes: holes.clone() });
                 break;
             }
             let wanted = 2 * entries.len() + 16;
@@ -151,14 +170,16 @@ impl Drop for Watch {
     }
 }
 
-fn start() {
+/// Comes before the first [`Watch`].
+pub fn start() {
     extern "C" fn in_child() {
         REGISTRY.store(std::ptr::null_mut(), Relaxed);
+        IS_PAUSED.store(false, Relaxed);
     }
     static ONCE: Once = Once::new();
     ONCE.call_once(|| {
         faults::catch();
-        // SAFETY: the handler only stores a word.
+        // SAFETY: the handler only stores two words.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     });
     if !is_active() {
