@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crate::{
     Cause, ConnectError, Dialect, Offer, Peer, Phase, PortId, Principal, PrivateData, Purpose,
-    RingInfo, Target,
+    RingInfo, Statement, Target,
 };
 
 /// Names a listener or a connection. Chosen by the caller, and never used twice.
@@ -49,12 +49,13 @@ pub enum DisconnectReason {
 impl DisconnectReason {
     const ALL: [Self; 5] = [Self::Orderly, Self::Abrupt, Self::Died, Self::Stopping, Self::Broken];
 
-    pub(crate) fn to_wire(self) -> u8 {
+    /// Its number.
+    pub fn to_wire(self) -> u8 {
         self as u8
     }
 
     /// A reason that only a later release knows is at least no orderly end.
-    pub(crate) fn from_wire(number: u8) -> Self {
+    pub fn from_wire(number: u8) -> Self {
         Self::ALL.get(usize::from(number)).copied().unwrap_or(Self::Broken)
     }
 }
@@ -132,6 +133,13 @@ pub enum Command {
         phase: Phase,
         cause: Cause,
     },
+    /// Sends a statement once, with the `offer` that its step has. From now on it goes with every
+    /// other message of the connection too.
+    Relink {
+        owner: Owner,
+        statement: Statement,
+        offer: Option<Offer>,
+    },
     /// The owner has drained. Sends the DREQ, or the DREP after `DisconnectRequested`, or abandons
     /// a handshake. Ends in `Disconnected`.
     Disconnect {
@@ -157,6 +165,9 @@ impl Command {
                 )
             }
             Self::Accept { owner, request, .. } => format!("Accept {owner:?} {request:?}"),
+            Self::Relink { owner, statement, .. } => {
+                format!("Relink {owner:?} {} {:?}", statement.epoch, statement.step)
+            }
             Self::Reject { request, .. } => format!("Reject {request:?}"),
             other => format!("{other:?}"),
         }
@@ -190,6 +201,11 @@ pub enum Notice {
     Failed {
         error: ConnectError,
         image: Option<Box<[u8; 256]>>,
+    },
+    /// The peer's statement. It precedes the notice of any message that it came with.
+    Relink {
+        statement: Statement,
+        peer: Option<Peer>,
     },
     /// The peer is leaving. Drain, then answer with `Disconnect`.
     DisconnectRequested(DisconnectReason),

@@ -4,15 +4,19 @@
 //! original peer ever sees it. Numbers are big-endian.
 
 use std::fmt;
+use std::net::SocketAddr;
 
 use arrayvec::ArrayString;
 use zerocopy::big_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use crate::{DisconnectReason, Malformed, Principal, PrivateData, Purpose};
+use crate::{DisconnectReason, Gid, Malformed, Principal, PrivateData, Purpose, Statement};
 
 const FROM_REQUESTER: u8 = 1;
 const RECEIPT: u8 = 2;
+const HAS_DAEMON: u8 = 4;
+const HAS_STATEMENT: u8 = 8;
+const STATEMENT_ONLY: u8 = 16;
 
 /// A tenant's name. The default tenant's is empty.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -88,9 +92,15 @@ pub struct Extension {
     pub user: String,
     /// All the private data of a connection between bare ids.
     pub private: PrivateData,
+    /// On an adapter: the sender's `listen` address, where to ask once it has been upgraded.
+    pub daemon: Option<SocketAddr>,
+    /// The sender's latest, if the connection's transport has ever been replaced.
+    pub statement: Option<Box<Statement>>,
+    /// In a REP: this is no reply, and only carries the statement and its offer.
+    pub statement_only: bool,
 }
 
-/// The fixed part. The tenant, the user and the private data follow it.
+/// The fixed part. The tenant, the user and the private data follow it, and then what its flags name.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Header {
@@ -132,7 +142,11 @@ impl Extension {
         let flag = |set, bit| if set { bit } else { 0 };
         let header = Header {
             purpose,
-            flags: flag(self.from_requester, FROM_REQUESTER) | flag(self.receipt, RECEIPT),
+            flags: flag(self.from_requester, FROM_REQUESTER)
+                | flag(self.receipt, RECEIPT)
+                | flag(self.daemon.is_some(), HAS_DAEMON)
+                | flag(self.statement.is_some(), HAS_STATEMENT)
+                | flag(self.statement_only, STATEMENT_ONLY),
             reason: self.reason.to_wire(),
             lengths: parts.map(|part| part.len() as u8),
             from: from.into(),
@@ -142,6 +156,12 @@ impl Extension {
         };
         out.extend_from_slice(header.as_bytes());
         out.extend(parts.into_iter().flatten());
+        if let Some(daemon) = self.daemon {
+            out.extend(Gid::from(daemon.ip()).0.into_iter().chain(daemon.port().to_be_bytes()));
+        }
+        if let Some(statement) = &self.statement {
+            statement.encode(out);
+        }
     }
 
     /// Reads the wire form. What follows it is left to later releases.
@@ -153,6 +173,12 @@ impl Extension {
         let (header, mut rest) = Header::ref_from_prefix(bytes).ok()?;
         let [tenant, user, private] = header.lengths.map(|len| rest.split_off(..usize::from(len)));
         let (from, to) = (header.from.get(), header.to.get());
+        let has = |flag| header.flags & flag != 0;
+        let mut daemon = None;
+        if has(HAS_DAEMON) {
+            let &[ip @ .., high, low] = rest.split_off(..18)?.first_chunk::<18>()?;
+            daemon = Some(SocketAddr::new(Gid(ip).ip(), u16::from_be_bytes([high, low])));
+        }
         Some(Self {
             tenant: Tenant::from_bytes(tenant?)?,
             purpose: match header.purpose {
@@ -163,12 +189,15 @@ impl Extension {
                 _ => return None,
             },
             serial: header.serial.get(),
-            from_requester: header.flags & FROM_REQUESTER != 0,
-            receipt: header.flags & RECEIPT != 0,
+            from_requester: has(FROM_REQUESTER),
+            receipt: has(RECEIPT),
             reason: DisconnectReason::from_wire(header.reason),
             uid: header.uid.get(),
             user: str::from_utf8(user?).ok()?.to_owned(),
             private: private?.try_into().ok()?,
+            daemon,
+            statement: if has(HAS_STATEMENT) { Some(Statement::read(rest)?.into()) } else { None },
+            statement_only: has(STATEMENT_ONLY),
         })
     }
 }
@@ -189,6 +218,15 @@ mod tests {
             uid: 1000,
             user: "zoë".into(),
             private: [9; 224].into(),
+            daemon: Some(([10, 0, 0, 7], 7468).into()),
+            statement: Some(Box::new(Statement {
+                epoch: 3,
+                step: crate::RelinkStep::Paired,
+                executed: u32::MAX,
+                atomics: vec![1, u64::MAX],
+                refusal: Some(10),
+            })),
+            statement_only: true,
         };
         let mut bytes = Vec::new();
         extension.encode(&mut bytes);

@@ -13,8 +13,10 @@ mod log_limit;
 pub mod mcm;
 mod offer;
 mod port;
+mod relink;
 pub mod ring;
 mod rules;
+mod saved;
 mod service;
 mod settings;
 mod wire;
@@ -30,7 +32,8 @@ pub use offer::{
     Features, MAX_ID_PRIVATE_DATA, Offer, Peer, Principal, PrivateData, Purpose, RingInfo,
 };
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
+pub use relink::{ATOMICS_IN_DOUBT, RelinkStep, Statement};
 pub use rules::{Dialect, MAX_PRIVATE_DATA};
-pub use service::Service;
+pub use service::{Damaged, Service};
 pub use settings::{KeyPolicy, Retries, ServiceSettings};
 pub use wire::{Malformed, Op, Packet, WireAddr};

@@ -76,6 +76,8 @@ bitflags::bitflags! {
         const CUTS_WRITES = 32;
         /// An eager buffer lies behind its WR ring.
         const EAGER = 64;
+        /// The connection can outlive its transport; see [`Statement`](crate::Statement).
+        const RELINKS = 128;
     }
 }
 

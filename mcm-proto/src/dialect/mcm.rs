@@ -51,6 +51,10 @@ impl Draft {
         Self { fields, features: Features::empty() }
     }
 
+    pub(super) fn of_request(fields: Message) -> Self {
+        Self { fields, features: fields.features() }
+    }
+
     pub(super) fn answering(message: &Message, local: Route, random: u64) -> Self {
         let Message { s_id, sys_guid, .. } = Self::new(random).fields;
         let mut fields = Message { s_id, sys_guid, ..message.turned_around() };

@@ -85,8 +85,10 @@ impl Inbound {
 
     /// Equal for copies of one REQ, and different for a new REQ between the same two ports.
     pub fn fingerprint(&self) -> u64 {
-        let qps = self.offer.as_ref().map(|offer| (offer.rx.qpn, offer.tx.qpn)).ok();
-        hash((self.sender_id, qps))
+        // It outlasts an upgrade, so it takes no hasher, which may change from build to build.
+        let qps = self.offer.as_ref().map(|offer| (offer.rx.qpn, offer.tx.qpn));
+        let (rx, tx) = qps.unwrap_or_default();
+        u64::from(self.sender_id) << 32 ^ u64::from(rx) << 20 ^ u64::from(tx)
     }
 
     /// Equal for messages with the same private data.
@@ -131,6 +133,11 @@ impl Draft {
             Dialect::Mcm => Self::Mcm(mcm::Draft::new(random)),
             Dialect::Scm | Dialect::Ucm => Self::Dcm(dcm::Draft::default()),
         }
+    }
+
+    /// The MCM draft that was [encoded](Self::encode) as this REQ.
+    pub fn of_request(bytes: &[u8]) -> Result<Self, Malformed> {
+        Ok(Self::Mcm(mcm::Draft::of_request(crate::mcm::Message::from_bytes(bytes)?)))
     }
 
     /// The answer to a datagram that came to the service at `local`.

@@ -109,8 +109,7 @@ pub(super) fn connect(
         || (!target.needs_query() && policy::may_call_strangers(cx.key_policy, &client));
     let original = purpose == Purpose::Service && tenant.is_default();
     let reach = if original && may_be_bare { Reach::Either } else { Reach::Proven };
-    let ep_map = if let Target::Raw(addr) = target { addr.ep_map } else { 0 };
-    connection.carrier = Carrier::Unresolved { ep_map, reach };
+    connection.carrier = Carrier::Unresolved { target, reach };
     match target {
         _ if target.needs_query() => {
             let udp_port = match target {
@@ -141,7 +140,10 @@ pub(super) fn start_request(
     to: Route,
 ) -> Result<(), (Phase, Fault)> {
     let Connection { port, dialect, service, .. } = *connection;
-    let Carrier::Unresolved { ep_map, reach } = connection.carrier else { return Ok(()) };
+    let Carrier::Unresolved { target, reach } = connection.carrier else { return Ok(()) };
+    let ep_map = if let Target::Raw(addr) = target { addr.ep_map } else { 0 };
+    let peer_daemon =
+        Some(target).filter(|_| target.needs_query() && !cx.ports.is(port, LinkLayer::Tcp));
     let (host, ours) = (cx.ports.host(port, to), &connection.outgoing.extension);
     if matches!(host, Host::Lid(0, _)) {
         return broken(Phase::Resolving, "the address has no LID");
@@ -159,7 +161,8 @@ pub(super) fn start_request(
     };
     let (sport, target) = (key.local_port, Addr::published(to, Kind::from_wire(ep_map)));
     connection.outgoing.draft.address(Envelope { sport, sqpn, dport: service, target });
-    connection.carrier = Carrier::Datagram(Exchange::new(key, to, reach));
+    connection.carrier =
+        Carrier::Datagram(Exchange { peer_daemon, ..Exchange::new(key, to, reach) });
     // Only a query sets `silence` before this, and a daemon that has answered one is ours.
     let unknown = connection.silence.take().is_none() && !cx.ports.is(port, LinkLayer::Tcp);
     if unknown

@@ -13,7 +13,8 @@ use crate::dialect::Inbound;
 use crate::dialect::scm::{self, Frame};
 use crate::{
     Action, Dialect, DisconnectReason, LinkLayer, Malformed, Notice, Offer, Op, Outcome, Owner,
-    Peer, Phase, PortId, Reach, Refusal, RequestId, RingInfo, Route, StreamEvent, StreamId,
+    Peer, Phase, PortId, Reach, Refusal, RequestId, RingInfo, Route, Statement, StreamEvent,
+    StreamId, Target,
 };
 
 /// How long an unanswered REQ or DREQ keeps its place in the window. It bounds the delay that a
@@ -36,9 +37,9 @@ const EARLY_DREQS: u32 = 5;
 pub(super) enum Carrier {
     /// They do not, or no longer.
     None,
-    /// Not yet. `ep_map` is the endpoint kind in the target's address.
+    /// Not yet.
     Unresolved {
-        ep_map: u8,
+        target: Target,
         reach: Reach,
     },
     Datagram(Exchange),
@@ -249,13 +250,36 @@ impl Connection {
         let Carrier::Datagram(exchange) = &mut self.carrier else { return };
         match exchange.sends {
             0 => exchange.send(cx, &self.outgoing, op),
-            _ => exchange.resend(cx, &mut self.outgoing, op),
+            _ => {
+                exchange.resend(cx, &mut self.outgoing, op);
+                exchange.ask_for_route(cx, self.id);
+            }
         }
         exchange.sends += 1;
         if op == Op::Dreq && exchange.sends >= schedule.sends && !self.dialect.awaits_last_dreq() {
             return self.finish(cx, now);
         }
         self.timer = Some(now + cx.jittered(schedule.wait(self.dialect, exchange.sends)));
+    }
+
+    /// Sends the outstanding datagram again at once: the peer cannot have had the last copy.
+    pub fn hasten(&mut self, cx: &mut Context) {
+        let sent = self.exchange().is_some_and(|exchange| exchange.sends > 0);
+        if let Some(op) = self.state.outstanding().filter(|_| sent) {
+            self.resend(cx, op);
+        }
+    }
+
+    /// Takes the answer to [`Exchange::ask_for_route`].
+    pub fn rerouted(&mut self, cx: &mut Context, route: Option<Route>) {
+        let Some(Exchange { to, asking, .. }) = self.exchange_mut() else { return };
+        *asking = false;
+        let same_port = |route: &Route| route.lid == to.lid || route.gid == to.gid;
+        if let Some(route) = route.filter(same_port)
+            && std::mem::replace(&mut to.qpn, route.qpn) != route.qpn
+        {
+            self.hasten(cx);
+        }
     }
 
     /// Makes SCM's next attempt.
@@ -335,9 +359,7 @@ impl Connection {
         if let Some(fault) = self.oversize(offer) {
             return self.fail_while(cx, now, Phase::SendingReply, fault);
         }
-        // Off InfiniBand a LID is only a name, and the peer matches on the one that it used.
-        let keep_lid = self.exchange().is_some() && !cx.ports.is(self.port, LinkLayer::InfiniBand);
-        self.outgoing.state(offer, keep_lid);
+        self.outgoing.state(offer, self.keeps_lid(cx));
         if let Carrier::Stream(call) = &mut self.carrier {
             call.inbox.clear();
             self.enter(State::AwaitingRtu, Some(now + cx.settings.step_timeout));
@@ -366,6 +388,29 @@ impl Connection {
             self.send(cx, Op::Rtu);
             self.establish(cx, None);
         }
+    }
+
+    pub fn relink(&mut self, cx: &mut Context, statement: Statement, offer: Option<&Offer>) {
+        let earlier = self.outgoing.extension.statement.replace(statement.into());
+        let repeated = earlier == self.outgoing.extension.statement;
+        let mut outgoing = self.outgoing.clone();
+        if let Some(offer) = offer {
+            outgoing.state(offer, self.keeps_lid(cx));
+        }
+        let Carrier::Datagram(exchange) = &mut self.carrier else { return };
+        if exchange.reach == Reach::Proven {
+            exchange.send_statement(cx, &outgoing);
+        }
+        if repeated {
+            exchange.ask_for_route(cx, self.id);
+        }
+    }
+
+    /// Off InfiniBand a LID is only a name, and the requester matches on the one that it used.
+    fn keeps_lid(&self, cx: &Context) -> bool {
+        !self.is_active()
+            && self.exchange().is_some()
+            && !cx.ports.is(self.port, LinkLayer::InfiniBand)
     }
 
     pub fn disconnect(&mut self, cx: &mut Context, now: Instant, reason: DisconnectReason) {
@@ -422,6 +467,9 @@ impl Connection {
         use State::*;
         tracing::debug!(target: "cm", "{} from {} while {}", m.op, self.name, self.state.name());
         self.silence = None;
+        if self.take_extension(cx, m, from) {
+            return;
+        }
         let (receipt, reason) =
             m.extension.as_ref().map(|more| (more.receipt, more.reason)).unwrap_or_default();
         let (active, sibling) = (self.is_active(), self.has_sibling());
@@ -500,6 +548,21 @@ impl Connection {
             }
             (state, _) => unexpected(cx, now, m, from, state.name()),
         }
+    }
+
+    /// Takes what may come with any message of our daemons. True if there is no more to it.
+    fn take_extension(&mut self, cx: &mut Context, m: &Inbound, from: Route) -> bool {
+        let Some((exchange, extension)) = self.exchange_mut().zip(m.extension.as_ref()) else {
+            return false;
+        };
+        exchange.heard_from(from, Some(extension));
+        if let Some(statement) = extension.statement.clone() {
+            exchange.reach = Reach::Proven;
+            let offer = m.offer.as_ref().ok().filter(|_| extension.statement_only);
+            let peer = offer.map(|offer| self.peer(m, offer, from));
+            cx.tell(self.owner, Notice::Relink { statement: *statement, peer });
+        }
+        extension.statement_only
     }
 
     fn replied(&mut self, cx: &mut Context, now: Instant, m: &Inbound, from: Route) {
@@ -747,6 +810,9 @@ impl Connection {
     fn close(&mut self, cx: &mut Context, now: Instant, next: State) {
         if let Carrier::Stream(call) = &mut self.carrier {
             call.hang_up(cx);
+        }
+        if self.exchange_mut().is_some_and(|exchange| std::mem::take(&mut exchange.asking)) {
+            cx.actions.push_back(Action::CancelResolve { token: self.id });
         }
         (self.owner, self.listener, self.deadline) = (None, None, None);
         let mut linger = cx.settings.linger;

@@ -25,7 +25,7 @@ pub(super) struct Context {
     pub failure_log: LogLimit,
     /// Apart from `failure_log`, so that noise cannot crowd failures out.
     noise_log: LogLimit,
-    last_id: u64,
+    pub last_id: u64,
 }
 
 impl Context {

@@ -7,7 +7,8 @@ use super::counters::Count;
 use super::outgoing::Outgoing;
 use super::ports::Host;
 use crate::{
-    Action, Dialect, Extension, Op, Packet, PortId, Purpose, Reach, Route, ServiceSettings, Tenant,
+    Action, Dialect, Extension, LinkLayer, Op, Packet, PortId, Purpose, Reach, Route,
+    ServiceSettings, Target, Tenant,
 };
 
 /// What a datagram must agree with to belong to a connection.
@@ -94,7 +95,11 @@ fn doubled(wait: Duration, times: u32) -> Duration {
 #[derive(Debug)]
 pub(super) struct Exchange {
     pub key: Key,
-    to: Route,
+    pub to: Route,
+    /// On an adapter, an upgrade gives the peer's service a new queue pair. This says which.
+    pub peer_daemon: Option<Target>,
+    /// It is being asked.
+    pub asking: bool,
     /// Who may be sent its messages, and so whose are heeded.
     pub reach: Reach,
     /// Whether the peer is a daemon like this one.
@@ -113,6 +118,8 @@ impl Exchange {
         Self {
             key,
             to,
+            peer_daemon: None,
+            asking: false,
             reach,
             sibling: false,
             fingerprint: 0,
@@ -122,8 +129,10 @@ impl Exchange {
         }
     }
 
-    fn post(&self, cx: &mut Context, (bytes, extension): (Packet, Extension)) {
+    fn post(&self, cx: &mut Context, (bytes, mut extension): (Packet, Extension)) {
         let Self { key: Key { port, dialect, .. }, to, reach, .. } = *self;
+        let adapter = cx.ports.get(port).filter(|port| port.link_layer != LinkLayer::Tcp);
+        extension.daemon = adapter.map(|port| (port.host.ip(), cx.settings.listen.port()).into());
         cx.actions.push_back(Action::Send { port, dialect, to, bytes, extension, reach });
     }
 
@@ -135,6 +144,30 @@ impl Exchange {
         cx.counters.add(Count::Retries);
         outgoing.draft.count_resend();
         self.send(cx, outgoing, op);
+    }
+
+    /// Sends the statement in `outgoing`, and nothing else.
+    pub fn send_statement(&self, cx: &mut Context, outgoing: &Outgoing) {
+        let (bytes, extension) = outgoing.encode(Op::Rep);
+        self.post(cx, (bytes, Extension { statement_only: true, ..extension }));
+    }
+
+    /// Notes where a message of one of our daemons on an adapter came from.
+    pub fn heard_from(&mut self, from: Route, extension: Option<&Extension>) {
+        if let Some(daemon) = extension.and_then(|extension| extension.daemon) {
+            self.to.qpn = from.qpn;
+            self.peer_daemon.get_or_insert(Target::Ip(daemon));
+        }
+    }
+
+    /// After a silence, asks the peer's daemon where it takes messages now.
+    pub fn ask_for_route(&mut self, cx: &mut Context, token: u64) {
+        let Key { port, dialect, tenant, .. } = self.key;
+        if let Some(target) = self.peer_daemon
+            && !std::mem::replace(&mut self.asking, true)
+        {
+            cx.actions.push_back(Action::Resolve { token, port, dialect, target, tenant });
+        }
     }
 
     /// Tells the requester that its REQ has arrived, and may have to wait for long.

@@ -40,6 +40,10 @@ impl Listeners {
         self.by_owner.get(&owner).copied()
     }
 
+    pub fn all(&self) -> impl Iterator<Item = &Listener> {
+        self.by_owner.values()
+    }
+
     pub fn at(&self, space: Space, service: u16) -> Option<Listener> {
         self.of(*self.by_service.get(&(space, service))?)
     }

@@ -11,6 +11,7 @@ mod context;
 mod counters;
 mod exchange;
 mod fault;
+mod handover;
 mod listeners;
 mod listening;
 mod outgoing;
@@ -40,6 +41,11 @@ use crate::{
     Phase, PortId, PortInfo, Reach, RequestId, Route, ServiceSettings, StreamAction, StreamEvent,
     StreamId, Tenant,
 };
+
+/// A saved state holds something that cannot be.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the saved state is damaged")]
+pub struct Damaged;
 
 /// The connection service of one daemon, for all its ports and dialects.
 ///
@@ -189,6 +195,11 @@ impl Service {
                     }
                 })
             }
+            Command::Relink { owner, statement, offer } => {
+                self.update_owned(now, owner, |cx, connection| {
+                    connection.relink(cx, statement, offer.as_ref())
+                });
+            }
             Command::Disconnect { owner, reason } => {
                 self.update_owned(now, owner, |cx, connection| {
                     connection.disconnect(cx, now, reason)
@@ -210,7 +221,9 @@ impl Service {
     /// Ends an [`Action::Resolve`]. The error is the cause, in words.
     pub fn handle_resolved(&mut self, now: Instant, token: u64, result: Result<Route, String>) {
         self.update(now, Some(token), |this, connection| match result {
-            _ if connection.state != State::Resolving => {}
+            result if connection.state != State::Resolving => {
+                connection.rerouted(&mut this.cx, result.ok())
+            }
             Ok(route) => {
                 // The query is over, and there is none to cancel.
                 connection.enter(State::Gone, None);
@@ -228,6 +241,46 @@ impl Service {
     /// and disconnects from it are complete. Established connections are left to the fabric.
     pub fn handle_unreachable(&mut self, now: Instant, route: Route, cause: &str) {
         self.give_up(now, route, cause, |_| true);
+    }
+
+    /// Says that the daemon at `route` has lost its channel to ours, as an upgrade makes it, and so
+    /// what was sent to it lately.
+    pub fn handle_reset(&mut self, now: Instant, route: Route) {
+        let host = Host::Gid(route.gid, route.qpn);
+        let waiting = self.table.waiting.range((host, 0)..=(host, !0)).map(|(_, id)| *id);
+        for id in waiting.collect::<Vec<_>>() {
+            self.update(now, Some(id), |this, connection| connection.hasten(&mut this.cx));
+        }
+    }
+
+    /// Its listeners and its MCM records, for the process that replaces this one.
+    pub fn save(&self, now: Instant) -> saved_state::Service {
+        handover::save(&self.cx, &self.table, now)
+    }
+
+    /// Takes those on, in a new service that has its ports. What they had outstanding is sent again.
+    pub fn restore(&mut self, now: Instant, saved: saved_state::Service) -> Result<(), Damaged> {
+        for mut connection in
+            handover::restore(&mut self.cx, &mut self.table, now, saved).ok_or(Damaged)?
+        {
+            match (&connection.carrier, connection.state.outstanding()) {
+                (&Carrier::Unresolved { target, .. }, _) => {
+                    let Connection { id: token, port, dialect, .. } = *connection;
+                    let tenant = connection.outgoing.extension.tenant;
+                    self.cx.actions.push_back(Action::Resolve {
+                        token,
+                        port,
+                        dialect,
+                        target,
+                        tenant,
+                    });
+                }
+                (_, Some(_)) => connection.await_answer(&mut self.cx, now, connection.state),
+                _ => {}
+            }
+            self.keep(now, connection, None);
+        }
+        Ok(())
     }
 
     /// Says that the daemon at `route` and ours have no channel for `tenant`. It is as unreachable,
@@ -393,15 +446,23 @@ impl Service {
     ) {
         let Some(local) = self.cx.ports.get(port).map(|info| info.route(dialect)) else { return };
         let infiniband = self.cx.ports.is(port, LinkLayer::InfiniBand);
-        let from = match from.filter(|_| !infiniband) {
+        let source = from;
+        let mut from = match from.filter(|_| !infiniband) {
             Some(from) if from.lid == 0 => Route { lid: m.claimed.lid, ..from },
             from => from.unwrap_or(m.claimed),
         };
+        // An upgrade gives a daemon on an adapter a new queue pair. Its connections keep the old
+        // one as their name, and are answered at the new one.
+        let (mut name, movable) =
+            (from, m.extension.as_ref().is_some_and(|more| more.daemon.is_some()));
+        if movable {
+            (name.qpn, from.qpn) = (m.claimed.qpn, source.unwrap_or(from).qpn);
+        }
         let extension = m.extension.as_ref().map(Extension::turned_around).unwrap_or_default();
         let key =
-            Key::new(port, dialect, self.cx.ports.host(port, from), (m.dport, m.sport), &extension);
+            Key::new(port, dialect, self.cx.ports.host(port, name), (m.dport, m.sport), &extension);
         // Elsewhere a port may be mapped on the way, and the datagram's arrival is proof enough.
-        let for_us = !infiniband || m.dqpn == local.qpn;
+        let for_us = !infiniband || m.dqpn == local.qpn || movable;
         let found =
             self.table.by_key.get(&key).filter(|_| for_us).and_then(|id| self.table.get(*id));
         match found.and_then(|connection| Some((connection, connection.exchange()?))) {
@@ -434,8 +495,10 @@ impl Service {
         }
         let outgoing =
             Outgoing { draft: Draft::answering(m, local, self.cx.rng.u64(..)), extension };
-        let exchange = Exchange::new(key, from, m.reach());
+        let mut exchange = Exchange::new(key, from, m.reach());
+        exchange.heard_from(from, m.extension.as_ref());
         match m.op {
+            _ if m.extension.as_ref().is_some_and(|more| more.statement_only) => {}
             Op::Req => passive::admit_request(
                 &mut self.cx,
                 &mut self.table,

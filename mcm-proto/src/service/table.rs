@@ -44,7 +44,7 @@ pub(super) struct Table {
     pub lingering: BTreeSet<(Option<Instant>, u64)>,
     max_lingering: usize,
     /// The ephemeral port that was given out last.
-    last_port: u16,
+    pub last_port: u16,
 }
 
 fn mark<T: Ord>(set: &mut BTreeSet<T>, item: Option<T>, present: bool) {
@@ -119,6 +119,10 @@ impl Table {
 
     pub fn len(&self) -> usize {
         self.connections.len()
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Connection> {
+        self.connections.values().map(Box::as_ref)
     }
 
     pub fn get(&self, id: u64) -> Option<&Connection> {
