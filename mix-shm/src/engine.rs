@@ -9,9 +9,9 @@ use std::io;
 use std::net::Shutdown;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -41,8 +41,16 @@ struct Copier {
     windows: Windows,
 }
 
+/// Whoever reads the notice ring. A message that came there with its completion must be stored
+/// before a later job touches the same bytes.
+pub trait NoticeReader: std::fmt::Debug + Send + Sync {
+    /// Returns once all notices that have been published are dealt with. Any thread may call it.
+    fn catch_up(&self);
+}
+
 #[derive(Debug)]
 struct Engine {
+    notices: OnceLock<Box<dyn NoticeReader>>,
     copier: Mutex<Copier>,
     jobs: Ring,
     /// The consumer's position, for a look without the lock.
@@ -71,6 +79,7 @@ impl CopyEngine {
             windows: Windows::default(),
         };
         let engine = Engine {
+            notices: OnceLock::new(),
             copier: Mutex::new(copier),
             jobs: area.ring(control::JOBS),
             done: AtomicU64::new(0),
@@ -82,6 +91,11 @@ impl CopyEngine {
             tx,
         };
         Self { engine: Arc::new(engine), thread: Mutex::new(None) }
+    }
+
+    /// Has each job wait for the notices that were published before it. Only the first call counts.
+    pub fn follow(&self, notices: impl NoticeReader + 'static) {
+        let _ = self.engine.notices.set(Box::new(notices));
     }
 
     /// Lets the daemon have a range copied. Returns its window address: page-aligned, never 0.
@@ -134,14 +148,16 @@ impl CopyEngine {
         if !engine.attended.load(Relaxed) {
             engine.attended.store(true, Relaxed);
         }
-        engine.has_jobs()
-            && engine.copier.try_lock().is_some_and(|mut copier| engine.run(&mut copier))
+        engine.has_jobs() && engine.try_run().is_some_and(|words| words > 0)
     }
 
     /// Makes sure that the jobs waiting now get done. For a thread that the daemon may have woken
     /// in place of the helper.
     pub fn catch_up(&self) -> bool {
-        self.has_jobs() && self.engine.run(&mut self.engine.copier.lock())
+        self.has_jobs() && {
+            let end = self.engine.clear_the_way();
+            self.engine.run(&mut self.engine.copier.lock(), end) > 0
+        }
     }
 
     /// Hangs up `tx`. Once it returns, no window is touched again.
@@ -149,14 +165,19 @@ impl CopyEngine {
         self.engine.stop();
         drop(self.engine.copier.lock());
     }
+
+    /// Stops it, and waits for its thread to end.
+    pub fn join(&self) {
+        self.engine.stop();
+        if let Some(thread) = self.thread.lock().take() {
+            let _ = thread.join();
+        }
+    }
 }
 
 impl Drop for CopyEngine {
     fn drop(&mut self) {
-        self.engine.stop();
-        if let Some(thread) = self.thread.get_mut().take() {
-            let _ = thread.join();
-        }
+        self.join();
     }
 }
 
@@ -178,20 +199,41 @@ impl Engine {
         let _ = self.tx.shutdown(Shutdown::Both);
     }
 
-    /// Does the jobs that are there now. If the rings are corrupt it hangs up, which ends the link.
-    fn run(&self, copier: &mut Copier) -> bool {
+    /// Returns the end of the jobs that no notice stands in front of any more. It comes before the
+    /// copier's lock, which whoever reads notices takes to stop us.
+    #[inline]
+    fn clear_the_way(&self) -> u64 {
+        let end = self.jobs.published();
+        if let Some(notices) = self.notices.get().filter(|_| end != self.done.load(Relaxed)) {
+            notices.catch_up();
+        }
+        end
+    }
+
+    /// Does the jobs that are there now, unless another thread is at it.
+    #[inline]
+    fn try_run(&self) -> Option<usize> {
+        let end = self.clear_the_way();
+        self.copier.try_lock().map(|mut copier| self.run(&mut copier, end))
+    }
+
+    /// Does the jobs before `end`, and returns their words. If the rings are corrupt it hangs up,
+    /// which ends the link.
+    fn run(&self, copier: &mut Copier, end: u64) -> usize {
         let before = copier.jobs.position();
-        if !self.stopped.load(Relaxed) && self.work(copier).is_err() {
+        if !self.stopped.load(Relaxed) && self.work(copier, end).is_err() {
             self.stop();
         }
         self.done.store(copier.jobs.position(), Relaxed);
-        copier.jobs.position() != before
+        (copier.jobs.position() - before) as usize
     }
 
-    fn work(&self, copier: &mut Copier) -> Result<(), Malformed> {
+    fn work(&self, copier: &mut Copier, end: u64) -> Result<(), Malformed> {
         let (mut record, mut bytes) = ([0; 32], 0);
-        let end = copier.jobs.refresh()?;
-        while let Some(record) = copier.jobs.pop(&mut record)? {
+        copier.jobs.refresh()?;
+        while copier.jobs.position() < end
+            && let Some(record) = copier.jobs.pop(&mut record)?
+        {
             let result = decode_job(record).ok_or(libc::ENOSYS).and_then(|job| {
                 bytes += u64::from(job.len);
                 copier.windows.copy(&job, &self.staging)
@@ -199,7 +241,7 @@ impl Engine {
             if !copier.results.push(&[encode_result(result)])? {
                 return Err(Malformed("more copy jobs than there is room for results"));
             }
-            if bytes >= PUBLISH_BYTES || copier.jobs.position() == end {
+            if bytes >= PUBLISH_BYTES || copier.jobs.position() >= end {
                 bytes = 0;
                 copier.jobs.release();
                 copier.results.publish();
@@ -216,11 +258,7 @@ impl Engine {
         let _ = nix::sys::prctl::set_timerslack(1000);
         let (mut nap, mut patience, mut on_call) = (SHORTEST_NAP, Patience::default(), 0u32);
         while !self.stopped.load(Relaxed) {
-            let words = self.copier.try_lock().map(|mut copier| {
-                let before = copier.jobs.position();
-                self.run(&mut copier);
-                (copier.jobs.position() - before) as usize
-            });
+            let words = self.try_run();
             let (worked, lone) = (words.map(|words| words > 0), words == Some(JOB_WORDS));
             on_call = if lone { on_call.checked_sub(1).unwrap_or(ON_CALL) } else { 0 };
             if (self.attended.swap(false, Relaxed) && on_call == 0) || worked.is_none() {

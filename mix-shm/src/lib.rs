@@ -16,7 +16,7 @@ mod windows;
 pub use area::Area;
 pub use attach::{AttachError, Attachment, SYSTEM_SOCKET, dial, find_socket, user_socket};
 pub use descriptor::{above_stdio, event_fd, wait_readable};
-pub use engine::CopyEngine;
+pub use engine::{CopyEngine, NoticeReader};
 pub use mapping::{Mapping, PAGE, Piece, file_size_limit, prefer_huge_pages, sealed_memfd};
 pub use place::{apply_atomic, copy_racy, place};
 pub use ring::{Consumer, Producer, Ring, SleepFlag};

@@ -253,6 +253,11 @@ pub trait Fabric {
     }
     /// Queues a request. If that fails, the queue pair stops. A stopping one ignores it.
     fn post(&mut self, qp: QpId, work: &Work<'_>);
+    /// The same for a request that only confirms a message of the peer's. Where packets are dear, it
+    /// may wait some microseconds for the next request, though not while the worker sleeps.
+    fn post_answer(&mut self, qp: QpId, work: &Work<'_>) {
+        self.post(qp, work);
+    }
     /// Posts a receive within the depth, likewise.
     fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]);
     /// Stops it in any state. What has already succeeded is still reported, here and to the peer;
@@ -279,6 +284,10 @@ pub trait Fabric {
     /// Has what peers read unaided through `qp` count against the rates of `budget`, and wait for
     /// them, where the fabric can.
     fn pace_reads(&mut self, _qp: QpId, _budget: Budget) {}
+    /// Whether [`Self::pace_reads`] has any effect. An adapter serves reads with no word to us.
+    fn paces_reads(&self) -> bool {
+        true
+    }
     /// For `status`; `None` where there is no stream.
     fn stream_status(&self, _qp: QpId) -> Option<StreamStatus> {
         None

@@ -47,6 +47,8 @@ pub enum Poster {
     /// Proxy-out, to read how many receives the peer has.
     CreditQuery,
     ProxyIn,
+    /// The same, for an answer that the client's reply is likely to follow.
+    Answer,
 }
 
 pub struct FabricQp {
@@ -104,11 +106,16 @@ impl FabricQp {
     #[inline]
     pub fn post<F: Fabric + ?Sized>(&mut self, fabric: &mut F, poster: Poster, work: &Work) {
         self.outstanding += 1;
+        let owner = if poster == Poster::Answer { Poster::ProxyIn } else { poster };
         match self.runs.back_mut() {
-            Some((last, count)) if *last == poster => *count += 1,
-            _ => self.runs.push_back((poster, 1)),
+            Some((last, count)) if *last == owner => *count += 1,
+            _ => self.runs.push_back((owner, 1)),
         }
-        fabric.post(self.id, work);
+        if poster == Poster::Answer {
+            fabric.post_answer(self.id, work)
+        } else {
+            fabric.post(self.id, work)
+        }
     }
 
     /// Who posted the oldest outstanding request.

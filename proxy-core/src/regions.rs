@@ -134,12 +134,6 @@ impl<M> RegionTable<M> {
         self.table.get(span.region).is_some_and(|region| !region.revoked)
     }
 
-    /// Whether a span's region gives peers no rights.
-    #[inline]
-    pub fn is_private(&self, span: Span) -> bool {
-        self.table.get(span.region).is_some_and(|region| region.access == Access::LOCAL_WRITE)
-    }
-
     /// Bytes of shared memory.
     pub fn shared_bytes(&self) -> u64 {
         let pinned = |region: &Region<M>| match &region.store {

@@ -59,8 +59,15 @@ impl Acks {
     #[inline]
     pub fn carried_out(&mut self, quiet: bool, now: Instant) {
         self.done = self.done.saturating_add(1);
-        if !quiet && !self.asked {
-            self.asked = true;
+        if !quiet {
+            self.ask(now);
+        }
+    }
+
+    /// The peer waits to hear of a message.
+    #[inline]
+    pub fn ask(&mut self, now: Instant) {
+        if !std::mem::replace(&mut self.asked, true) {
             self.heard = Some(now);
         }
     }

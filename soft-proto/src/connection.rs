@@ -1,6 +1,7 @@
 //! One queue pair's side of the protocol: its requester and responder, joined to a stream.
 
 use std::io;
+use std::time::Instant;
 
 use mix_proto::model::{Op, Status};
 use proxy_core::Memory;
@@ -48,6 +49,8 @@ pub struct Connection {
     in_response: bool,
     /// A response has the next turn at going out, not a request.
     respond_next: bool,
+    /// The one queued request is an answer, which waits with the acknowledgement for a reply.
+    holds_answer: bool,
 }
 
 impl Connection {
@@ -61,6 +64,7 @@ impl Connection {
             framing: Framing::Open,
             in_response: false,
             respond_next: false,
+            holds_answer: false,
         }
     }
 
@@ -113,6 +117,7 @@ impl Connection {
     /// Frames a request at once if nothing is in its way, and queues it otherwise.
     #[inline]
     pub fn post<M: Memory>(&mut self, cx: &mut Context<M>, work: &Work<'_>) {
+        self.release_answer(cx);
         let request = self.requester.admit(work);
         if self.requester.is_clear_for(&work.op)
             && self.output.has_room()
@@ -127,6 +132,44 @@ impl Connection {
         self.requester.enqueue(request, work.payload);
     }
 
+    /// Queues a request that leaves when an acknowledgement would, unless others are on their way.
+    #[inline]
+    pub fn post_answer<M: Memory>(&mut self, cx: &mut Context<M>, work: &Work<'_>) {
+        if !self.output.is_empty() || self.requester.has_queued() {
+            return self.post(cx, work);
+        }
+        let request = self.requester.admit(work);
+        self.requester.enqueue(request, work.payload);
+        self.responder.acks.ask(cx.now);
+        self.holds_answer = true;
+    }
+
+    /// Lets an answer that is held go.
+    #[inline]
+    fn release_answer<M: Memory>(&mut self, cx: &mut Context<M>) {
+        if std::mem::take(&mut self.holds_answer)
+            && self.requester.has_frame()
+            && self.output.has_room()
+        {
+            self.responder.put_ack(&mut self.output);
+            // Only a request with bad memory fails here, and an answer names none.
+            let _ = self.requester.put_next(cx, &mut self.output);
+        }
+    }
+
+    #[inline]
+    fn can_request(&self) -> bool {
+        !self.holds_answer && self.requester.has_frame() && !self.responder.is_refusing()
+    }
+
+    #[inline]
+    fn is_ack_due(&mut self, now: Instant, resting: bool) -> bool {
+        let Responder { credits, acks, .. } = &mut self.responder;
+        let waiting = self.requester.is_waiting();
+        let urgency = Urgency { credits: credits.are_needed(), waiting, resting };
+        !self.output.is_empty() || credits.must_announce() || acks.is_due(now, urgency)
+    }
+
     /// The acknowledgement goes first, so that a message completes before its reply arrives.
     #[inline]
     fn before_request<M>(&mut self, cx: &Context<M>) {
@@ -136,8 +179,12 @@ impl Connection {
 
     /// Makes frames until the output is full, requests and responses in turn.
     fn fill<M: Memory>(&mut self, cx: &mut Context<M>, resting: bool) -> Step {
+        if self.holds_answer && (self.responder.has_response() || self.is_ack_due(cx.now, resting))
+        {
+            self.release_answer(cx);
+        }
         while self.output.has_room() {
-            let request = self.requester.has_frame() && !self.responder.is_refusing();
+            let request = self.can_request();
             let response =
                 self.responder.has_response() && self.responder.paused_until(cx.now).is_none();
             if response && (self.respond_next || !request) {
@@ -161,13 +208,8 @@ impl Connection {
                 if let Some(want) = self.requester.take_want() {
                     self.output.put_bare(want);
                 }
-                let Responder { credits, acks, .. } = &mut self.responder;
-                let waiting = self.requester.is_waiting();
-                let urgency = Urgency { credits: credits.are_needed(), waiting, resting };
-                if !self.output.is_empty()
-                    || credits.must_announce()
-                    || acks.is_due(cx.now, urgency)
-                {
+                if self.is_ack_due(cx.now, resting) {
+                    self.release_answer(cx);
                     self.responder.put_ack(&mut self.output);
                 }
             }
@@ -240,7 +282,8 @@ impl Connection {
     }
 
     /// Takes no more of the peer's requests, and reads on only for the sake of our own.
-    pub fn prepare_stop<M>(&mut self, cx: &mut Context<M>) {
+    pub fn prepare_stop<M: Memory>(&mut self, cx: &mut Context<M>) {
+        self.release_answer(cx);
         if !self.responder.is_refusing() {
             self.responder.refuse(cx, Stop::requested());
         }
@@ -248,7 +291,8 @@ impl Connection {
     }
 
     /// Ends all work. The frames that are made still leave, and then a Close with `status`.
-    pub fn stop<M>(&mut self, cx: &mut Context<M>, status: Option<Status>) {
+    pub fn stop<M: Memory>(&mut self, cx: &mut Context<M>, status: Option<Status>) {
+        self.release_answer(cx);
         self.requester.abandon();
         self.responder.abandon(cx);
         self.framing = status.map_or(Framing::Closed, Framing::Closing);

@@ -396,6 +396,14 @@ impl<T: Transport> Fabric for SoftFabric<T> {
         self.env.schedule.writers.ready(slot);
     }
 
+    #[inline]
+    fn post_answer(&mut self, id: QpId, work: &Work<'_>) {
+        let slot = id.0 as usize;
+        let Some(qp) = self.qps.get_mut(slot).filter(|qp| !qp.is_stopped()) else { return };
+        qp.connection.post_answer(&mut self.env.cx, work);
+        self.env.schedule.writers.ready(slot);
+    }
+
     fn post_receive(&mut self, qp: QpId, id: u64, sges: &[Sge]) {
         let slot = qp.0 as usize;
         let Some(qp) = self.qps.get_mut(slot).filter(|qp| !qp.is_stopped()) else { return };

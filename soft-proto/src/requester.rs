@@ -138,6 +138,12 @@ impl Requester {
         self.posted > self.completed
     }
 
+    /// Whether a request has not wholly left.
+    #[inline]
+    pub fn has_queued(&self) -> bool {
+        self.posted > self.framed
+    }
+
     /// Whether someone waits for a request that has left.
     pub fn awaits_answer(&self) -> bool {
         self.is_waiting() && self.framed > self.completed

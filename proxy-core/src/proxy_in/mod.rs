@@ -33,6 +33,8 @@ use crate::traffic::{Blocked, Fault, Stage, Stall, Traffic};
 
 /// Fragments in the pipeline. Few enough that a pass over them stays in the cache.
 const PIPELINE: usize = 128;
+/// More entries than this at once are a stream, whose sender needs its answers.
+const FEW: u32 = 4;
 
 /// The parts of the queue pair that proxy-in works with.
 pub struct Inbound<'a, P: Platform> {
@@ -43,6 +45,8 @@ pub struct Inbound<'a, P: Platform> {
     pub receives: &'a mut ReceiveQueue,
     pub attributes: &'a QpAttributes,
     pub traffic: &'a mut Traffic,
+    /// The peer owes us an answer itself, so this is no ping-pong.
+    pub awaits_peer: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -141,6 +145,8 @@ pub struct ProxyIn {
     /// Fragments that are not pulled straight into place.
     indirect: u32,
     copies: u32,
+    /// Messages that count as placed, but reach the client only as they retire.
+    undelivered: u32,
     /// Our fabric requests so far, and how many of them are done.
     posted: u64,
     done: u64,
@@ -172,6 +178,7 @@ impl ProxyIn {
             pushed: 0,
             indirect: 0,
             copies: 0,
+            undelivered: 0,
             posted: 0,
             done: 0,
             pulls: VecDeque::new(),
@@ -367,12 +374,7 @@ impl ProxyIn {
             && flags.contains(Flags::FIRST | Flags::LAST)
             && span.len == fragment.answer.len.get()
             && span.len as usize <= MAX_CARRIED;
-        // The client stores it only when it looks, so nothing else of a peer's may reach those bytes.
-        if whole_send
-            && cx.client.takes_deliveries
-            && cx.client.regions.is_private(span)
-            && cx.client.channel.link.can_deliver()
-        {
+        if whole_send && cx.client.takes_deliveries && cx.client.channel.link.can_deliver() {
             return Ok(Action::Carry(span, offset));
         }
         let span = self.stage(cx, span, fragment)?;
@@ -406,8 +408,7 @@ impl ProxyIn {
         self.pacer.admit_inbound(cx, span.len, false)?;
         let span = self.stage(cx, span, fragment)?;
         let sge = fragment.lease.map(|lease| cx.client.staging.sge(lease)).or(span.sge());
-        fragment.after =
-            self.post(cx, at.qp, Op::Read(source), Payload::Sges(sge.as_slice()), false);
+        fragment.after = self.post(cx, at.qp, Op::Read(source), Payload::Sges(sge.as_slice()));
         self.pulls.push_back(fragment.after);
         Ok(if span.is_shared() { Action::Pull(span) } else { Action::Place(span) })
     }
@@ -428,9 +429,11 @@ impl ProxyIn {
                 || self.placed.checked_sub(1).is_none_or(|at| !self.fragments[at].last);
             let may_overlap =
                 fragment.lease.is_some() && (in_order || (middle && follows_its_own()));
-            if self.copies > 0 && !may_overlap {
+            let carried = matches!(fragment.action, Action::Carry(..));
+            if (self.copies > 0 && !may_overlap) || (self.undelivered > 0 && !carried) {
                 return;
             }
+            self.undelivered += u32::from(carried);
             let number = self.first_fragment.wrapping_add(self.placed as u32);
             let token = CopyToken { qp: self.handle, inbound: true, fragment: number };
             let fragment = &mut self.fragments[self.placed];
@@ -480,7 +483,7 @@ impl ProxyIn {
                 }
                 let sge = fragment.lease.map(|lease| cx.client.staging.sge(lease)).or(span.sge());
                 self.fragments[self.pushed].after =
-                    self.post(cx, at.qp, Op::Write(target), Payload::Sges(sge.as_slice()), false);
+                    self.post(cx, at.qp, Op::Write(target), Payload::Sges(sge.as_slice()));
             }
             self.pushed += 1;
         }
@@ -489,7 +492,7 @@ impl ProxyIn {
     /// Finishes the fragments at the front, and returns whether there were any.
     #[inline]
     fn retire<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Inbound<P>) -> bool {
-        let before = self.first_fragment;
+        let (before, retired) = (self.first_fragment, self.retired);
         // Our own peers take one WC entry for a whole run of plain successes.
         let mut run = None;
         while let Some(fragment) = self.fragments.front().filter(|_| self.pushed > 0) {
@@ -508,6 +511,7 @@ impl ProxyIn {
             }
             let (mut answer, ends_entry) = (fragment.answer, fragment.ends_entry);
             let atomic = matches!(fragment.action, Action::Atomic(..));
+            let inbound = !matches!(fragment.action, Action::Push(..));
             if let Some(lease) = fragment.lease.filter(|_| atomic) {
                 let mut value = [0; 8];
                 cx.client.staging.memory(lease).read(lease.offset, &mut value);
@@ -529,18 +533,21 @@ impl ProxyIn {
             self.drop_front(cx);
             self.retired = self.retired.wrapping_add(ends_entry.into());
             if due && self.extended && status.is_ok() && !atomic {
-                run = Some(answer);
+                run = Some((answer, inbound));
             } else if due {
                 run = None;
                 answer.status = u32::from(status.0).into();
-                self.answer(cx, at.qp, &answer);
+                self.answer(cx, at.qp, Poster::ProxyIn, &answer);
                 if !status.is_ok() && self.answered_fault.is_none() {
                     self.answered_fault = self.fault.take();
                 }
             }
         }
-        if let Some(answer) = run {
-            self.answer(cx, at.qp, &answer);
+        if let Some((answer, inbound)) = run {
+            let lone = self.retired == at.arrived && self.retired.wrapping_sub(retired) <= FEW;
+            let reply_likely = inbound && lone && !at.awaits_peer;
+            let poster = if reply_likely { Poster::Answer } else { Poster::ProxyIn };
+            self.answer(cx, at.qp, poster, &answer);
         }
         self.first_fragment != before
     }
@@ -564,9 +571,17 @@ impl ProxyIn {
     }
 
     #[inline]
-    fn answer<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut FabricQp, entry: &WcEntry) {
+    fn answer<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut FabricQp,
+        poster: Poster,
+        entry: &WcEntry,
+    ) {
         let op = self.answers.next_slot();
-        self.post(cx, qp, op, Payload::Inline(entry.as_bytes()), self.extended);
+        let (payload, lazy) = (Payload::Inline(entry.as_bytes()), self.extended);
+        qp.post(&mut *cx.env.fabric, poster, &Work { op, payload, solicited: false, lazy });
+        self.posted += 1;
     }
 
     /// Posts a request, and returns how many must be done for it to be.
@@ -577,12 +592,11 @@ impl ProxyIn {
         qp: &mut FabricQp,
         op: Op,
         payload: Payload,
-        lazy: bool,
     ) -> u64 {
         qp.post(
             &mut *cx.env.fabric,
             Poster::ProxyIn,
-            &Work { op, payload, solicited: false, lazy },
+            &Work { op, payload, solicited: false, lazy: false },
         );
         self.posted += 1;
         self.posted
@@ -599,6 +613,8 @@ impl ProxyIn {
             self.pacer.finished(cx, span.len);
         }
         self.indirect -= u32::from(!matches!(fragment.action, Action::Pull(_)));
+        self.undelivered -=
+            u32::from(self.placed > 0 && matches!(fragment.action, Action::Carry(..)));
         self.fragments.pop_front();
         self.first_fragment = self.first_fragment.wrapping_add(1);
         self.placed = self.placed.saturating_sub(1);

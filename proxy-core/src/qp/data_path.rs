@@ -148,9 +148,11 @@ impl<M: Memory> DataPath<M> {
             (&mut engines.inbound, &*rings, routes.inbound)
             && let Some(qp) = &mut qps[role as usize]
         {
-            let arrived = self.arrived;
-            refused =
-                inbound.run(cx, &mut Inbound { rings, arrived, qp, receives, attributes, traffic });
+            let (arrived, awaits_peer) = (self.arrived, engines.outbound.awaits_peer());
+            refused = inbound.run(
+                cx,
+                &mut Inbound { rings, arrived, qp, receives, attributes, traffic, awaits_peer },
+            );
         }
         if let Some(qp) = qps[routes.out as usize].as_mut().filter(|_| may_send) {
             let (rings, rnr_retry) = (rings.as_ref(), attributes.rnr_retry);
@@ -233,7 +235,7 @@ impl<M: Memory> DataPath<M> {
                     mailbox.answered(rings);
                 }
             }
-            Poster::ProxyIn => {
+            Poster::ProxyIn | Poster::Answer => {
                 if let Some(inbound) = inbound {
                     inbound.fabric_done(count);
                 }
@@ -430,6 +432,9 @@ impl<M: Memory> DataPath<M> {
 
     /// Why work that is outstanding does not move, as far as this side can tell.
     pub fn why_stalled(&self) -> &'static str {
+        if matches!(self.gate, Gate::Offered) {
+            return "the peer has not replied: its program has not accepted, or UDP is dropped";
+        }
         let Some(Engines { outbound, .. }) = self.engines() else { return Stall::Rtu.reason() };
         match self.traffic.current_stall() {
             _ if outbound.is_copying() || self.is_placing() => {

@@ -69,6 +69,40 @@ fn immediates_solicited_flags_and_sixteen_parts_arrive() {
     }
 }
 
+/// A small message is stored by whoever reads its completion, which the receiver here does last.
+#[test]
+fn a_write_stays_on_top_of_an_earlier_message_that_nobody_has_looked_at() {
+    const LEN: usize = 4000;
+    let (near, far) = Daemon::pair();
+    let (near, far) = (domain(&near, Landing::Staged), domain(&far, Landing::Staged));
+    let (active, passive) = connect(&near, &far);
+    let source = near.region(2 * LEN, MemoryKind::Ordinary, Access::empty()).unwrap();
+    source.write(0, &[[1; LEN], [2; LEN]].concat());
+    // The longer runs overflow the receiver's notice ring.
+    for (count, run) in [(1, 1), (30, 1), (30, 30), (60, 60)] {
+        let target = far.region(count * LEN, MemoryKind::Ordinary, Access::REMOTE_WRITE).unwrap();
+        for at in (0..count * LEN).step_by(LEN) {
+            passive.receive(0, target.slice(at..at + LEN)).unwrap();
+        }
+        let mut batch = active.batch();
+        for first in (0..count).step_by(run) {
+            for _ in 0..run {
+                batch.post(Work::send(source.slice(0..LEN)).unsignaled()).unwrap();
+            }
+            for index in (first..first + run).rev() {
+                let to = target.remote(index * LEN);
+                batch.post(Work::write(source.slice(LEN..2 * LEN), to).unsignaled()).unwrap();
+            }
+        }
+        drop(batch);
+        finish(&active, Work::write((), target.remote(0))).ok().unwrap();
+        (0..count).for_each(|_| drop(passive.wait(patience()).unwrap().ok().unwrap()));
+        let mut found = vec![0; count * LEN];
+        target.read(0, &mut found);
+        assert_eq!(found.iter().position(|byte| *byte != 2), None, "{count} in runs of {run}");
+    }
+}
+
 #[test]
 fn an_atomic_stores_its_old_value_in_local_memory() {
     let (near, far) = Daemon::pair();

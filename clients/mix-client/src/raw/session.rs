@@ -3,17 +3,17 @@
 use std::cell::Cell;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use mix_proto::Gid;
 use mix_proto::ext::{Role, WireRequest, control, encode_request};
 use mix_proto::model::{self, ErrorCode, Event, Reply};
 use mix_shm::{
-    AttachError, Attachment, Patience, Pushed, Ring, SharedProducer, SleepFlag, send_all,
-    silence_bell,
+    AttachError, Attachment, NoticeReader, Patience, Pushed, Ring, SharedProducer, SleepFlag,
+    send_all, silence_bell,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
 use parking_lot::{Mutex, MutexGuard};
@@ -77,6 +77,18 @@ impl Drop for Lead<'_> {
     }
 }
 
+/// The copy engine's way to the notices. Weak, since the session owns the engine.
+#[derive(Debug)]
+struct Sorter(Weak<Session>);
+
+impl NoticeReader for Sorter {
+    fn catch_up(&self) {
+        if let Some(session) = self.0.upgrade() {
+            session.catch_up();
+        }
+    }
+}
+
 pub(super) fn wrong_reply() -> Error {
     Error::new(ErrorKind::Unsupported, "the daemon gave the wrong kind of reply")
 }
@@ -120,6 +132,13 @@ impl Session {
             flushed: AtomicBool::new(false),
             attachment,
         })
+    }
+
+    /// Has small messages come with their completions. From now on the copy thread may hold a
+    /// reference, so it must be joined before the last other one goes.
+    pub fn take_deliveries(self: &Arc<Self>) -> Result<()> {
+        self.attachment.engine.follow(Sorter(Arc::downgrade(self)));
+        self.request(&WireRequest::TakeDeliveries).map(drop)
     }
 
     pub fn set_gid(&self, gid: Gid) {

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use mio::event::Event;
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{Malformed, control, decode_result, encode_job};
-use mix_proto::model::CopyJob;
+use mix_proto::model::{CopyJob, CopyKind};
 use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell};
 use proxy_core::Receipt;
 
@@ -17,6 +17,9 @@ use crate::Mem;
 const WINDOW: usize = 256;
 /// Each doorbell byte is an edge of its own, so they are read only now and then, before resting.
 const BELLS_PER_READ: u32 = 16;
+
+/// The token of a job that copies nothing; see [`Copier::prompt`]. No handle has all bits set.
+const PROMPT: u64 = u64::MAX;
 
 /// Staging, the two copy rings and the `tx` socket. Its methods are those of `Link`, and its copies
 /// finish in order.
@@ -108,7 +111,7 @@ impl Copier {
         if self.issued() == 0 {
             self.waiting.pop_front();
         }
-        Some((self.tokens.pop_front()?, result))
+        self.tokens.pop_front().filter(|token| *token != PROMPT).map(|token| (token, result))
     }
 
     fn issued(&self) -> usize {
@@ -140,6 +143,20 @@ impl Copier {
         self.jobs.publish()
     }
 
+    /// In place of [`Self::publish`], while the new jobs must wait for notices that have no room yet.
+    /// A client reads its notices before each job, so one that names no window gets it to make room.
+    pub(super) fn prompt(&mut self) -> bool {
+        if self.issued() == 0 && !self.waiting.is_empty() && self.closed.is_none() {
+            let job = CopyJob { kind: CopyKind::Fetch, window: 0, staging: 0, len: 1 };
+            match self.jobs.push(&encode_job(&job)) {
+                Ok(true) => self.tokens.push_front(PROMPT),
+                Ok(false) => {}
+                Err(fault) => self.close(Some(fault)),
+            }
+        }
+        self.jobs.publish()
+    }
+
     pub(super) fn wake_helper(&self) {
         if self.helper.claim() {
             ring_bell(&self.tx);
@@ -155,13 +172,21 @@ impl Copier {
 
     /// Asks to be woken when the client moves any index. False if [`Self::copied`] has something.
     pub fn rest(&mut self) -> bool {
+        self.arm();
+        self.flush();
+        self.is_idle()
+    }
+
+    pub(super) fn arm(&mut self) {
         if self.bells >= BELLS_PER_READ {
             self.bells = 0;
             // A hang-up raises an event of its own.
             let _ = self.tx.read(&mut [0; 512]);
         }
         self.asleep.arm();
-        self.flush();
+    }
+
+    pub(super) fn is_idle(&mut self) -> bool {
         if self.closed.is_some() {
             return self.tokens.is_empty();
         }

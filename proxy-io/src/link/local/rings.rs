@@ -29,6 +29,8 @@ struct RingLink {
     waiter: SleepFlag,
     /// Notices that wait for room in their ring.
     backlog: VecDeque<u64>,
+    /// Words of the backlog, up to the end of its last delivery. New jobs wait for them.
+    undelivered: usize,
     /// A request that waits for the work posted before it, which ends at this position.
     held: Option<(u64, Box<Parsed>)>,
     answering: bool,
@@ -55,6 +57,7 @@ impl RingLink {
             notices: Producer::new(area.ring(control::NOTICES)),
             waiter: area.flag(control::WAITER_ASLEEP),
             backlog: VecDeque::new(),
+            undelivered: 0,
             held: None,
             answering: false,
             released: false,
@@ -106,6 +109,7 @@ impl RingLink {
             self.notices.push(&front[..split])?;
             self.notices.push(&back[..len - split])?;
             self.backlog.drain(..len);
+            self.undelivered = self.undelivered.saturating_sub(len);
         }
         Ok(())
     }
@@ -181,6 +185,7 @@ impl Link for RingLink {
     #[inline]
     fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
         self.notify_long(|record| encode_delivery(completion, window, bytes, record));
+        self.undelivered = self.backlog.len();
     }
 
     fn can_deliver(&self) -> bool {
@@ -213,8 +218,10 @@ impl Link for RingLink {
         {
             self.copier.close(Some(fault));
         }
-        let jobs = self.copier.publish();
-        if self.notices.publish() | std::mem::take(&mut self.released) | jobs {
+        // Notices first: a job may touch the bytes of an earlier delivery.
+        let notices = self.notices.publish();
+        let jobs = if self.undelivered == 0 { self.copier.publish() } else { self.copier.prompt() };
+        if notices | std::mem::take(&mut self.released) | jobs {
             // A thread that waits does the copies too.
             if self.waiter.claim() {
                 ring_bell(&self.ev);
@@ -226,8 +233,9 @@ impl Link for RingLink {
 
     fn rest(&mut self) -> bool {
         let was_closed = self.hung_up();
-        let copies_idle = self.copier.rest();
+        self.copier.arm();
         self.flush();
+        let copies_idle = self.copier.is_idle();
         if self.backlog.is_empty() {
             self.backlog.shrink_to(1024);
         }
