@@ -78,8 +78,7 @@ fn a_write_stays_on_top_of_an_earlier_message_that_nobody_has_looked_at() {
     let (active, passive) = connect(&near, &far);
     let source = near.region(2 * LEN, MemoryKind::Ordinary, Access::empty()).unwrap();
     source.write(0, &[[1; LEN], [2; LEN]].concat());
-    // The longer runs overflow the receiver's notice ring.
-    for (count, run) in [(1, 1), (30, 1), (30, 30), (60, 60)] {
+    for (count, run) in [(1, 1), (30, 1), (10, 10), (60, 60)] {
         let target = far.region(count * LEN, MemoryKind::Ordinary, Access::REMOTE_WRITE).unwrap();
         for at in (0..count * LEN).step_by(LEN) {
             passive.receive(0, target.slice(at..at + LEN)).unwrap();

@@ -134,14 +134,9 @@ impl Session {
         })
     }
 
-    /// Has small messages come with their completions. From now on the copy thread may hold a
-    /// reference, so it must be joined before the last other one goes.
-    pub fn take_deliveries(self: &Arc<Self>) -> Result<()> {
+    /// Makes it ready for the notices of an open port.
+    pub fn set_gid(self: &Arc<Self>, gid: Gid) {
         self.attachment.engine.follow(Sorter(Arc::downgrade(self)));
-        self.request(&WireRequest::TakeDeliveries).map(drop)
-    }
-
-    pub fn set_gid(&self, gid: Gid) {
         self.notices.lock().our_gid = gid;
     }
 
@@ -246,6 +241,8 @@ impl Session {
     pub fn close(&self) {
         let _ = self.attachment.op.shutdown(Shutdown::Both);
         self.end(self.notices.lock(), "the client was closed");
+        // The copy thread must not be left with the last reference to us.
+        self.attachment.engine.join();
     }
 
     /// No memory is touched again, everything is flushed and every waiter woken.

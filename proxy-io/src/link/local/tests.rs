@@ -237,3 +237,32 @@ fn copies_end_once_each_whatever_the_client_answers() {
     assert_eq!(pair.link.copied(), Some((7, Err(libc::EPROTO))));
     pair.assert_dropped("result");
 }
+
+#[test]
+fn a_job_waits_for_an_earlier_delivery_that_has_no_room_yet() {
+    let mut pair = Pair::new();
+    let mut jobs = Consumer::new(pair.client.area.ring(control::JOBS));
+    let mut results = Producer::new(pair.client.area.ring(control::RESULTS));
+    let mut next_job = || {
+        jobs.refresh().unwrap();
+        jobs.pop(&mut [0; 32]).unwrap().and_then(mix_proto::ext::decode_job)
+    };
+    let mut delivered = 0;
+    while pair.link.can_deliver() {
+        pair.link.deliver(&DONE, 1 << 40, &[1; 4000]);
+        delivered += 1;
+    }
+    let job = CopyJob { kind: CopyKind::Place, window: 1 << 40, staging: 0, len: 8 };
+    pair.link.copy(7, &job);
+    pair.link.flush();
+    assert_eq!(next_job().map(|prompt| prompt.window), Some(0));
+    assert_eq!(next_job(), None);
+
+    assert_eq!(pair.notices().len(), delivered - 1);
+    pair.notices.release();
+    results.push(&[mix_proto::ext::encode_result(Err(libc::ENXIO))]).unwrap();
+    results.publish();
+    assert_eq!(pair.link.copied(), None);
+    pair.link.flush();
+    assert_eq!((pair.notices().len(), next_job()), (1, Some(job)));
+}
