@@ -4,10 +4,14 @@ use std::time::{Duration, Instant};
 
 use crate::context::Context;
 use crate::env::Platform;
+use crate::fair_share::Claim;
 use crate::traffic::{Blocked, Stall};
 
 /// Smaller fragments never wait for another tenant.
 const BULK: u64 = 8 << 10;
+/// What one engine may have in flight beside another tenant. What the fabric has been given cannot
+/// be taken back, so this bounds how long a tenant that becomes busy waits for its share.
+const WINDOW: u64 = 8 << 20;
 const RETRY: Duration = Duration::from_millis(1);
 
 /// An engine pays first and then waits its turn, so those that share a rate are served in the order
@@ -21,7 +25,7 @@ pub struct Pacer {
     /// Bytes that the tenant's share has admitted and that are not used yet.
     admitted: u64,
     /// Those, and the ones in flight.
-    held: u64,
+    claim: Claim,
 }
 
 impl Pacer {
@@ -76,10 +80,13 @@ impl Pacer {
     fn take_turn<P: Platform>(&mut self, cx: &Context<P>, bytes: u64) -> Result<(), Blocked> {
         let (share, more) = (&cx.env.shared.fair_share, bytes.saturating_sub(self.admitted));
         if bytes > BULK && more > 0 && share.is_shared() {
-            if !share.admit(cx.client.tenant, cx.env.now, more) {
+            if self.claim.bytes() - self.admitted >= WINDOW {
+                return Err(Blocked::Busy);
+            }
+            if !share.admit(cx.client.tenant, &mut self.claim, cx.env.now, more) {
                 return Err(Blocked::Stalled(Stall::TenantShare, Some(cx.env.now + RETRY)));
             }
-            (self.admitted, self.held) = (bytes, self.held + more);
+            self.admitted = bytes;
         }
         Ok(())
     }
@@ -94,18 +101,15 @@ impl Pacer {
     /// A fragment has retired.
     #[inline]
     pub fn finished<P: Platform>(&mut self, cx: &Context<P>, bytes: u32) {
-        let bytes = (self.held - self.admitted).min(bytes.into());
+        let bytes = (self.claim.bytes() - self.admitted).min(bytes.into());
         if bytes > 0 {
-            self.held -= bytes;
-            cx.env.shared.fair_share.finished(cx.client.tenant, bytes);
+            cx.env.shared.fair_share.finished(cx.client.tenant, &mut self.claim, cx.env.now, bytes);
         }
     }
 
     /// Its engine is gone.
     pub fn close<P: Platform>(self, cx: &Context<P>) {
-        if self.held > 0 {
-            cx.env.shared.fair_share.finished(cx.client.tenant, self.held);
-        }
+        cx.env.shared.fair_share.give_up(cx.client.tenant, self.claim);
     }
 
     /// Whether it waits for a rate.
