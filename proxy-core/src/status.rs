@@ -1,8 +1,50 @@
 //! A worker's state, for `status` and the metrics. The field names are part of `status --json`.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+
+/// Buckets of a [`Histogram`], the last of which has no bound.
+const BUCKETS: usize = 25;
+
+/// Durations, counted in buckets whose bounds double from 2 µs to 17 s.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Histogram {
+    counts: [u64; BUCKETS],
+    sum: Duration,
+}
+
+impl Histogram {
+    /// Counts one.
+    pub fn record(&mut self, time: Duration) {
+        let micros = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX).div_ceil(1000);
+        let bucket = (micros.max(2) - 1).ilog2() as usize;
+        self.counts[bucket.min(BUCKETS - 1)] += 1;
+        self.sum = self.sum.saturating_add(time);
+    }
+
+    /// Each bucket's longest duration, and how many fell into it.
+    pub fn buckets(&self) -> impl Iterator<Item = (Option<Duration>, u64)> {
+        let bound =
+            |bucket: usize| (bucket < BUCKETS - 1).then(|| Duration::from_micros(2_u64 << bucket));
+        self.counts.iter().enumerate().map(move |(bucket, count)| (bound(bucket), *count))
+    }
+
+    /// All of them together.
+    pub fn sum(&self) -> Duration {
+        self.sum
+    }
+}
+
+impl std::ops::AddAssign for Histogram {
+    fn add_assign(&mut self, other: Self) {
+        for (count, more) in self.counts.iter_mut().zip(other.counts) {
+            *count += more;
+        }
+        self.sum = self.sum.saturating_add(other.sum);
+    }
+}
 
 macro_rules! counters {
     ($($name:ident: $help:literal,)*) => {
@@ -11,6 +53,8 @@ macro_rules! counters {
         #[serde(default)]
         pub struct Counters {
             $(#[doc = $help] pub $name: u64,)*
+            /// For a sample of the work requests, the time from their intake to their success.
+            pub latency: Histogram,
         }
 
         impl Counters {
@@ -23,6 +67,7 @@ macro_rules! counters {
         impl std::ops::AddAssign for Counters {
             fn add_assign(&mut self, other: Self) {
                 $(self.$name += other.$name;)*
+                self.latency += other.latency;
             }
         }
     };
@@ -124,5 +169,23 @@ impl Snapshot {
     pub fn count(&mut self, tenant: &str, counters: Counters) {
         self.counters += counters;
         *self.tenants.entry(tenant.into()).or_default() += counters;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_duration_falls_into_the_first_bucket_whose_bound_it_does_not_pass() {
+        let bound_of = |time| {
+            let mut histogram = Histogram::default();
+            histogram.record(time);
+            let (bound, _) = histogram.buckets().find(|(_, count)| *count == 1).unwrap();
+            bound.map(|bound| bound.as_micros())
+        };
+        let nanos = [0, 2000, 2001, 4000, 4001, 1000 << 24, (1000 << 24) + 1, u64::MAX];
+        let bounds = [Some(2), Some(2), Some(4), Some(4), Some(8), Some(1 << 24), None, None];
+        assert_eq!(nanos.map(Duration::from_nanos).map(bound_of), bounds);
     }
 }

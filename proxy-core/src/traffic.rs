@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use mix_proto::model::Status;
 
-use crate::status::Counters;
+use crate::status::{Counters, Histogram};
 
 /// Why work waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +36,39 @@ impl Stall {
     }
 }
 
+/// Times a sample of one connection's requests, one at a time, by the clock of the worker's pass.
+#[derive(Debug, Default)]
+pub struct Stopwatch {
+    /// The number of the request that is timed, and when it was taken in.
+    running: Option<(u32, Instant)>,
+    /// Requests to let pass before the next is timed.
+    skip: u8,
+}
+
+impl Stopwatch {
+    /// At most one request in so many is timed.
+    const PERIOD: u8 = 16;
+
+    /// The request with this number has been taken in.
+    #[inline]
+    pub fn posted(&mut self, number: u32, now: Instant) {
+        if self.skip > 0 {
+            self.skip -= 1;
+        } else if self.running.is_none() {
+            (self.running, self.skip) = (Some((number, now)), Self::PERIOD - 1);
+        }
+    }
+
+    /// All requests before the one with this number have succeeded.
+    #[inline]
+    pub fn reached(&mut self, number: u32, now: Instant, latency: &mut Histogram) {
+        let passed = |(timed, _): &mut (u32, _)| number.wrapping_sub(*timed).cast_signed() > 0;
+        if let Some((_, began)) = self.running.take_if(passed) {
+            latency.record(now.saturating_duration_since(began));
+        }
+    }
+}
+
 /// One connection's figures.
 #[derive(Debug)]
 pub struct Traffic {
@@ -49,6 +82,7 @@ pub struct Traffic {
     pub moved_at: Instant,
     /// When an engine wants to run again, even if nothing happens.
     pub retry_at: Option<Instant>,
+    pub stopwatch: Stopwatch,
     /// The value of `progress` at the last stall.
     stalled_at: Option<u64>,
 }
@@ -65,6 +99,7 @@ impl Traffic {
             progress,
             moved_at: now,
             retry_at,
+            stopwatch: Stopwatch::default(),
             stalled_at,
         }
     }
@@ -177,5 +212,25 @@ impl std::fmt::Display for Fault {
             (status, "") => write!(f, "{}: {status}", self.stage),
             (status, detail) => write!(f, "{}: {status}: {detail}", self.stage),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_stopwatch_times_one_request_in_a_period_as_numbers_wrap_around() {
+        let (mut stopwatch, mut latency) = (Stopwatch::default(), Histogram::default());
+        let (start, each) = (Instant::now(), Duration::from_micros(100));
+        for step in 0..64 {
+            let (number, now) = ((u32::MAX - 16).wrapping_add(step), start + each * step);
+            stopwatch.posted(number, now);
+            stopwatch.reached(number, now + each / 2, &mut latency);
+            stopwatch.reached(number.wrapping_add(1), now + each, &mut latency);
+        }
+        assert_eq!(latency.sum(), 4 * each);
     }
 }

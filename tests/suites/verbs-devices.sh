@@ -127,8 +127,9 @@ done
 step "a device is removed under two connections"
 begin direct rxe1 4 shared
 begin staged rxe1 5 ordinary
-# This returns only once every daemon has let go of the device.
-within rdma link delete rxe1 || fail "the device was not released"
+# This returns only once every daemon has let go of the device, and no signal ends its wait.
+spawn removal rdma link delete rxe1
+reap removal || fail "the device was not removed"
 await_port rxe1 absent
 for name in direct staged; do
     if reap "$name-recv"; then fail "recv $name succeeded without its device"; fi

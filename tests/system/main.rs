@@ -17,6 +17,7 @@ mod plain;
 mod rogues;
 mod scale;
 mod service;
+mod stalls;
 mod storms;
 mod streams;
 mod tenants;

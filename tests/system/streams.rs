@@ -15,8 +15,9 @@ use serde_json::Value;
 
 use crate::harness::{
     Builder, Daemon, MEMORIES, Netns, Process, Scratch, assert_same_file, mpxyd, need_programs,
-    patience, pattern, run, wait_for, wait_until, which,
+    patience, pattern, run, wait_until, which,
 };
+use crate::stalls::stalled;
 
 /// A daemon on each host, with one key.
 fn keyed(hosts: [&Netns; 2], folder: &Scratch, set: impl Fn(Builder) -> Builder) -> [Daemon; 2] {
@@ -85,13 +86,6 @@ fn with_tcp_blocked_a_connect_fails_in_its_own_time_and_names_the_port() {
     assert!(began.elapsed() < Duration::from_secs(15));
     b.heal();
     near.transfer(&far, 3, &[], 1000);
-}
-
-/// Waits until a connection of `daemon` gives `reason`, and returns its status.
-#[track_caller]
-fn stalled(daemon: &Daemon, reason: &str) -> Value {
-    let gives = |status: &Value| status["stall_reason"].as_str().unwrap().contains(reason);
-    wait_for(reason, || daemon.connections().into_iter().find(gives))
 }
 
 /// A transfer that has moved `before` bytes meets `fault`, and then has more to send. The sender's

@@ -5,7 +5,10 @@ use std::os::unix::fs::MetadataExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use mix_client::{Access, Client, Connection, ErrorKind, Landing, MemoryKind, Work};
+use mix_client::{
+    Access, Client, ConnectOptions, Connection, ConnectionOptions, Domain, ErrorKind, Landing,
+    MemoryKind, Region, Work,
+};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -48,7 +51,7 @@ fn send(from: &Daemon, socket: &str, to: &Daemon, service: u16, text: &str) -> P
 }
 
 /// Two ends of a connection of one tenant.
-fn connect(from: &Daemon, to: &Daemon, socket: &str) -> [Connection; 2] {
+pub fn connect(from: &Daemon, to: &Daemon, socket: &str) -> [Connection; 2] {
     let [near, far] =
         [from, to].map(|at| attach(at, socket).unwrap().domain(Landing::Staged).unwrap());
     let listener = far.listen(7, &Default::default()).unwrap();
@@ -184,10 +187,14 @@ fn through_its_socket_a_tenant_sees_only_itself_and_drains_nothing() {
         r#"mpxyd_clients{tenant="default"} 1"#,
         r#"mpxyd_connections{tenant="blue"} 0"#,
         r#"mpxyd_bytes_out_total{tenant="red"} 0"#,
+        r#"mpxyd_request_latency_seconds_count{tenant="red"} 0"#,
         &format!(r#"mpxyd_bytes_out_total{{tenant="blue"}} {}"#, blue["counters"]["bytes_out"]),
     ] {
         assert!(metrics.lines().any(|line| line == sample), "no {sample} in\n{metrics}");
     }
+
+    let timed = r#"mpxyd_request_latency_seconds_count{tenant="blue"} "#;
+    assert_ne!(metrics.lines().find_map(|line| line.strip_prefix(timed)).unwrap(), "0");
 
     run(&mut tool(&daemon, "red", "drain")).fails_with("the main socket");
     assert_eq!(daemon.status()["state"], "running");
@@ -266,4 +273,79 @@ fn a_rate_covers_what_peers_read_from_a_tenants_memory() {
         assert!(rate > 0.0 && rate < 1.5 * RATE, "{rate} {landing}");
         wait_until("a faster read from blue", || read_rate("blue", landing) > 1.5 * RATE);
     }
+}
+
+/// A client that has posted more writes than the test lasts. It need not run again, so its share
+/// does not depend on how the machine schedules it.
+struct Flood {
+    ends: [Connection; 2],
+    regions: [Region; 2],
+}
+
+impl Flood {
+    const DEPTH: u32 = 16384;
+    const SIZE: usize = 1 << 20;
+
+    fn connect(daemons: [&Daemon; 2], socket: &str, landing: Landing) -> Self {
+        let [near, far] = daemons.map(|at| attach(at, socket).unwrap().domain(landing).unwrap());
+        let options = ConnectionOptions::default().depths(Self::DEPTH, 1);
+        let ends = [&near, &far].map(|end| end.connection(&options).unwrap());
+        let listener = far.listen(7, &Default::default()).unwrap();
+        let patient = ConnectOptions::default().timeout(patience());
+        ends[0].start_connect(daemons[1].listen(), 7, &patient).unwrap();
+        listener.wait(patience()).unwrap().accept(&ends[1], &[]).unwrap();
+        ends[0].wait_connected(patience()).unwrap();
+        let region = |end: Domain| end.region(Self::SIZE, MemoryKind::Shared, Access::REMOTE_WRITE);
+        Self { ends, regions: [near, far].map(|end| region(end).unwrap()) }
+    }
+
+    fn start(&self, writes: u32) {
+        let ([source, target], mut batch) = (&self.regions, self.ends[0].batch());
+        for _ in 0..writes {
+            let write = Work::write(source.slice(0..Self::SIZE), target.remote(0));
+            batch.post(write.unsignaled()).unwrap();
+        }
+    }
+}
+
+/// The part of all bytes that one client of red moves beside 64 of the tenant `crowd`, and how many
+/// of those have moved nothing meanwhile.
+fn share_beside(crowd: &str, landing: Landing) -> (f64, usize) {
+    const INTERVAL: u64 = 96 << 20;
+    let (near, far) = (start(""), start(""));
+    let connect = |socket| Flood::connect([&near, &far], socket, landing);
+    let (one, many) = (connect("red"), [crowd; 64].map(connect));
+    one.start(Flood::DEPTH);
+    for flood in &many {
+        flood.start(1024);
+    }
+    let mut goal = 0;
+    let marks = [(); 5].map(|()| {
+        wait_for("the writes to move", || {
+            let bytes_out = |client: &Value| client["bytes_out"].as_u64().unwrap();
+            let each: Vec<_> = near.clients().iter().map(bytes_out).collect();
+            let all: u64 = each.iter().sum();
+            (all >= goal).then(|| goal = all + INTERVAL).map(|()| (each, all))
+        })
+    });
+    drop((near, far));
+    // The first interval lets it settle. Of the others, a pause of the machine may spoil one.
+    let mut shares = [1, 2, 3].map(|at| {
+        let [(before, all_before), (after, all_after)] = [&marks[at], &marks[at + 1]];
+        (after[0] - before[0]) as f64 / (all_after - all_before) as f64
+    });
+    shares.sort_by(f64::total_cmp);
+    let starved = marks[0].0.iter().zip(&marks[4].0).filter(|(before, after)| before == after);
+    (shares[1], starved.count())
+}
+
+#[test]
+fn a_tenant_with_one_client_gets_as_much_bandwidth_as_one_with_64() {
+    for landing in [Landing::Direct, Landing::Staged] {
+        let (share, starved) = share_beside("blue", landing);
+        assert!((0.3..0.7).contains(&share) && starved == 0, "{landing:?}: {share}, {starved}");
+    }
+    // Within one tenant it is one of 65.
+    let (share, _) = share_beside("red", Landing::Direct);
+    assert!(share < 0.15, "{share}");
 }

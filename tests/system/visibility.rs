@@ -2,8 +2,9 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
-use mix_client::{Client, OpenOptions};
+use mix_client::{Client, OpenOptions, Work};
 use serde_json::Value;
 
 use crate::harness::*;
@@ -139,4 +140,35 @@ fn metrics_are_off_by_default_and_agree_with_the_status() {
         assert_eq!(answer.matches(&format!("\nmpxyd_{name}_total ")).count(), 1, "{name}");
     }
     assert!(get("/other").starts_with("HTTP/1.1 404"));
+}
+
+#[test]
+fn the_latency_histogram_holds_the_time_that_a_send_waited_for_its_receive() {
+    const HELD: Duration = Duration::from_millis(300);
+    let daemon = Daemon::builder().set("metrics_listen", "127.0.0.1:0").start();
+    let sample = |name: &str| -> f64 {
+        let (answer, name) =
+            (get(&daemon, "/metrics"), format!("mpxyd_request_latency_seconds_{name} "));
+        let value = answer.lines().find_map(|line| line.strip_prefix(&name));
+        value.unwrap_or_else(|| panic!("no {name} in\n{answer}")).parse().unwrap()
+    };
+    let [active, passive] = crate::tenants::connect(&daemon, &daemon, "mpxyd.sock");
+    let began = Instant::now();
+    active.post(Work::send(())).unwrap();
+    wait_until("the send's intake", || daemon.clients().iter().any(|c| c["pending_requests"] == 1));
+    std::thread::sleep(HELD);
+    assert_eq!(sample("count"), 0.0);
+    passive.receive(0, ()).unwrap();
+    active.wait(patience()).unwrap().ok().unwrap();
+    assert!((HELD..began.elapsed()).contains(&Duration::from_secs_f64(sample("sum"))));
+    assert_eq!([r#"bucket{le="0.262144"}"#, r#"bucket{le="+Inf"}"#].map(sample), [0.0, 1.0]);
+
+    for _ in 0..32 {
+        passive.receive(0, ()).unwrap();
+        active.post(Work::send(())).unwrap();
+        active.wait(patience()).unwrap().ok().unwrap();
+    }
+    drop((active, passive));
+    daemon.wait_for_clients(0);
+    assert_eq!(sample("count"), 3.0);
 }

@@ -143,8 +143,8 @@ pub fn examine(host: &str, config: &Config, verbs: bool, report: &mut Report) {
             format!("its key, version and fabric ({carrier}) agree with ours"),
         ),
         Outcome::Refused(cause) if probe.gateway.keyring().keys("").origin() == Origin::User => {
-            let fix =
-                "without a `key_file` this tries your own key, so run it as the daemon's user";
+            let fix = "if that is about the key: without a `key_file` this tries your own, so run it \
+                 as the daemon's user";
             return report.advise(Level::Fail, "peer", cause, fix);
         }
         Outcome::Refused(cause) => return report.say(Level::Fail, "peer", cause),

@@ -1,15 +1,18 @@
 //! A status in the text format of Prometheus. Anyone may scrape it, so it names no client or user.
 
 use std::collections::HashMap;
+use std::time::Duration;
 
 use prometheus_client::encoding::text::encode;
+use prometheus_client::encoding::{EncodeMetric, MetricEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
 use prometheus_client::metrics::counter::{ConstCounter, Counter as Total};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::Registry;
 
-use proxy_core::status::Counters;
+use proxy_core::status::{Counters, Histogram};
 
 use super::{ClientStatus, Counter, Overview, Status};
 
@@ -25,6 +28,35 @@ fn label(text: &str) -> String {
 
 fn signed(value: u64) -> i64 {
     i64::try_from(value).unwrap_or(i64::MAX)
+}
+
+/// Each tenant's name and histogram. The library's own type can only count samples itself.
+#[derive(Debug)]
+struct Latencies(Vec<(String, Histogram)>);
+
+fn encode_histogram(mut encoder: MetricEncoder, histogram: &Histogram) -> std::fmt::Result {
+    // The encoder takes the largest number for no bound.
+    let seconds =
+        |bound: Option<Duration>| bound.map_or(f64::MAX, |bound| bound.as_micros() as f64 / 1e6);
+    let buckets: Vec<_> = histogram.buckets().map(|(bound, n)| (seconds(bound), n)).collect();
+    let count = buckets.iter().map(|(_, count)| count).sum();
+    encoder.encode_histogram::<NoLabelSet>(histogram.sum().as_secs_f64(), count, &buckets, None)
+}
+
+impl EncodeMetric for Latencies {
+    fn encode(&self, mut encoder: MetricEncoder) -> std::fmt::Result {
+        if let [(_, only)] = &self.0[..] {
+            return encode_histogram(encoder, only);
+        }
+        for (tenant, histogram) in &self.0 {
+            encode_histogram(encoder.encode_family(&[("tenant", label(tenant))])?, histogram)?;
+        }
+        Ok(())
+    }
+
+    fn metric_type(&self) -> MetricType {
+        MetricType::Histogram
+    }
 }
 
 /// Registers what belongs to clients. It has a `tenant` label where the settings name any tenant.
@@ -71,7 +103,7 @@ fn register_by_tenant(registry: &mut Registry, status: &Status) {
 }
 
 /// The body of a scrape.
-pub fn render(Overview { status, daemon_counters }: &Overview) -> String {
+pub fn render(Overview { status, daemon_counters, latencies }: &Overview) -> String {
     let mut registry = Registry::with_prefix("mpxyd");
     let build = [("version", label(&status.version)), ("fabric", label(&status.fabric))];
     registry.register("build", "The running version and its fabric", Info::new(build));
@@ -85,6 +117,12 @@ pub fn render(Overview { status, daemon_counters }: &Overview) -> String {
         registry.register(name, help, ConstGauge::new(signed(value)));
     }
     register_by_tenant(&mut registry, status);
+    let names = status.tenants.iter().map(|tenant| tenant.name.clone());
+    registry.register(
+        "request_latency_seconds",
+        "From a work request's intake to its success, for a sample of them",
+        Latencies(names.zip(latencies.iter().copied()).collect()),
+    );
     let (held, limit) = (Labelled::<Gauge>::default(), Labelled::<Gauge>::default());
     for (name, usage) in &status.resources {
         let labels = vec![("resource", label(name))];
@@ -119,7 +157,11 @@ mod tests {
     fn a_device_name_cannot_forge_a_sample() {
         let port = PortStatus { device: "a\"} 1\nb\\".into(), number: 1, ..Default::default() };
         let status = Status { ports: vec![port], ..Status::default() };
-        let text = render(&Overview { status, daemon_counters: vec![("n", "N", 7)] });
+        let text = render(&Overview {
+            status,
+            daemon_counters: vec![("n", "N", 7)],
+            ..Overview::default()
+        });
         assert!(text.contains(r#"mpxyd_port_active{device="a\"} 1\nb\\",port="1"} 0"#), "{text}");
         assert!(text.contains("\nmpxyd_n_total 7\n"), "{text}");
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use proxy_core::status::{Counters, Snapshot};
+use proxy_core::status::{Counters, Histogram, Snapshot};
 
 use super::{Counter, Status};
 use crate::config::{DEFAULT_TENANT, tenant_label};
@@ -22,6 +22,8 @@ pub struct Overview {
     pub status: Status,
     /// The counters that belong to no tenant.
     pub daemon_counters: Vec<Counter>,
+    /// The latency of each of the status's tenants.
+    pub latencies: Vec<Histogram>,
 }
 
 fn by_name(counters: impl Iterator<Item = Counter>) -> BTreeMap<String, u64> {
@@ -40,14 +42,16 @@ impl Overview {
         for tenant in status.connections.iter_mut().filter_map(|c| c.peer_tenant.as_mut()) {
             *tenant = tenant_label(tenant).into();
         }
+        let mut latencies = Vec::new();
         for tenant in &mut status.tenants {
             let name = if tenant.name == DEFAULT_TENANT { "" } else { &tenant.name };
             let counters: Counters = snapshot.tenants.get(name).copied().unwrap_or_default();
             tenant.counters = by_name(counters.each());
+            latencies.push(counters.latency);
             tenant.clients = status.clients.iter().filter(|c| c.tenant == tenant.name).count();
         }
         status.counters = by_name(daemon_counters.iter().copied().chain(snapshot.counters.each()));
-        Self { status, daemon_counters }
+        Self { status, daemon_counters, latencies }
     }
 
     /// The status for `viewer`. Only an operator on the main socket sees more than one tenant.

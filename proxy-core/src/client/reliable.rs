@@ -320,7 +320,9 @@ impl<P: Platform> Reliable<P> {
             .flatten()
             .filter_map(|qp| env.fabric.stream_status(qp.id))
             .collect();
-        let has_work = !self.qp.queues.sends.requests.is_empty() || path.backlog() > 0;
+        // A handshake is work too.
+        let has_work =
+            !self.qp.queues.sends.requests.is_empty() || path.backlog() > 0 || !path.is_open();
         let idle = now.saturating_duration_since(traffic.moved_at);
         let stalled = has_work && idle >= STALLED;
         let stream_stall = streams.iter().find_map(|stream| stream.stall);

@@ -79,8 +79,12 @@ impl<M: Memory> QueuePair<M> {
         regions: &mut RegionTable<M>,
         post: &Post,
     ) -> Result<(), Fault> {
-        if let Some(path) = self.path.as_mut().filter(|_| self.queues.sends.requests.is_empty()) {
-            path.traffic.moved_at = env.now;
+        if let Some(path) = &mut self.path {
+            let sends = &self.queues.sends;
+            if sends.requests.is_empty() {
+                path.traffic.moved_at = env.now;
+            }
+            path.traffic.stopwatch.posted(sends.number(sends.requests.len()), env.now);
         }
         let (domain, late) = (self.config.domain.handle, self.is_late());
         self.queues.sends.push(regions, domain, env.settings.max_message, post, late);
@@ -173,7 +177,10 @@ impl<M: Memory> QueuePair<M> {
     pub fn run<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) -> Result<(), Failure> {
         let Some(path) = &mut self.path else { return Ok(()) };
         let may_send = self.state == QpState::ReadyToSend;
-        path.run(cx, &mut self.queues, (&self.config, &self.attributes), may_send)
+        let result = path.run(cx, &mut self.queues, (&self.config, &self.attributes), may_send);
+        let latency = &mut cx.client.channel.counters.latency;
+        path.traffic.stopwatch.reached(self.queues.sends.number(0), cx.env.now, latency);
+        result
     }
 
     /// Frees the data path. Unfinished work stays queued.

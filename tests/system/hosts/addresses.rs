@@ -1,11 +1,11 @@
 //! The addresses that hosts really have, and the networks that stand between them.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpListener, UdpSocket};
 
 use mix_client::Addr;
 
 use crate::harness::{
-    Daemon, Netns, Output, Process, Scratch, assert_same_file, mpxyd, run, wait_until,
+    Daemon, Netns, Output, Process, Scratch, assert_same_file, mpxyd, patience, run, wait_until,
 };
 
 const PORT: u16 = 7468;
@@ -107,8 +107,13 @@ impl Path {
     }
 
     fn doctor(&self, key: &str) -> Output {
+        self.doctor_with(key, "tcp", PORT)
+    }
+
+    fn doctor_with(&self, key: &str, fabric: &str, port: u16) -> Output {
         let mut doctor = mpxyd();
-        doctor.args(["doctor", "--to", "192.0.2.2:7468", "-O", "/dev/null", "--set", "fabric=tcp"]);
+        doctor.args(["doctor", "--to", &format!("192.0.2.2:{port}"), "-O", "/dev/null"]);
+        doctor.args(["--set", &format!("fabric={fabric}")]);
         doctor.args(["--set", "listen=192.0.2.1:0", "--set"]);
         doctor.arg(format!("key_file={}", self.folder.path(key).display()));
         doctor.arg("--socket").arg(self.folder.path("none.sock"));
@@ -131,6 +136,42 @@ fn the_doctor_passes_a_good_path_and_names_another_key() {
     let report = path.doctor("key").succeeds().stdout;
     assert!(report.contains("1472 bytes from 192.0.2.2:7468 arrives"), "{report}");
     path.diagnoses("other", &["key mismatch"]);
+}
+
+#[test]
+fn the_doctor_names_another_fabric() {
+    let Some(path) = Path::new() else { return };
+    let report = path.doctor_with("key", "verbs", PORT).fails_with("mending").stdout;
+    let finding = "FAIL  peer: fabric mismatch: the daemon at 192.0.2.2:7468 uses tcp";
+    assert!(report.contains("ok    UDP") && report.contains(finding), "{report}");
+}
+
+#[test]
+fn the_doctor_names_the_last_release() {
+    let Some(path) = Path::new() else { return };
+    let address = SocketAddr::new(path.far.ip(), PORT + 1);
+    let (socket, _streams) =
+        path.far.enter(|| (UdpSocket::bind(address).unwrap(), TcpListener::bind(address).unwrap()));
+    // As 0.1.0 does, it ignores all but a datagram in its own format, and refuses that: the kind is
+    // 6, and the caller's number goes back in the field for the addressee's.
+    socket.set_read_timeout(Some(patience())).unwrap();
+    let old = std::thread::spawn(move || {
+        let mut bytes = [0; 2048];
+        loop {
+            let (len, from) = socket.recv_from(&mut bytes).unwrap();
+            if bytes[..len].ends_with(b"\x01mpxy") {
+                (bytes[0], bytes[2]) = (6, 1);
+                bytes.copy_within(16..24, 28);
+                return socket.send_to(&bytes[..len], from).unwrap();
+            }
+        }
+    });
+    let report = path.doctor_with("key", "tcp", address.port()).fails_with("1 problem").stdout;
+    assert!(
+        report.contains("FAIL  peer: version mismatch") && report.contains("0.1.0"),
+        "{report}"
+    );
+    old.join().unwrap();
 }
 
 #[test]
