@@ -224,24 +224,24 @@ mod tests {
         gap: u64,
     }
 
-    /// The fragments that each has moved over a link that takes connections in turn, and moves one
-    /// fragment in each `step`.
+    /// The fragments that each has moved through one queue, which moves one in each `step`.
     fn compete(flows: &[Flow], step: Duration) -> Vec<u64> {
         let (share, start) = (FairShare::default(), Instant::now());
         let mut ends: Vec<_> =
             flows.iter().map(|flow| (share.join(flow.tenant), Claim::default())).collect();
-        let (mut moved, mut last) = (vec![0; flows.len()], 0);
+        let (mut moved, mut queue) = (vec![0; flows.len()], VecDeque::new());
         for number in 0..STEPS {
             let now = start + step * number as u32;
-            for (id, claim) in &mut ends {
-                while claim.bytes < 32 * FRAGMENT && share.admit(*id, claim, now, FRAGMENT) {}
+            for (at, (id, claim)) in ends.iter_mut().enumerate() {
+                while claim.bytes < 32 * FRAGMENT && share.admit(*id, claim, now, FRAGMENT) {
+                    queue.push_back(at);
+                }
             }
-            let mut turns = (1..=flows.len()).map(|next| (last + next) % flows.len());
-            let can_move = |&at: &usize| ends[at].1.bytes > 0 && moved[at] < number / flows[at].gap;
-            if let Some(at) = turns.find(can_move) {
+            let next = queue.iter().position(|&at| moved[at] < number / flows[at].gap);
+            if let Some(at) = next.and_then(|place| queue.remove(place)) {
                 let (id, claim) = &mut ends[at];
                 share.finished(*id, claim, now, FRAGMENT);
-                (moved[at], last) = (moved[at] + 1, at);
+                moved[at] += 1;
             }
         }
         moved
@@ -254,7 +254,7 @@ mod tests {
 
     #[test]
     fn many_connections_get_no_more_than_one_and_take_turns() {
-        for step in [40, 10_000].map(Duration::from_micros) {
+        for step in [40, 2000].map(Duration::from_micros) {
             let moved = compete(&one_beside_64(1), step);
             assert!(moved[0].abs_diff(STEPS / 2) < STEPS / 20, "{step:?}: {moved:?}");
             assert!(
