@@ -102,6 +102,11 @@ pub enum Command {
         purpose: Purpose,
         principal: Principal,
     },
+    /// Answered by `Unlistened`. Requests that the listener was told of still await `Accept` or
+    /// `Reject`.
+    Unlisten {
+        owner: Owner,
+    },
     /// Without a `timeout`, the dialect's retries alone decide when to give up.
     Connect {
         owner: Owner,
@@ -147,7 +152,7 @@ pub enum Command {
         reason: DisconnectReason,
     },
     /// The owner is gone and hears nothing more. A connection is disconnected as above. A listener
-    /// stops; requests that it was told of still await `Accept` or `Reject`.
+    /// stops as for `Unlisten`.
     Release {
         owner: Owner,
         reason: DisconnectReason,
@@ -180,6 +185,8 @@ impl Command {
 pub enum Notice {
     /// With the service number.
     Listening(Result<u16, ListenError>),
+    /// Its service is free, and it hears nothing more.
+    Unlistened,
     /// To a listener.
     Request {
         request: RequestId,

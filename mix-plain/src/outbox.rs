@@ -61,8 +61,12 @@ impl Outbox {
         }
     }
 
+    pub fn backlog(&self) -> usize {
+        self.op.len() + self.ev.len()
+    }
+
     pub fn congested(&self) -> bool {
-        self.op.len() + self.ev.len() > CONGESTED
+        self.backlog() > CONGESTED
     }
 
     pub fn flush(&mut self, transport: &mut impl Transport) {

@@ -364,6 +364,10 @@ impl<T: Transport> Link for Session<T> {
         }
     }
 
+    fn backlog(&self) -> usize {
+        self.outbox.backlog()
+    }
+
     fn congested(&self) -> bool {
         self.outbox.congested() && !self.hung_up()
     }

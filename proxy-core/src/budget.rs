@@ -296,6 +296,18 @@ impl Receipt {
         Ok(())
     }
 
+    /// Counts `more` that is held already, even beyond a cap. Says whether it was within them.
+    pub fn overdraw(&mut self, more: u64) -> bool {
+        let within = self.grow(more).is_ok();
+        if !within {
+            self.amount += more;
+            for node in self.budget.chain() {
+                node.account.lock().held[self.resource as usize] += more;
+            }
+        }
+        within
+    }
+
     /// Gives back all above `amount`.
     pub fn shrink_to(&mut self, amount: u64) {
         let surplus = self.amount.saturating_sub(amount);

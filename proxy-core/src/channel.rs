@@ -2,7 +2,9 @@
 
 use mix_proto::model::{Completion, Opcode, Status};
 
+use crate::budget::{Receipt, Resource};
 use crate::link::Link;
+use crate::settings::Identity;
 use crate::status::Counters;
 
 pub struct Channel<L: ?Sized> {
@@ -12,11 +14,58 @@ pub struct Channel<L: ?Sized> {
     pub counters: Counters,
     /// Work requests and receives that have not ended.
     pub outstanding: u32,
+    /// For the link's backlog.
+    backlog: Receipt,
+    /// That has outgrown the budget. No notice may be dropped, so the client is held back until it
+    /// has read enough.
+    overdrawn: bool,
 }
 
 impl<L: Link + ?Sized> Channel<L> {
-    pub fn new(client: u64, link: Box<L>) -> Self {
-        Self { client, link, counters: Counters::default(), outstanding: 0 }
+    pub fn new(identity: &Identity, link: Box<L>) -> Self {
+        let (counters, outstanding, overdrawn) = Default::default();
+        let backlog = identity.budget.nothing(Resource::Memory);
+        Self { client: identity.id, link, counters, outstanding, backlog, overdrawn }
+    }
+
+    /// Publishes what was queued, and pays for what has to wait.
+    #[inline]
+    pub fn flush(&mut self) {
+        self.link.flush();
+        self.check_backlog();
+    }
+
+    /// As [`Link::rest`], which may publish too.
+    pub fn rest(&mut self) -> bool {
+        let quiet = self.link.rest();
+        self.check_backlog();
+        quiet
+    }
+
+    #[inline]
+    fn check_backlog(&mut self) {
+        let waiting = self.link.backlog();
+        if waiting > 0 || self.backlog.amount() > 0 {
+            self.charge_backlog(waiting);
+        }
+    }
+
+    #[cold]
+    fn charge_backlog(&mut self, waiting: usize) {
+        // A backlog's buffer doubles as it grows.
+        let bytes = if waiting == 0 { 0 } else { waiting.next_power_of_two() as u64 };
+        if bytes < self.backlog.amount() {
+            self.backlog.shrink_to(bytes);
+            self.overdrawn = false;
+        } else if bytes > self.backlog.amount() {
+            self.overdrawn = !self.backlog.overdraw(bytes - self.backlog.amount());
+        }
+    }
+
+    /// Whether the client is so far behind in reading that it should cause no more notices.
+    #[inline]
+    pub fn is_congested(&self) -> bool {
+        self.overdrawn || self.link.congested()
     }
 
     /// Ends a work request or a receive. An unsignalled success is only counted.

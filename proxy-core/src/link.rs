@@ -50,6 +50,8 @@ pub trait Link {
     }
     /// Whether the client is so far behind in reading that no more should be taken from it.
     fn congested(&self) -> bool;
+    /// Bytes of notices that it keeps until the client has read earlier ones.
+    fn backlog(&self) -> usize;
 
     /// The staging area, of up to [`crate::Settings::staging_size`] bytes, which copies name by offset.
     fn staging(&self) -> &Self::Memory;

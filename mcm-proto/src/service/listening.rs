@@ -6,7 +6,7 @@ use super::context::Context;
 use super::listeners::Listener;
 use super::policy;
 use crate::dialect::scm;
-use crate::{Dialect, ListenError, Notice, Principal, Purpose, StreamAction, StreamId};
+use crate::{Dialect, ListenError, Notice, Owner, Principal, Purpose, StreamAction, StreamId};
 
 /// Takes a service for a listener. Its owner is told at once, or for SCM when it is bound.
 pub(super) fn listen(
@@ -56,6 +56,13 @@ pub(super) fn listen(
     }
     cx.listeners.insert(listener);
     Ok(())
+}
+
+/// Frees the service of `owner`, if it is a listener.
+pub(super) fn unlisten(cx: &mut Context, owner: Owner) {
+    if let Some(Listener { socket: Some(stream), .. }) = cx.listeners.remove(owner) {
+        cx.stream(StreamAction::Close { stream });
+    }
 }
 
 /// An SCM listener's socket is bound, or could not be.

@@ -138,6 +138,10 @@ impl Service {
                     self.cx.tell(Some(owner), Notice::Listening(Err(error)));
                 }
             }
+            Command::Unlisten { owner } => {
+                listening::unlisten(&mut self.cx, owner);
+                self.cx.tell(Some(owner), Notice::Unlistened);
+            }
             Command::Connect { owner, port, dialect, target, service, offer, timeout } => {
                 let name =
                     active::callee_name(&self.cx, port, dialect, target, service, offer.purpose);
@@ -206,10 +210,7 @@ impl Service {
                 });
             }
             Command::Release { owner, reason } => {
-                if let Some(Listener { socket: Some(stream), .. }) = self.cx.listeners.remove(owner)
-                {
-                    self.cx.stream(StreamAction::Close { stream });
-                }
+                listening::unlisten(&mut self.cx, owner);
                 self.update_owned(now, owner, |cx, connection| {
                     connection.owner = None;
                     connection.disconnect(cx, now, reason);

@@ -70,7 +70,7 @@ impl<P: Platform> Client<P> {
             srqs: Default::default(),
             staging: Staging::new(&env.settings, link.staging().clone(), identity.budget.clone()),
             connections: 0,
-            channel: Channel::new(identity.id, link),
+            channel: Channel::new(&identity, link),
             identity,
         };
         let (objects, overfull, backlogged, paused_until, alarm) = Default::default();
@@ -139,7 +139,7 @@ impl<P: Platform> Client<P> {
         if busy {
             self.set_alarm(env, self.resources.staging.deadline());
         }
-        self.link().flush();
+        self.resources.channel.flush();
         busy
     }
 
@@ -172,7 +172,7 @@ impl<P: Platform> Client<P> {
         if self.backlogged.is_some() {
             return Some(env.now + Duration::from_millis(1));
         }
-        if self.overfull.is_some() || channel.outstanding > most || channel.link.congested() {
+        if self.overfull.is_some() || channel.outstanding > most || channel.is_congested() {
             return Some(env.now + RECHECK);
         }
         self.paused_until
@@ -310,6 +310,9 @@ impl<P: Platform> Client<P> {
             (Owned::Listener(object), Notice::Listening(result)) => {
                 objects.listening(&mut cx, object.handle, result)
             }
+            (Owned::Listener(object), Notice::Unlistened) => {
+                objects.unlistened(&mut cx, object.handle)
+            }
             (Owned::Listener(object), Notice::Request { request, peer }) => {
                 objects.listeners.requested(&mut cx, object.handle, request, peer);
             }
@@ -343,7 +346,7 @@ impl<P: Platform> Client<P> {
     /// Hands it a datagram, unless it is too far behind in reading.
     pub fn take_datagram(&mut self, datagram: &Datagram) -> bool {
         let channel = &mut self.resources.channel;
-        if channel.link.congested() {
+        if channel.is_congested() {
             return false;
         }
         channel.counters.bytes_in += datagram.bytes.len() as u64;
@@ -365,7 +368,7 @@ impl<P: Platform> Client<P> {
         if self.life == Life::Closed {
             return true;
         }
-        let quiet = self.link().rest();
+        let quiet = self.resources.channel.rest();
         // What waits in the link of a client that is held back is no reason to spin.
         let until = self.held_back(env, carriers);
         self.set_alarm(env, until);

@@ -34,6 +34,7 @@ enum Pending<M> {
     /// A queue pair's connection to end. Then it is moved to this state, or else destroyed.
     Close(u32, Option<QpState>),
     Listen(u32),
+    Unlisten,
 }
 
 pub struct Objects<P: Platform> {
@@ -162,7 +163,10 @@ impl<P: Platform> Objects<P> {
             Request::ListenForIds { service, backlog } => {
                 self.listen(cx, Dialect::Mcm, Purpose::Id, service, backlog)?
             }
-            Request::Unlisten { listener } => self.listeners.unlisten(cx.env, listener)?,
+            Request::Unlisten { listener } => {
+                self.listeners.unlisten(cx.env, listener)?;
+                self.pending = Some(Pending::Unlisten);
+            }
             Request::Connect { qp, dialect, target, service, private, timeout } => {
                 let dial =
                     Dial { dialect, target, service, purpose: Purpose::Service, private, timeout };
@@ -418,7 +422,7 @@ impl<P: Platform> Objects<P> {
                 self.pending = None;
                 cx.client.channel.link.reply(Ok(Reply::Done));
             }
-            Pending::Register(_) | Pending::Listen(_) => {}
+            Pending::Register(_) | Pending::Listen(_) | Pending::Unlisten => {}
         }
         None
     }
@@ -467,12 +471,25 @@ impl<P: Platform> Objects<P> {
         }
     }
 
+    /// The connection service has freed the service of `listener`.
+    pub fn unlistened(&mut self, cx: &mut Context<P>, listener: u32) {
+        self.listeners.remove(cx.env, listener);
+        self.answer_unlisten(cx);
+    }
+
+    fn answer_unlisten(&mut self, cx: &mut Context<P>) {
+        if self.pending.take_if(|pending| matches!(pending, Pending::Unlisten)).is_some() {
+            cx.client.channel.link.reply(Ok(Reply::Done));
+        }
+    }
+
     /// Stops listening, and disconnects everything in order.
     pub fn shut_down(&mut self, cx: &mut Context<P>, why: Error) {
         self.listeners.close(cx.env);
         if self.pending.take_if(|pending| matches!(pending, Pending::Listen(_))).is_some() {
             cx.client.channel.link.reply(Err(why));
         }
+        self.answer_unlisten(cx);
         for handle in self.endpoints.table.handles() {
             if let Some(endpoint) = self.endpoints.touch(handle) {
                 endpoint.disconnect(cx, DisconnectReason::Stopping);

@@ -31,6 +31,8 @@ pub struct Listen {
 struct Listener {
     owner: Owner,
     what: Listen,
+    /// Its client has asked to stop, and is shown no more requests.
+    stopping: bool,
     /// SCM's listening socket.
     _descriptor: Receipt,
 }
@@ -62,7 +64,7 @@ impl Listeners {
                 purpose,
                 principal,
             });
-            Listener { owner, what, _descriptor }
+            Listener { owner, what, stopping: false, _descriptor }
         }))
     }
 
@@ -83,7 +85,7 @@ impl Listeners {
             Ok(_) => return Ok(Reply::Handle(handle)),
             Err(error) => error,
         };
-        self.unlisten(env, handle)?;
+        self.remove(env, handle);
         let code = match error {
             ListenError::InUse(_) => ErrorCode::InUse,
             ListenError::Reserved => ErrorCode::Invalid,
@@ -92,11 +94,21 @@ impl Listeners {
         Err(Error::new(code, error.to_string()))
     }
 
+    /// Asks the connection service to free a listener's service. Until it has, a listener on
+    /// another worker would find that in use.
     pub fn unlisten<P: Platform>(&mut self, env: &mut Env<P>, handle: u32) -> Result<(), Error> {
         let listener =
-            self.listeners.remove(handle).ok_or_else(|| unknown_handle("listener", handle))?;
-        env.release(listener.owner, DisconnectReason::Orderly);
+            self.listeners.get_mut(handle).ok_or_else(|| unknown_handle("listener", handle))?;
+        listener.stopping = true;
+        env.command(Command::Unlisten { owner: listener.owner });
         Ok(())
+    }
+
+    /// Forgets a listener that the connection service does not have.
+    pub fn remove<P: Platform>(&mut self, env: &mut Env<P>, handle: u32) {
+        if let Some(listener) = self.listeners.remove(handle) {
+            env.forget(listener.owner);
+        }
     }
 
     /// Shows the client a request that has reached `listener`, unless it has too many already.
@@ -107,19 +119,20 @@ impl Listeners {
         id: RequestId,
         peer: Peer,
     ) {
-        let link = &mut cx.client.channel.link;
-        let port = self.listeners.get(listener).map(|listener| listener.what.port);
+        let channel = &mut cx.client.channel;
+        let listening = self.listeners.get(listener).filter(|listener| !listener.stopping);
+        let port = listening.map(|listener| listener.what.port);
         if port.is_none()
             || self.requests.len() >= UNANSWERED
             || !self.requests.has_room()
-            || link.congested()
+            || channel.is_congested()
         {
             return cx.env.command(Command::Reject { request: id, refusal: Refusal::Provider });
         }
         let info = peer_info(&peer, port.and_then(|port| cx.env.port(port)), cx.client.plain);
         let request = self.requests.insert(|_| (id, peer));
         self.request_handles.insert(id, request);
-        link.event(Event::Request { listener, request, peer: *info });
+        channel.link.event(Event::Request { listener, request, peer: *info });
     }
 
     pub fn withdrawn(&mut self, request: RequestId) {

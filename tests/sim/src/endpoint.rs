@@ -270,20 +270,7 @@ impl Client {
 
     /// Connects one of its queue pairs to one of `passive`.
     pub fn join_qps(&self, world: &mut World, passive: &Client, qps: (u32, u32)) {
-        let listen = || Request::Listen {
-            dialect: Dialect::Mcm,
-            service: 7,
-            backlog: 64,
-            domain: Some(passive.domain),
-        };
-        let listener = match world.request(passive.id, listen()) {
-            Ok(Reply::Handle(listener)) => listener,
-            // The last listener's worker has yet to tell the connection service that it is gone.
-            _ => {
-                world.settle();
-                world.handle(passive.id, listen())
-            }
-        };
+        let listener = passive.listen(world, Dialect::Mcm, 7);
         self.connect(world, qps.0, Dialect::Mcm, passive.daemon, 7);
         world.reply(self.id).unwrap();
         passive.accept(world, qps.1).unwrap();

@@ -13,6 +13,9 @@ use proxy_core::{Incoming, Link, Memory};
 
 use crate::memory::Bytes;
 
+/// What a notice takes in a backlog.
+pub const NOTICE_BYTES: usize = 32;
+
 /// A work request that owns its data.
 #[derive(Clone, Debug)]
 pub struct Work {
@@ -92,6 +95,8 @@ pub struct Channel {
     /// The copy engine is stuck, as in a page fault.
     pub frozen: bool,
     pub congested: bool,
+    /// What the client has not taken from `heard` counts as the daemon's backlog.
+    pub keeps_unread: bool,
     pub dead: bool,
     /// The daemon has let go of the link.
     pub closed: bool,
@@ -115,6 +120,7 @@ impl Channel {
             in_order: true,
             frozen: false,
             congested: false,
+            keeps_unread: false,
             dead: false,
             closed: false,
             resting: false,
@@ -235,6 +241,11 @@ impl Link for SimLink {
 
     fn datagram(&mut self, datagram: &Datagram<'_>) {
         self.unsent.push(Heard::Datagram(datagram.into()));
+    }
+
+    fn backlog(&self) -> usize {
+        let channel = self.channel.borrow();
+        if channel.keeps_unread { channel.heard.len() * NOTICE_BYTES } else { 0 }
     }
 
     fn congested(&self) -> bool {

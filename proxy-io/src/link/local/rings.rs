@@ -192,6 +192,10 @@ impl Link for RingLink {
         self.backlog.is_empty()
     }
 
+    fn backlog(&self) -> usize {
+        self.backlog.len() * size_of::<u64>()
+    }
+
     fn congested(&self) -> bool {
         self.backlog.len() >= CONGESTED
     }

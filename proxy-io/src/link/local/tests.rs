@@ -165,7 +165,7 @@ fn a_client_that_stops_reading_is_congested_and_loses_nothing() {
             .then(|| pair.link.event(Event::Closing(Error::new(ErrorCode::Busy, "0123456789"))));
         sent += 1;
     }
-    assert!(pair.link.next().is_none());
+    assert!(pair.link.next().is_none() && pair.link.backlog() >= 1 << 20);
     let mut seen = 0;
     while seen < sent {
         assert!(pair.link.rest());
@@ -180,7 +180,7 @@ fn a_client_that_stops_reading_is_congested_and_loses_nothing() {
             pair.wake();
         }
     }
-    assert!(!pair.link.congested());
+    assert!(!pair.link.congested() && pair.link.backlog() == 0);
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use mcm_proto::Kind;
+use mcm_proto::{Dialect, Kind};
 use mix_proto::model::{Access, ErrorCode, Event, Op, ReceiveQueue, Request, Status};
 use mpxy_sim::endpoint::{Setup, pattern};
-use mpxy_sim::link::{Heard, Submission, Work};
+use mpxy_sim::link::{Heard, NOTICE_BYTES, Submission, Work};
 use mpxy_sim::world::{Daemon, World};
 use proxy_core::{Caps, Level, Limits, Resource, Settings};
 
-use crate::{End, MIB, cards, endings};
+use crate::{End, MIB, SERVICE, cards, endings};
 
 /// Two connected clients, the first on a daemon that `limit` has changed.
 fn limited(limit: impl FnOnce(&mut Daemon)) -> (World, End, End) {
@@ -213,6 +213,30 @@ fn a_client_that_does_not_read_is_not_read_from_and_costs_little() {
 }
 
 #[test]
+fn notices_that_a_client_does_not_read_count_as_its_memory_and_none_is_lost() {
+    const POSTS: u64 = 8192;
+    const ROOM: u64 = 32 << 10;
+    let (mut world, a, _) = cards(&Settings::default());
+    let budget = world.daemons[0].budget.clone();
+    let before = budget.held(Resource::Memory);
+    budget.set_caps(Caps::NONE.with(Resource::Memory, before + ROOM));
+    world.channel(a.client.id).keeps_unread = true;
+    // Work for no queue pair ends at once, and holds nothing but its completion.
+    (0..POSTS).for_each(|id| a.client.post(&world, 1, Work::inline(id, Op::Send, b"x")));
+    world.run_for(Duration::from_secs(1));
+    let kept = (world.channel(a.client.id).heard.len() * NOTICE_BYTES) as u64;
+    let charged = budget.held(Resource::Memory) - before;
+    assert!(0 < kept && kept <= charged && charged <= 2 * ROOM, "{kept} kept, {charged} charged");
+
+    for id in 0..POSTS {
+        assert_eq!(a.client.completion(&mut world).id, id);
+    }
+    world.request(a.client.id, Request::Query).unwrap();
+    world.request(a.client.id, Request::Query).unwrap();
+    assert!(budget.held(Resource::Memory) <= before + NOTICE_BYTES as u64);
+}
+
+#[test]
 fn a_drain_gives_up_on_a_send_that_waits_to_be_staged_for_a_receive() {
     let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
     let mut world = World::new(1, &[locking, Settings::default()]);
@@ -274,5 +298,18 @@ fn clients_that_want_more_staging_than_the_daemon_has_memory_all_finish() {
         from.succeeds(&mut world, 1);
         assert!(to.area.holds(0, &pattern(1, MIB as usize)));
     }
+    world.close_and_check_for_leaks();
+}
+
+#[test]
+fn a_service_is_free_for_any_worker_once_unlisten_is_answered() {
+    let mut world = World::new(1, &[Settings::default()]);
+    let clients = [(); 8].map(|()| world.open(0, Setup::of(Kind::Host)));
+    for client in clients.iter().cycle().take(200) {
+        let listener = client.listen(&mut world, Dialect::Mcm, SERVICE);
+        world.request(client.id, Request::Unlisten { listener }).unwrap();
+    }
+    let workers: Vec<_> = world.snapshot(0).clients.iter().map(|client| client.worker).collect();
+    assert!(workers.contains(&0) && workers.contains(&1));
     world.close_and_check_for_leaks();
 }
