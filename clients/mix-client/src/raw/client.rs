@@ -114,7 +114,7 @@ impl Client {
         let session = Arc::new(Session::attach(options)?);
         let OpenOptions { device, port, path, .. } = options.clone();
         let info = opened(session.request(&Request::Open { device, port, path, plain: false })?)?;
-        session.set_gid(info.port.host);
+        session.opened(info.port.host);
         if info.max_carried > 0 {
             session.request(&Request::TakeDeliveries)?;
         }
@@ -484,7 +484,7 @@ impl Client {
     pub fn descriptor(&self, queue: u32) -> Result<RawFd> {
         let objects = self.objects()?;
         self.0.events.start(&self.0.session)?;
-        let fd = objects.queue(queue)?.descriptor(&self.0.events.demand)?;
+        let fd = objects.queue(queue)?.descriptor(&self.0.events.descriptors)?;
         self.rouse_event_thread();
         Ok(fd)
     }
@@ -509,7 +509,8 @@ impl Client {
     /// Has the queue's notifier called for entries that arrive from now on, with no call by the
     /// program. Those that the queue holds already do not count.
     pub fn arm(&self, queue: u32, arm: Arm) -> Result<()> {
-        self.current_objects()?.queue(queue)?.arm(arm, &self.0.events.demand)?;
+        self.current_objects()?.queue(queue)?.arm(arm, &self.0.events.armed)?;
+        self.0.events.note_arming();
         self.rouse_event_thread();
         Ok(())
     }

@@ -135,7 +135,7 @@ impl Session {
     }
 
     /// Makes it ready for the notices of an open port.
-    pub fn set_gid(self: &Arc<Self>, gid: Gid) {
+    pub fn opened(self: &Arc<Self>, gid: Gid) {
         self.attachment.engine.follow(Sorter(Arc::downgrade(self)));
         self.notices.lock().our_gid = gid;
     }
