@@ -64,6 +64,13 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Bytes in a step of a stream between our daemons on a fabric of packets. Each step costs
+    /// packets of its own, but a lone message needs short ones, which overlap sooner.
+    pub fn stream_segment_size(&self) -> u32 {
+        let roomy = self.pool_size >= 16 * u64::from(self.segment_size);
+        if roomy { 4 * self.segment_size } else { self.segment_size }
+    }
+
     /// The size of one client's staging area: two pools and the relay's buffer. Only what is in use takes memory.
     pub fn staging_size(&self) -> u64 {
         let segment = u64::from(self.segment_size);

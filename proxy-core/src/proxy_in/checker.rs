@@ -123,7 +123,10 @@ impl Checker {
         if !entry.started {
             self.start(cx, receives, attributes, entry)?;
         }
-        let most = entry.peer_memory().1.min(cx.env.settings.segment_size);
+        let streams = self.extended && cx.env.fabric.registers_cheaply() && !cx.client.paced;
+        let settings = &cx.env.settings;
+        let step = if streams { settings.stream_segment_size() } else { settings.segment_size };
+        let most = entry.peer_memory().1.min(step);
         let [first, second] = entry.wr.operands.map(|operand| operand.get());
         let mut find = |len, need| {
             let addr = entry.wr.remote_addr.get().saturating_add(entry.done.into());

@@ -202,12 +202,14 @@ impl ProxyOut {
         }
         let plan = self.route.plan(request, offset, || Conditions {
             segment_size: cx.env.settings.segment_size,
+            stream_segment_size: cx.env.settings.stream_segment_size(),
             cheap_windows: cx.env.fabric.registers_cheaply(),
             paced: cx.client.paced,
             // The peer drains its pipeline between eager payloads and those that it reads, so a
             // stream that has outgrown the buffer stays with reads.
             eager_room: if self.by_peer == 0 { self.eager.room() } else { 0 },
             streaming: self.fragments.len() >= 4,
+            backlog: at.queue.requests.len() > 1,
         });
         if !plan.staged && self.staged_reads > 0 && matches!(request.op, Op::Read(_)) {
             // It would land ahead of an earlier read that is still in staging.

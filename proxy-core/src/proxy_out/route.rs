@@ -51,6 +51,7 @@ pub struct Plan {
 /// What a plan depends on, apart from the route and the request.
 pub struct Conditions {
     pub segment_size: u32,
+    pub stream_segment_size: u32,
     /// Windows on shared memory cost next to nothing.
     pub cheap_windows: bool,
     /// The request may be fragmented to keep a pace.
@@ -59,6 +60,8 @@ pub struct Conditions {
     pub eager_room: u32,
     /// Several fragments are in flight, so a round trip is hidden and a copy is not.
     pub streaming: bool,
+    /// Other requests are outstanding too.
+    pub backlog: bool,
 }
 
 impl Route {
@@ -120,7 +123,11 @@ impl Route {
                 !(now.cheap_windows && shared && request.spans.len() == 1),
             );
         }
-        let segment = rest.min(now.segment_size);
+        // The tail of a lone request goes in short steps, as its start does.
+        let far_from_end = now.backlog || rest > 2 * now.stream_segment_size;
+        let long =
+            now.streaming && far_from_end && now.cheap_windows && self.extended && !now.paced;
+        let segment = rest.min(if long { now.stream_segment_size } else { now.segment_size });
         let first = parts(&request.spans, offset, segment).next();
         // A small read is cheaper to copy than to open a window for.
         let windows = now.cheap_windows && (!request.reads() || request.len as usize > MAX_CARRIED);

@@ -150,7 +150,7 @@ impl<M: Memory> Staging<M> {
             budget,
             extents: Slab::new(),
             free: Vec::new(),
-            pools: [Pool::new(0, pool, true), Pool::new(pool, pool, false)],
+            pools: [Pool::new(0, pool), Pool::new(pool, pool)],
             relay: Relay::new(2 * pool, chunk as u32),
             demands: 0,
             review: None,

@@ -2,7 +2,8 @@
 
 use crate::memory::Memory;
 
-/// Extents from this size up that are sent from are worth huge pages, which halve the cost.
+/// Extents from this size up are worth huge pages, which halve the cost of sending from them.
+/// Inbound ones are sent from too, when the peer reads.
 const BULK: u64 = 64 << 10;
 const HUGE_PAGE: u64 = 2 << 20;
 
@@ -15,12 +16,11 @@ pub struct Pool {
     ranges: Vec<(u64, u64)>,
     /// Huge pages were asked for up to here. They go back to the system only whole.
     huge_end: u64,
-    wants_huge_pages: bool,
 }
 
 impl Pool {
-    pub fn new(start: u64, size: u64, wants_huge_pages: bool) -> Self {
-        Self { start, size, held: 0, ranges: Vec::new(), huge_end: start, wants_huge_pages }
+    pub fn new(start: u64, size: u64) -> Self {
+        Self { start, size, held: 0, ranges: Vec::new(), huge_end: start }
     }
 
     /// The offset of the first gap of `len` bytes, which is then taken.
@@ -36,7 +36,7 @@ impl Pool {
             return None;
         }
         let wanted = (offset + len).next_multiple_of(HUGE_PAGE);
-        if self.wants_huge_pages && len >= BULK && (self.huge_end + 1..=limit).contains(&wanted) {
+        if len >= BULK && (self.huge_end + 1..=limit).contains(&wanted) {
             area.prefer_huge_pages(self.huge_end, wanted - self.huge_end);
             self.huge_end = wanted;
         }
