@@ -7,6 +7,7 @@ use mix_proto::model::{Access, Atomic, CompletionFlags, QpAttributes, Remote, St
 
 use crate::context::Context;
 use crate::env::Platform;
+use crate::fabric::Fabric;
 use crate::receive_queue::ReceiveQueue;
 use crate::regions::{Span, parts};
 use crate::traffic::{Blocked, Fault, Stage, Stall};
