@@ -24,6 +24,9 @@ impl Default for Limits {
     }
 }
 
+/// The default step. Any other is the user's choice, and is kept in streams too.
+const SEGMENT: u32 = 128 << 10;
+
 /// The core's settings, the same for every worker.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -67,8 +70,8 @@ impl Settings {
     /// Bytes in a step of a stream between our daemons on a fabric of packets. Each step costs
     /// packets of its own, but a lone message needs short ones, which overlap sooner.
     pub fn stream_segment_size(&self) -> u32 {
-        let roomy = self.pool_size >= 16 * u64::from(self.segment_size);
-        if roomy { 4 * self.segment_size } else { self.segment_size }
+        let grows = self.segment_size == SEGMENT && self.pool_size >= 16 * u64::from(SEGMENT);
+        if grows { 4 * SEGMENT } else { self.segment_size }
     }
 
     /// The size of one client's staging area: two pools and the relay's buffer. Only what is in use takes memory.
@@ -84,7 +87,7 @@ impl Default for Settings {
             listen: (Ipv4Addr::LOCALHOST, 7468).into(),
             max_message: 1 << 30,
             pool_size: 32 << 20,
-            segment_size: 128 << 10,
+            segment_size: SEGMENT,
             inline_threshold: 256,
             tx_depth: 512,
             ring_slots: 512,

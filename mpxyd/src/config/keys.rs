@@ -213,7 +213,8 @@ keys! {
         max_message_mb: u32 = "1024", range(1, 2047);
         /// Staging for each direction of one client, in MiB. It takes memory only while in use.
         buffer_pool_mb: u32 = "32", range(0, 2039);
-        /// The size of the pieces in which ordinary memory moves through staging.
+        /// The size of the pieces in which ordinary memory moves through staging. The default grows to
+        /// 512K within a stream on tcp.
         buffer_segment_size: u32 = "131072", bytes(1, 1 << 30).adjusted(
             |size: u32| size.next_power_of_two().clamp(4096, 8 << 20),
             "rounded to a power of two from 4K to 8M",
