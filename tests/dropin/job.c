@@ -1,9 +1,9 @@
-/* An MPI job that checks every byte it moves. Usage: job LARGEST_MESSAGE [die] */
+/* An MPI job that checks every byte it moves. Usage: job LARGEST_MESSAGE [forever] */
 #include <mpi.h>
-#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static int rank, ranks;
 
@@ -28,6 +28,15 @@ static int holds(const unsigned char *bytes, size_t len, unsigned seed)
     int same = !memcmp(bytes, wanted, len);
     free(wanted);
     return same;
+}
+
+/* A barrier that leaves the cores to those who work. */
+static void rest(void)
+{
+    MPI_Request request;
+    MPI_Ibarrier(MPI_COMM_WORLD, &request);
+    for (int done = 0; !MPI_Test(&request, &done, MPI_STATUS_IGNORE) && !done;)
+        usleep(20000);
 }
 
 /* Fresh buffers each time, so that registration caches meet memory that comes and goes. */
@@ -98,12 +107,17 @@ int main(int count, char **arguments)
     MPI_Comm_rank(MPI_COMM_WORLD, &rank);
     MPI_Comm_size(MPI_COMM_WORLD, &ranks);
     size_t largest = atol(arguments[1]);
-    for (size_t len = 0; len < largest; len = len * 5 + 1)
+    size_t common = largest < 4000000 ? largest : 4000000;
+    for (size_t len = 0; len < common; len = len * 5 + 1)
         exchange(len, 0);
-    if (count > 2 && rank == ranks - 1)
-        raise(SIGKILL);
-    for (int round = 0; round < 3; round++)
-        exchange(largest, round);
+    for (int round = 0; round < 3 || count > 2; round++)
+        exchange(common, round);
+    /* Longer messages are for one pair, to save memory. */
+    if (largest > common) {
+        for (size_t len = largest; len > common && rank % (ranks / 2) == 0; len /= 8)
+            exchange(len, 0);
+        rest();
+    }
     all_to_all(40);
     all_to_all(100000);
     unexpected(300000);

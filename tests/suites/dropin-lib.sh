@@ -30,7 +30,8 @@ start_host() {
     wait_until "daemon $1" is_ready "$1"
 }
 
-start_hosts() {
+# make_hosts: the namespaces and the key, with no daemon yet.
+make_hosts() {
     local host
     chown 65534 "$work"
     install -d -o 65534 "$work/home" "$work/bin"
@@ -48,6 +49,10 @@ start_hosts() {
         ip -n "dropin$$$host" link set lo up
     done
     on a mpxyd keygen key 2>/dev/null
+}
+
+start_hosts() {
+    make_hosts
     start_host a
     start_host b
 }
@@ -114,10 +119,16 @@ call_and_reap() {
     reap server || fail "the server of: $*"
 }
 
-# finish: nothing may be left in the daemons.
+# is_empty HOST: its daemon holds nothing for anybody.
+is_empty() { is_deserted "$1" && status_of "$1" | jq -e 'all(.resources[]; .held == 0)' >/dev/null; }
+
+expect_empty() {
+    wait_until "a to be empty" is_empty a
+    wait_until "b to be empty" is_empty b
+}
+
 finish() {
-    wait_until "a to be empty" is_deserted a
-    wait_until "b to be empty" is_deserted b
+    expect_empty
     step passed
 }
 
@@ -137,19 +148,74 @@ read -r outcome <&3
 rm "$status"
 exit "$outcome"
 RSH
-    chmod 755 "$work/bin/rsh"
+    # These hosts share their files, so their sockets have different names.
+    cat >"$work/bin/here" <<HERE
+#!/bin/sh
+exec $work/bin/mpxyd run --socket "$work/\$(hostname | cut -d- -f2).sock" -- "\$@"
+HERE
+    # A container. All have the same address, to which no host has a route.
+    cat >"$work/bin/contained" <<'CONTAINED'
+#!/bin/sh
+exec unshare --user --map-root-user --pid --ipc --mount --net --uts --fork --kill-child --mount-proc sh -ec '
+    mount -t tmpfs none /dev/shm
+    mount -t sysfs none /sys
+    ip link add inner type veth peer unused
+    ip address add 10.88.0.2/24 dev inner
+    for link in lo inner unused; do ip link set $link up; done
+    exec "$@"' sh "$@"
+CONTAINED
+    chmod 755 "$work"/bin/{rsh,here,contained}
 }
 
-# mpirun_on RANKS ARGUMENTS...: Open MPI, with half of the ranks on each host. The flags only
-# describe the hosts, which share few cores.
-mpirun_on() {
-    call mpirun --mca plm_rsh_agent rsh --mca mpi_yield_when_idle 1 --bind-to none -np "$1" \
-        -H "${address[a]}:$(($1 / 2)),$H:$(($1 / 2))" "${@:2}"
+# Each launcher takes RANKS ARGUMENTS..., and sets $launch to a command that puts half of the ranks
+# on each host. Their flags only describe the hosts, which share few cores.
+openmpi() {
+    launch=("${MPIRUN:-mpirun.openmpi}" --mca plm_rsh_agent rsh --mca mpi_yield_when_idle 1 --bind-to none
+        -np "$1" -H "${address[a]}:$(($1 / 2)),$H:$(($1 / 2))" "${@:2}")
 }
 
-# job BYTES PROOF RANKS ARGUMENTS...
+# UCX would find shared memory between these hosts, so its transports are named.
+mpich() {
+    launch=("${MPIEXEC:-mpiexec.mpich}" -launcher rsh -launcher-exec "$work/bin/rsh" -envnone -iface eth0
+        -hosts "${HOSTS:-${address[a]},$H}" -ppn $(($1 / 2)) -n "$1"
+        env 'UCX_TLS=rc_verbs,ud_verbs,self' "$work/bin/here" env "${@:2}")
+}
+
+# job BYTES PROOF LAUNCHER RANKS ARGUMENTS...
 job() {
-    wanted "mpirun -np ${*:3}" || return 0
-    moving "$1" mpirun_on "${@:3}"
+    wanted "${*:3}" || return 0
+    "${@:3}"
+    moving "$1" call "${launch[@]}"
     shows client "$2"
+}
+
+# contained_jobs LAUNCHER RANKS ARGUMENTS...: on both hosts, and then all on a, through its daemon.
+contained_jobs() {
+    wanted "in containers: $*" || return 0
+    ONLY='' job 24000000 "^$2 ranks agree" "$@" 4000000
+    local before
+    before=$(counter_of b bytes_in)
+    ONLY='' HOSTS=${address[a]} job 24000000 '^2 ranks agree' "$1" 2 "${@:3}" 4000000
+    [ "$(counter_of b bytes_in)" -eq "$before" ] || fail "b carried some of it"
+}
+
+has_carried() { [ "$(counter_of a bytes_in)" -gt "$1" ]; }
+
+# killed_job rank|daemon LAUNCHER RANKS ARGUMENTS...: kills one on b in the middle of a job that
+# has no end. The job must fail within the peer timeout, and leave nothing behind.
+killed_job() {
+    wanted "a killed $1: ${*:2}" || return 0
+    local enough=$(($(counter_of a bytes_in) + 3000000))
+    "${@:2}" 300000 forever
+    spawn client "$work/on" a mpxyd run -- "${launch[@]}"
+    wait_until "the job to run" has_carried $enough
+    if [ "$1" = daemon ]; then
+        stop b KILL
+    else
+        kill -KILL "$(status_of b | jq '.clients[0].pid')"
+    fi
+    patience=30 wait_until "the end of the job" has_ended client
+    ! reap client || fail "the job succeeded"
+    [ "$1" != daemon ] || start_host b
+    expect_empty
 }
