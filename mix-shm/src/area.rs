@@ -19,13 +19,13 @@ pub struct Area {
 }
 
 impl Area {
-    /// Maps a sealed memfd. With `keep_file`, staging keeps it open as its one piece.
+    /// Maps the daemon's memfd. With `keep_file`, staging keeps it open as its one piece.
     pub fn map(fd: OwnedFd, layout: Layout, keep_file: bool) -> io::Result<Self> {
         let piece = Piece { fd: fd.try_clone()?, offset: 0, len: layout.staging.offset };
-        let mut rings = Mapping::shared(vec![piece])?;
+        let mut rings = Mapping::trusted(vec![piece])?;
         rings.close_files();
         let piece = Piece { fd, offset: layout.staging.offset, len: layout.staging.len };
-        let mut staging = Mapping::shared(vec![piece])?;
+        let mut staging = Mapping::trusted(vec![piece])?;
         if !keep_file {
             staging.close_files();
         }

@@ -196,15 +196,21 @@ impl Mapping {
 
     /// Maps `pieces` end to end. One that cannot be served gives `InvalidInput`.
     pub fn shared(pieces: Vec<Piece>) -> io::Result<Self> {
+        pieces.iter().try_for_each(Piece::check)?;
+        Self::trusted(pieces)
+    }
+
+    /// The same for memory that the daemon made. Under gVisor a client cannot read its seals.
+    pub(crate) fn trusted(pieces: Vec<Piece>) -> io::Result<Self> {
         let mut total = 0u64;
         for piece in &pieces {
-            piece.check()?;
             total = total.checked_add(piece.len).ok_or_else(|| invalid("the size is too large"))?;
         }
         let mut mapping = Self::reserve(total, ProtFlags::PROT_NONE)?;
         let mut at = mapping.base.as_ptr() as usize;
         for piece in &pieces {
-            let len = NonZeroUsize::new(piece.len as usize).expect("checked above");
+            let len =
+                NonZeroUsize::new(piece.len as usize).ok_or_else(|| invalid("a piece is empty"))?;
             let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
             let offset = piece.offset as i64;
             // SAFETY: it replaces part of the range reserved above, which nothing uses yet.

@@ -18,6 +18,11 @@ pub fn send_all(socket: impl AsFd, mut bytes: &[u8], mut fds: &[RawFd]) -> io::R
         match sendmsg::<()>(socket, &[IoSlice::new(bytes)], rights, MsgFlags::MSG_NOSIGNAL, None) {
             Ok(sent) => (bytes, fds) = (&bytes[sent..], &[]),
             Err(Errno::EINTR) => {}
+            Err(Errno::EINVAL) if !fds.is_empty() => {
+                let why =
+                    "this system passes no shared memory out, as under gVisor: use ordinary memory";
+                return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+            }
             Err(errno) => return Err(errno.into()),
         }
     }

@@ -61,10 +61,15 @@ pub fn check_servable(addr: usize, len: usize, writable: bool) -> Result<()> {
     let advice = if writable { libc::MADV_POPULATE_WRITE } else { libc::MADV_POPULATE_READ };
     // SAFETY: none of these calls changes what the memory holds.
     let outcome = Errno::result(unsafe {
-        match libc::madvise(start, 0, advice) {
-            0 => libc::madvise(start, len, advice),
-            // Before Linux 5.14, only holes can be found.
-            _ => libc::msync(start, len, libc::MS_ASYNC),
+        let outcome = libc::madvise(start, len, advice);
+        let errno = Errno::last();
+        let own_stack = std::ptr::without_provenance_mut((&raw const page).addr() / page * page);
+        if outcome != 0 && errno == Errno::EINVAL && libc::madvise(own_stack, page, advice) != 0 {
+            // Before Linux 5.14 and under gVisor, only holes can be found.
+            libc::msync(start, len, libc::MS_ASYNC)
+        } else {
+            errno.set();
+            outcome
         }
     });
     let why = match outcome {
