@@ -4,7 +4,8 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::call::Call;
-use super::connection::{Carrier, Connection};
+use super::carrier::Carrier;
+use super::connection::Connection;
 use super::context::Context;
 use super::exchange::{Exchange, Key};
 use super::fault::Fault;

@@ -2,19 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::call::{Call, Progress, Setback};
+use super::call::Setback;
+use super::carrier::Carrier;
 use super::context::Context;
 use super::counters::Count;
-use super::exchange::{Exchange, Key, Pace, Schedule};
+use super::exchange::{Exchange, Pace, Schedule};
 use super::fault::Fault;
 use super::outgoing::Outgoing;
 use super::state::State;
-use crate::dialect::Inbound;
-use crate::dialect::scm::{self, Frame};
+use crate::dialect::{Inbound, scm};
 use crate::{
     Action, Dialect, DisconnectReason, LinkLayer, Malformed, Notice, Offer, Op, Outcome, Owner,
-    Peer, Phase, PortId, Reach, Refusal, RequestId, RingInfo, Route, Statement, StreamEvent,
-    StreamId, Target,
+    Peer, Phase, PortId, Reach, Refusal, RequestId, RingInfo, Route, Statement,
 };
 
 /// How long an unanswered REQ or DREQ keeps its place in the window. It bounds the delay that a
@@ -31,20 +30,6 @@ const SHORT_TIME_WAIT: Duration = Duration::from_secs(1);
 const SHORT_REJECTED: Duration = Duration::from_secs(7);
 /// How often a DREQ that has overtaken the RTU is answered by asking for that RTU.
 const EARLY_DREQS: u32 = 5;
-
-/// How messages reach the peer.
-#[derive(Debug)]
-pub(super) enum Carrier {
-    /// They do not, or no longer.
-    None,
-    /// Not yet.
-    Unresolved {
-        target: Target,
-        reach: Reach,
-    },
-    Datagram(Exchange),
-    Stream(Call),
-}
 
 #[derive(Debug)]
 pub(super) struct Connection {
@@ -71,7 +56,6 @@ pub(super) struct Connection {
     pub deadline: Option<(Instant, Duration)>,
 }
 
-/// What it is.
 impl Connection {
     /// One that is forgotten unless it enters another state.
     pub fn new(
@@ -111,37 +95,9 @@ impl Connection {
         self.outgoing.extension.purpose.number().is_some()
     }
 
-    pub fn exchange(&self) -> Option<&Exchange> {
-        if let Carrier::Datagram(exchange) = &self.carrier { Some(exchange) } else { None }
-    }
-
-    fn exchange_mut(&mut self) -> Option<&mut Exchange> {
-        if let Carrier::Datagram(exchange) = &mut self.carrier { Some(exchange) } else { None }
-    }
-
-    fn call(&self) -> Option<&Call> {
-        if let Carrier::Stream(call) = &self.carrier { Some(call) } else { None }
-    }
-
-    pub fn key(&self) -> Option<Key> {
-        self.exchange().map(|exchange| exchange.key)
-    }
-
-    pub fn pace(&self) -> Pace {
-        self.exchange().map_or(Pace::Outside, |exchange| exchange.pace)
-    }
-
-    pub fn stream(&self) -> Option<StreamId> {
-        self.call()?.stream
-    }
-
-    fn has_sibling(&self) -> bool {
-        self.exchange().is_some_and(|exchange| exchange.sibling)
-    }
-
     /// When it next needs attention.
     pub fn due(&self) -> Option<Instant> {
-        let fresh = if let Pace::Fresh(until) = self.pace() { Some(until) } else { None };
+        let fresh = if let Pace::Fresh(until) = self.carrier.pace() { Some(until) } else { None };
         [self.timer, self.deadline.map(|(at, _)| at), fresh].into_iter().flatten().min()
     }
 
@@ -176,7 +132,7 @@ impl Connection {
     /// The sender of a REQ or REP that states `offer`.
     fn peer(&self, m: &Inbound, offer: &Offer, route: Route) -> Peer {
         let mut offer = offer.clone();
-        if self.exchange().is_some() {
+        if self.carrier.exchange().is_some() {
             for qp in [&mut offer.rx, &mut offer.tx].into_iter().filter(|qp| qp.gid.is_zero()) {
                 qp.gid = route.gid;
             }
@@ -191,41 +147,24 @@ impl Connection {
             image: m.image(),
         }
     }
-}
 
-/// Sending and waiting.
-impl Connection {
+    // Sending and waiting.
+
     /// Moves to `state`, whose wait ends at `timer`.
     pub fn enter(&mut self, state: State, timer: Option<Instant>) {
         (self.state, self.timer) = (state, timer);
-        self.set_pace(Pace::Outside);
-    }
-
-    fn set_pace(&mut self, pace: Pace) {
-        if let Some(exchange) = self.exchange_mut() {
-            exchange.pace = pace;
-        }
+        self.carrier.set_pace(Pace::Outside);
     }
 
     fn send(&self, cx: &mut Context, op: Op) {
-        match &self.carrier {
-            Carrier::None | Carrier::Unresolved { .. } => {}
-            Carrier::Datagram(exchange) => exchange.send(cx, &self.outgoing, op),
-            Carrier::Stream(call) => call.send(cx, &self.outgoing, op),
-        }
-    }
-
-    fn resend(&mut self, cx: &mut Context, op: Op) {
-        if let Carrier::Datagram(exchange) = &self.carrier {
-            exchange.resend(cx, &mut self.outgoing, op);
-        }
+        self.carrier.send(cx, &self.outgoing, op);
     }
 
     /// Enters a state in which a datagram is sent until it is answered. A REQ or DREQ waits for
     /// room in the window first, so that a burst of them overruns no receive queue.
     pub fn await_answer(&mut self, cx: &mut Context, now: Instant, state: State) {
         self.enter(state, None);
-        let Some(exchange) = self.exchange_mut() else { return };
+        let Some(exchange) = self.carrier.exchange_mut() else { return };
         exchange.sends = 0;
         match state {
             State::AwaitingRtu => self.transmit(cx, now),
@@ -235,7 +174,7 @@ impl Connection {
 
     /// There is room in the window.
     pub fn take_turn(&mut self, cx: &mut Context, now: Instant) {
-        self.set_pace(Pace::Fresh(now + FRESH));
+        self.carrier.set_pace(Pace::Fresh(now + FRESH));
         self.transmit(cx, now);
     }
 
@@ -264,15 +203,15 @@ impl Connection {
 
     /// Sends the outstanding datagram again at once: the peer cannot have had the last copy.
     pub fn hasten(&mut self, cx: &mut Context) {
-        let sent = self.exchange().is_some_and(|exchange| exchange.sends > 0);
+        let sent = self.carrier.exchange().is_some_and(|exchange| exchange.sends > 0);
         if let Some(op) = self.state.outstanding().filter(|_| sent) {
-            self.resend(cx, op);
+            self.carrier.resend(cx, &mut self.outgoing, op);
         }
     }
 
     /// Takes the answer to [`Exchange::ask_for_route`].
     pub fn rerouted(&mut self, cx: &mut Context, route: Option<Route>) {
-        let Some(Exchange { to, asking, .. }) = self.exchange_mut() else { return };
+        let Some(Exchange { to, asking, .. }) = self.carrier.exchange_mut() else { return };
         *asking = false;
         let same_port = |route: &Route| route.lid == to.lid || route.gid == to.gid;
         if let Some(route) = route.filter(same_port)
@@ -292,8 +231,8 @@ impl Connection {
 
     /// Does what is [due](Self::due).
     pub fn wake(&mut self, cx: &mut Context, now: Instant) {
-        if matches!(self.pace(), Pace::Fresh(until) if until <= now) {
-            self.set_pace(Pace::Outside);
+        if matches!(self.carrier.pace(), Pace::Fresh(until) if until <= now) {
+            self.carrier.set_pace(Pace::Outside);
         }
         if let Some((_, wait)) = self.deadline.take_if(|(at, _)| *at <= now) {
             match self.state {
@@ -308,16 +247,16 @@ impl Connection {
     /// The state's own wait is over.
     fn expire(&mut self, cx: &mut Context, now: Instant) {
         let (step, answer) = (cx.settings.step_timeout, cx.settings.answer_timeout);
-        let sends = self.exchange().map(|exchange| exchange.sends);
+        let sends = self.carrier.exchange().map(|exchange| exchange.sends);
         if let Some((op, sends)) = self.state.outstanding().zip(sends)
             && sends < self.schedule(cx, op).sends
         {
             return self.transmit(cx, now);
         }
-        let silent = self.call().is_some_and(|call| call.inbox.is_empty());
+        let silent = self.carrier.call().is_some_and(|call| call.inbox.is_empty());
         let fault = match (self.state, sends) {
             // Either the pause before an attempt is over, or the attempt has taken too long.
-            (State::Dialing, _) if self.stream().is_none() => return self.dial(cx, now),
+            (State::Dialing, _) if self.carrier.stream().is_none() => return self.dial(cx, now),
             (State::Dialing, _) => {
                 return self.set_back(
                     cx,
@@ -350,10 +289,9 @@ impl Connection {
             None => self.fail(cx, now, fault),
         }
     }
-}
 
-/// The transitions that its owner causes.
-impl Connection {
+    // The transitions that its owner causes.
+
     pub fn accept(&mut self, cx: &mut Context, now: Instant, owner: Owner, offer: &Offer) {
         (self.owner, self.listener) = (Some(owner), None);
         if let Some(fault) = self.oversize(offer) {
@@ -409,7 +347,7 @@ impl Connection {
     /// Off InfiniBand a LID is only a name, and the requester matches on the one that it used.
     fn keeps_lid(&self, cx: &Context) -> bool {
         !self.is_active()
-            && self.exchange().is_some()
+            && self.carrier.exchange().is_some()
             && !cx.ports.is(self.port, LinkLayer::InfiniBand)
     }
 
@@ -422,7 +360,7 @@ impl Connection {
             self.outgoing.extension.reason = reason;
         }
         match self.state {
-            State::Connected if self.exchange().is_some() => {
+            State::Connected if self.carrier.exchange().is_some() => {
                 self.deadline = Some((now + DISCONNECT_PATIENCE, DISCONNECT_PATIENCE));
                 self.await_answer(cx, now, State::AwaitingDrep);
             }
@@ -437,10 +375,9 @@ impl Connection {
             }
         }
     }
-}
 
-/// The transitions that its peer causes.
-impl Connection {
+    // The transitions that its peer causes.
+
     /// Hands a new request to its listener.
     pub fn requested(
         &mut self,
@@ -457,7 +394,7 @@ impl Connection {
     }
 
     fn send_receipt(&self, cx: &mut Context) {
-        if let Some(exchange) = self.exchange().filter(|_| self.is_numbered()) {
+        if let Some(exchange) = self.carrier.exchange().filter(|_| self.is_numbered()) {
             exchange.send_receipt(cx, &self.outgoing);
         }
     }
@@ -472,14 +409,14 @@ impl Connection {
         }
         let (receipt, reason) =
             m.extension.as_ref().map(|more| (more.receipt, more.reason)).unwrap_or_default();
-        let (active, sibling) = (self.is_active(), self.has_sibling());
+        let (active, sibling) = (self.is_active(), self.carrier.has_sibling());
         match (self.state, m.op) {
             (AwaitingReply, Op::Rep) if receipt => {
                 // The peer answers when its queue pair is ready, which may take any time. So the
                 // request leaves the window, and only tries without a receipt are counted.
                 let wait = cx.jittered(REMINDER.min(cx.settings.answer_timeout / 4));
                 self.enter(AwaitingReply, Some(now + wait));
-                if let Some(exchange) = self.exchange_mut() {
+                if let Some(exchange) = self.carrier.exchange_mut() {
                     exchange.sends = 1;
                 }
             }
@@ -500,14 +437,14 @@ impl Connection {
             }
             (AwaitingRtu, Op::Req) if sibling || self.dialect.repeats_reply() => {
                 cx.counters.add(Count::Duplicates);
-                self.resend(cx, Op::Rep);
+                self.carrier.resend(cx, &mut self.outgoing, Op::Rep);
             }
-            (AwaitingRtu, Op::Dreq) => match self.exchange_mut() {
+            (AwaitingRtu, Op::Dreq) => match self.carrier.exchange_mut() {
                 // The peer has connected, used the connection and left. What it sent must not be
                 // lost with the RTU, and a daemon like this one still answers a REP.
                 Some(exchange) if sibling && exchange.early_dreqs < EARLY_DREQS => {
                     exchange.early_dreqs += 1;
-                    self.resend(cx, Op::Rep);
+                    self.carrier.resend(cx, &mut self.outgoing, Op::Rep);
                 }
                 _ => {
                     self.send(cx, Op::Drep);
@@ -516,7 +453,7 @@ impl Connection {
             },
 
             (Connected | PeerLeaving | AwaitingDrep | TimeWait, Op::Rep) if active => {
-                self.resend(cx, Op::Rtu);
+                self.carrier.resend(cx, &mut self.outgoing, Op::Rtu);
                 if sibling && self.state == TimeWait {
                     self.send(cx, Op::Dreq);
                 }
@@ -546,13 +483,14 @@ impl Connection {
             | (Rejected(_), Op::Drep | Op::RejCm) => {
                 cx.counters.add(Count::Duplicates);
             }
-            (state, _) => unexpected(cx, now, m, from, state.name()),
+            (state, _) => cx.unexpected(now, m, from, state.name()),
         }
     }
 
     /// Takes what may come with any message of our daemons. True if there is no more to it.
     fn take_extension(&mut self, cx: &mut Context, m: &Inbound, from: Route) -> bool {
-        let Some((exchange, extension)) = self.exchange_mut().zip(m.extension.as_ref()) else {
+        let Some((exchange, extension)) = self.carrier.exchange_mut().zip(m.extension.as_ref())
+        else {
             return false;
         };
         exchange.heard_from(from, Some(extension));
@@ -581,18 +519,8 @@ impl Connection {
 
     fn rejected(&mut self, cx: &mut Context, now: Instant, m: &Inbound) {
         cx.counters.add(Count::RejectsReceived);
-        let here = match &self.carrier {
-            Carrier::Datagram(Exchange { key, .. }) => {
-                let here = cx.ports.get(key.port).map(|port| port.route(key.dialect));
-                format!(
-                    " to {} port {}",
-                    cx.ports.host_name(key.port, here.unwrap_or_default()),
-                    key.local_port
-                )
-            }
-            Carrier::Stream(Call { local: Some(local), .. }) => format!(" to {local}"),
-            _ => String::new(),
-        };
+        let here =
+            self.carrier.local_name(cx).map(|name| format!(" to {name}")).unwrap_or_default();
         let fault = match m.op {
             Op::RejUser => Fault::UserReject(Box::new(m.private.clone())),
             op => Fault::ProviderReject(format!("{op}{here}")),
@@ -603,7 +531,8 @@ impl Connection {
 
     /// The peer has forgotten this connection, and its ports now name another.
     pub fn supersede(&mut self, cx: &mut Context, now: Instant) {
-        let proven = self.exchange().is_some_and(|exchange| exchange.reach == Reach::Proven);
+        let proven =
+            self.carrier.exchange().is_some_and(|exchange| exchange.reach == Reach::Proven);
         self.carrier = Carrier::None;
         match self.state {
             State::Requested | State::AwaitingRtu => self.fail(cx, now, Fault::Superseded),
@@ -614,55 +543,8 @@ impl Connection {
         }
     }
 
-    /// Takes an event of its socket. Returns a new request, for the service to admit or refuse.
-    pub fn stream_event(
-        &mut self,
-        cx: &mut Context,
-        now: Instant,
-        event: StreamEvent,
-    ) -> Option<(Box<Frame>, Route)> {
-        let Carrier::Stream(call) = &mut self.carrier else { return None };
-        let (progress, phase) = match event {
-            StreamEvent::Connected { local, .. } if self.state == State::Dialing => {
-                call.connected(cx, self.port, &mut self.outgoing, local);
-                let timer = self.deadline.is_none().then(|| now + cx.settings.answer_timeout);
-                self.enter(State::AwaitingReply, timer);
-                self.send(cx, Op::Req);
-                return None;
-            }
-            StreamEvent::Data { bytes, .. } => (call.read(self.state, &bytes), None),
-            StreamEvent::Closed { .. } => (call.closed(self.state), None),
-            StreamEvent::Failed { phase, kind, cause, .. } => {
-                (call.failed(self.state, phase, kind, cause), phase)
-            }
-            _ => return None,
-        };
-        match progress {
-            Progress::None => {}
-            Progress::Begun => self.timer = Some(now + cx.settings.step_timeout),
-            Progress::Message(frame, from) if self.is_active() => {
-                self.read_reply(cx, now, &frame, from)
-            }
-            Progress::Message(frame, from) => {
-                return self.read_request(cx, now, &frame).then_some((frame, from));
-            }
-            Progress::Ready(leaving) => {
-                self.establish(cx, None);
-                if let Some(reason) = leaving {
-                    self.peer_leaves(cx, now, reason);
-                }
-            }
-            Progress::Leaving(reason) => self.peer_leaves(cx, now, reason),
-            Progress::Setback(setback, cause) => self.set_back(cx, now, setback, cause),
-            Progress::Failed(fault) => {
-                self.fail_while(cx, now, phase.unwrap_or(self.phase()), fault)
-            }
-        }
-        None
-    }
-
     /// An attempt of SCM has failed: pauses before another, or ends the call.
-    fn set_back(&mut self, cx: &mut Context, now: Instant, setback: Setback, cause: String) {
+    pub fn set_back(&mut self, cx: &mut Context, now: Instant, setback: Setback, cause: String) {
         let phase = self.phase();
         let Carrier::Stream(call) = &mut self.carrier else { return };
         match call.retry(cx, now, (&self.name, phase), setback, cause) {
@@ -671,50 +553,9 @@ impl Connection {
         }
     }
 
-    fn read_reply(&mut self, cx: &mut Context, now: Instant, frame: &Frame, from: Route) {
-        match frame.message.op {
-            Op::Rep if frame.surplus > 0 => self.fail(cx, now, Fault::OutOfTurn(frame.surplus)),
-            Op::Rep | Op::RejUser | Op::RejCm => self.receive(cx, now, &frame.message, from),
-            op => {
-                cx.counters.add(Count::Unexpected);
-                self.fail(cx, now, Fault::Declined(format!("got {op}, expected REP")));
-            }
-        }
-    }
+    // How it ends: who is told, what the peer is sent, what lingers.
 
-    /// Says whether `frame` is a request that the listener has not been told of.
-    fn read_request(&mut self, cx: &mut Context, now: Instant, frame: &Frame) -> bool {
-        let m = &frame.message;
-        if m.op != Op::Req {
-            cx.counters.add(Count::Unexpected);
-            let fault = Fault::Declined(format!("got {}, expected REQ", m.op));
-            self.report(cx, now, Phase::ReadingRequest, fault, None);
-            self.close(cx, now, State::Gone);
-            return false;
-        }
-        if frame.surplus > 0 {
-            self.fail_quietly(cx, now, Fault::OutOfTurn(frame.surplus));
-            return false;
-        }
-        if self.state == State::Requested {
-            // Two late bytes show that the REQ was padded, and its data therefore misread.
-            if self.call().is_some_and(|call| call.fingerprint == m.data_fingerprint()) {
-                return false;
-            }
-            self.withdraw(cx);
-            self.id = cx.next_id();
-        }
-        scm::answer(&mut self.outgoing.draft, m);
-        if let Carrier::Stream(call) = &mut self.carrier {
-            (call.fingerprint, call.padded) = (m.data_fingerprint(), frame.old);
-        }
-        true
-    }
-}
-
-/// How it ends: who is told, what the peer is sent, what lingers.
-impl Connection {
-    fn establish(&mut self, cx: &mut Context, wc_ring: Option<RingInfo>) {
+    pub fn establish(&mut self, cx: &mut Context, wc_ring: Option<RingInfo>) {
         tracing::debug!(target: "cm", "connected with {}", self.name);
         cx.counters.add(Count::Established);
         self.deadline = None;
@@ -723,7 +564,7 @@ impl Connection {
     }
 
     /// Logs a failed handshake, and tells whoever knows of it. They hear nothing after this.
-    fn report(
+    pub fn report(
         &mut self,
         cx: &mut Context,
         now: Instant,
@@ -743,7 +584,7 @@ impl Connection {
     }
 
     /// Takes a request back from its listener.
-    fn withdraw(&self, cx: &mut Context) {
+    pub fn withdraw(&self, cx: &mut Context) {
         let listener =
             self.listener.filter(|owner| self.is_numbered() || cx.listeners.of(*owner).is_some());
         if self.state == State::Requested {
@@ -770,7 +611,7 @@ impl Connection {
 
     /// Tells the peer that the handshake is off. For SCM, closing the socket mostly says so.
     fn abandon(&mut self, cx: &mut Context, now: Instant) {
-        match (self.state, self.exchange().map(|exchange| exchange.sends)) {
+        match (self.state, self.carrier.exchange().map(|exchange| exchange.sends)) {
             (State::Resolving, _) => cx.actions.push_back(Action::CancelResolve { token: self.id }),
             (State::AwaitingReply | State::Replied, Some(1..)) | (State::Requested, _) => {
                 self.send(cx, Op::RejCm)
@@ -794,7 +635,7 @@ impl Connection {
     }
 
     /// The peer is leaving: the owner drains, and then disconnects.
-    fn peer_leaves(&mut self, cx: &mut Context, now: Instant, reason: DisconnectReason) {
+    pub fn peer_leaves(&mut self, cx: &mut Context, now: Instant, reason: DisconnectReason) {
         self.enter(State::PeerLeaving, Some(now + cx.settings.answer_timeout));
         cx.tell(self.owner, Notice::DisconnectRequested(reason));
     }
@@ -807,27 +648,23 @@ impl Connection {
     }
 
     /// Frees what it holds. It lingers in state `next` only if datagrams can still come.
-    fn close(&mut self, cx: &mut Context, now: Instant, next: State) {
+    pub fn close(&mut self, cx: &mut Context, now: Instant, next: State) {
         if let Carrier::Stream(call) = &mut self.carrier {
             call.hang_up(cx);
         }
-        if self.exchange_mut().is_some_and(|exchange| std::mem::take(&mut exchange.asking)) {
+        if self.carrier.exchange_mut().is_some_and(|exchange| std::mem::take(&mut exchange.asking))
+        {
             cx.actions.push_back(Action::CancelResolve { token: self.id });
         }
         (self.owner, self.listener, self.deadline) = (None, None, None);
         let mut linger = cx.settings.linger;
-        if self.dialect.reuses_ports() && !self.has_sibling() {
+        if self.dialect.reuses_ports() && !self.carrier.has_sibling() {
             linger =
                 linger.min(if next == State::TimeWait { SHORT_TIME_WAIT } else { SHORT_REJECTED });
         }
-        self.enter(if self.exchange().is_some() { next } else { State::Gone }, Some(now + linger));
+        self.enter(
+            if self.carrier.exchange().is_some() { next } else { State::Gone },
+            Some(now + linger),
+        );
     }
-}
-
-/// Counts and logs a message that fits no connection, or not its `state`.
-pub(super) fn unexpected(cx: &mut Context, now: Instant, m: &Inbound, from: Route, state: &str) {
-    cx.counters.add(Count::Unexpected);
-    let (op, port, qpn, lid) = (m.op, m.sport, from.qpn, m.claimed.lid);
-    let sender = format_args!("port {port} qpn {qpn:#x} lid {lid} gid {}", from.gid.ip());
-    cx.note(now, format_args!("unexpected {op} in state \"{state}\" from {sender}"));
 }

@@ -4,10 +4,11 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::counters::Counters;
+use super::counters::{Count, Counters};
 use super::listeners::Listeners;
 use super::ports::Ports;
-use crate::{Action, KeyPolicy, LogLimit, Notice, Owner, ServiceSettings, StreamAction};
+use crate::dialect::Inbound;
+use crate::{Action, KeyPolicy, LogLimit, Notice, Owner, Route, ServiceSettings, StreamAction};
 
 /// No wait is shorter than the first or longer than the second, whatever the settings say.
 pub(super) const WAITS: (Duration, Duration) =
@@ -62,6 +63,14 @@ impl Context {
     /// Warns of something that ends no connection of ours.
     pub fn note(&mut self, now: Instant, what: fmt::Arguments<'_>) {
         crate::limited!(self.noise_log, now, warn, "{what}");
+    }
+
+    /// Counts and logs a message that fits no connection, or not its `state`.
+    pub fn unexpected(&mut self, now: Instant, m: &Inbound, from: Route, state: &str) {
+        self.counters.add(Count::Unexpected);
+        let (op, port, qpn, lid) = (m.op, m.sport, from.qpn, m.claimed.lid);
+        let sender = format_args!("port {port} qpn {qpn:#x} lid {lid} gid {}", from.gid.ip());
+        self.note(now, format_args!("unexpected {op} in state \"{state}\" from {sender}"));
     }
 
     /// `wait`, give or take an eighth, so that senders that began together drift apart.

@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use saved_state as saved;
 
-use super::connection::{Carrier, Connection};
+use super::carrier::Carrier;
+use super::connection::Connection;
 use super::context::Context;
 use super::exchange::{Exchange, Key};
 use super::listeners::{Listener, Space};

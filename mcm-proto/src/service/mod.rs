@@ -1,11 +1,12 @@
 //! The connection service: one state machine for MCM, SCM and UCM.
 //!
 //! [`Service`] finds the `Connection` that each command, datagram, socket event or timer is for.
-//! That makes the transitions, and reaches its peer through an `Exchange` of datagrams or an SCM
-//! `Call`. `active` and `passive` decide whether a new one may begin.
+//! That makes the transitions, and reaches its peer through a `Carrier`: an `Exchange` of datagrams
+//! or an SCM `Call`. `active` and `passive` decide whether a new one may begin.
 
 mod active;
 mod call;
+mod carrier;
 mod connection;
 mod context;
 mod counters;
@@ -18,6 +19,7 @@ mod outgoing;
 mod passive;
 mod policy;
 mod ports;
+mod socket_events;
 mod state;
 mod table;
 
@@ -25,7 +27,8 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use self::call::Call;
-use self::connection::{Carrier, Connection, unexpected};
+use self::carrier::Carrier;
+use self::connection::Connection;
 use self::context::Context;
 use self::counters::Count;
 use self::exchange::{Exchange, Key};
@@ -343,7 +346,8 @@ impl Service {
             | StreamEvent::Failed { stream, .. } => stream,
         };
         self.update(now, self.table.by_stream.get(&stream).copied(), |this, connection| {
-            if let Some((frame, from)) = connection.stream_event(&mut this.cx, now, event) {
+            if let Some((frame, from)) = socket_events::handle(connection, &mut this.cx, now, event)
+            {
                 passive::admit_call(
                     &mut this.cx,
                     &this.table,
@@ -364,7 +368,7 @@ impl Service {
         change: impl FnOnce(&mut Self, &mut Connection),
     ) {
         let Some(mut connection) = id.and_then(|id| self.table.take(id)) else { return };
-        let before = connection.key();
+        let before = connection.carrier.key();
         change(self, &mut connection);
         self.keep(now, connection, before);
     }
@@ -382,7 +386,7 @@ impl Service {
     /// Puts a connection in the table. It may have joined its peer's window or made room there,
     /// also under the key that it had `before`.
     fn keep(&mut self, now: Instant, connection: Box<Connection>, before: Option<Key>) {
-        let key = before.or(connection.key());
+        let key = before.or(connection.carrier.key());
         self.table.put(connection);
         if let Some(key) = key {
             self.fill_window(now, key.host);
@@ -409,8 +413,9 @@ impl Service {
     ) {
         for host in [Host::Gid(route.gid, route.qpn), Host::Lid(route.lid, route.qpn)] {
             let waiting = self.table.waiting.range((host, 0)..=(host, !0)).map(|(_, id)| *id);
-            let is_meant =
-                |id: &u64| self.table.get(*id).and_then(Connection::exchange).is_some_and(&meant);
+            let is_meant = |id: &u64| {
+                self.table.get(*id).and_then(|found| found.carrier.exchange()).is_some_and(&meant)
+            };
             for id in waiting.filter(is_meant).collect::<Vec<_>>() {
                 // Not `update`, which would send what is queued behind it.
                 let Some(mut connection) = self.table.take(id) else { continue };
@@ -466,16 +471,10 @@ impl Service {
         let for_us = !infiniband || m.dqpn == local.qpn || movable;
         let found =
             self.table.by_key.get(&key).filter(|_| for_us).and_then(|id| self.table.get(*id));
-        match found.and_then(|connection| Some((connection, connection.exchange()?))) {
+        match found.and_then(|connection| Some((connection, connection.carrier.exchange()?))) {
             // Anyone could have sent it, so it must not touch what a proven peer is part of.
             Some((_, exchange)) if exchange.reach == Reach::Proven && m.extension.is_none() => {
-                return unexpected(
-                    &mut self.cx,
-                    now,
-                    m,
-                    from,
-                    "with a peer that has proved the key",
-                );
+                return self.cx.unexpected(now, m, from, "with a peer that has proved the key");
             }
             Some((old, exchange))
                 if m.op == Op::Req
@@ -512,7 +511,7 @@ impl Service {
             Op::Dreq => exchange.send(&mut self.cx, &outgoing, Op::Drep),
             // An original daemon would mistake the reject for an RTU.
             Op::Rep if m.from_sibling => exchange.send(&mut self.cx, &outgoing, Op::RejCm),
-            _ => unexpected(&mut self.cx, now, m, from, "no connection"),
+            _ => self.cx.unexpected(now, m, from, "no connection"),
         }
     }
 

@@ -2,7 +2,8 @@
 
 use std::time::Instant;
 
-use super::connection::{Carrier, Connection};
+use super::carrier::Carrier;
+use super::connection::Connection;
 use super::context::Context;
 use super::counters::Count;
 use super::exchange::{Exchange, Key};

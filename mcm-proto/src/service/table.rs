@@ -149,11 +149,11 @@ impl Table {
     }
 
     fn index(&mut self, connection: &Connection, present: bool) {
-        let (id, state, pace) = (connection.id, connection.state, connection.pace());
-        let host = connection.key().map(|key| key.host);
+        let (id, state, pace) = (connection.id, connection.state, connection.carrier.pace());
+        let host = connection.carrier.key().map(|key| key.host);
         point(&mut self.by_owner, connection.owner, id, present);
-        point(&mut self.by_key, connection.key(), id, present);
-        point(&mut self.by_stream, connection.stream(), id, present);
+        point(&mut self.by_key, connection.carrier.key(), id, present);
+        point(&mut self.by_stream, connection.carrier.stream(), id, present);
         mark(&mut self.timers, connection.due().map(|at| (at, id)), present);
         mark(&mut self.waiting, state.outstanding().and(host).map(|host| (host, id)), present);
         let queued = host.filter(|_| pace == Pace::Queued);
