@@ -110,6 +110,25 @@ fn when_the_daemon_dies_everything_is_flushed_and_every_waiter_told() {
 }
 
 #[test]
+fn a_buffer_that_a_lost_daemon_had_comes_back_out_of_its_reach() {
+    let mut daemon = Daemon::start();
+    let domain = domain(&daemon, Landing::Direct);
+    let (connection, _peer) = connect(&domain, &domain);
+    let mut lent = domain.buffer(2000, MemoryKind::Shared).unwrap();
+    lent.fill(7);
+    let _keeps_it_mapped = lent.split_off(1000);
+    let shared = lent.as_mut_ptr();
+    connection.receive(0, lent).unwrap();
+    daemon.kill();
+    let done = connection.wait(patience()).unwrap();
+    assert_eq!(done.status, Status::FLUSHED);
+    // As a daemon would that was only stuck, and now places a message.
+    // SAFETY: the bytes are still mapped, and nothing has a reference to them.
+    unsafe { shared.write_bytes(0xee, 1000) };
+    assert_eq!(*done.buffer.unwrap(), [7; 1000]);
+}
+
+#[test]
 fn a_forked_child_is_refused_and_leaves_its_parent_alone() {
     if let Some(socket) = role() {
         let client = Client::open_with(&OpenOptions::default().socket(&socket)).unwrap();

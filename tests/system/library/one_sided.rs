@@ -71,3 +71,53 @@ fn eight_clients_on_one_counter_lose_no_increment() {
         assert_eq!(counter.word(0).load(Acquire), 8 * each);
     }
 }
+
+#[test]
+fn copies_that_race_threads_and_peers_give_only_bytes_that_were_written() {
+    const LEN: usize = 20_001;
+    let daemon = Daemon::start();
+    for (landing, kind) in TARGETS {
+        let domain = domain(&daemon, landing);
+        let (connection, _passive) = connect(&domain, &domain);
+        let source = domain.region(LEN, kind, Access::empty()).unwrap();
+        let target = domain.region(LEN, kind, Access::REMOTE_WRITE).unwrap();
+        source.write(0, &[0x0f; LEN]);
+        target.write(0, &[0xf0; LEN]);
+        std::thread::scope(|scope| {
+            let peer = scope.spawn(|| {
+                for _ in 0..20 {
+                    let write = Work::write(source.slice(0..LEN), target.remote(0));
+                    finish(&connection, write).ok().unwrap();
+                }
+            });
+            let mut seen = vec![0; LEN];
+            while !peer.is_finished() {
+                target.write(0, &[0xf0; LEN]);
+                std::thread::yield_now();
+                target.read(0, &mut seen);
+                assert!(
+                    seen.iter().all(|byte| matches!(byte, 0x0f | 0xf0)),
+                    "{landing:?} {kind:?}"
+                );
+            }
+        });
+    }
+}
+
+#[test]
+fn a_write_with_immediate_counts_once_in_bytes_in() {
+    const LEN: usize = 300_003;
+    let (near, far) = Daemon::pair();
+    for (landing, kind) in TARGETS {
+        let (writer, reader) = (domain(&near, Landing::Staged), domain(&far, landing));
+        let (connection, passive) = connect(&writer, &reader);
+        let source = writer.region(LEN, MemoryKind::Ordinary, Access::empty()).unwrap();
+        let target = reader.region(LEN, kind, Access::REMOTE_WRITE).unwrap();
+        let before = far.counter("bytes_in");
+        passive.receive(0, ()).unwrap();
+        let write = Work::write_imm(source.slice(0..LEN), target.remote(0), 1);
+        finish(&connection, write).ok().unwrap();
+        assert_eq!(passive.wait(patience()).unwrap().ok().unwrap().len, LEN);
+        assert_eq!(far.counter("bytes_in") - before, LEN as u64, "{landing:?} {kind:?}");
+    }
+}
