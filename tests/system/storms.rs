@@ -8,14 +8,14 @@ use crate::harness::{Bystander, Daemon, MEMORIES, Process, scaled, wait_until};
 const MEMORY_SLACK: u64 = 3 << 20;
 
 /// What a daemon holds.
-struct Holdings {
+struct Usage {
     clients: usize,
     descriptors: usize,
     mappings: usize,
     resident: u64,
 }
 
-impl Holdings {
+impl Usage {
     /// The least that the daemon has held over a short while; a status request holds a little.
     fn of(daemon: &Daemon, clients: usize) -> Self {
         daemon.wait_for_clients(clients);
@@ -84,7 +84,7 @@ fn warmed_up() -> (Daemon, Daemon, [Bystander; 2]) {
 #[test]
 fn killed_clients_cost_a_bystander_and_the_daemons_nothing() {
     let (near, far, bystanders) = warmed_up();
-    let before = [&near, &far].map(|daemon| Holdings::of(daemon, 2));
+    let before = [&near, &far].map(|daemon| Usage::of(daemon, 2));
     let mut random = fastrand::Rng::with_seed(1);
     let mut survivors = Vec::new();
     for round in 0..scaled(40, 1000) {
@@ -108,7 +108,7 @@ fn killed_clients_cost_a_bystander_and_the_daemons_nothing() {
 fn killed_peer_daemons_cost_a_bystander_and_the_daemon_nothing() {
     let (near, _far, bystanders) = warmed_up();
     let mut peer = Daemon::start();
-    let before = Holdings::of(&near, 2);
+    let before = Usage::of(&near, 2);
     let mut random = fastrand::Rng::with_seed(2);
     for round in 0..scaled(8, 100) {
         let [sender, their_receiver] = endless(&near, &peer, 100 + round, &mut random);

@@ -212,6 +212,13 @@ impl Client {
         )
     }
 
+    /// The handle and the number of a new queue pair with short queues.
+    pub fn create_numbered_qp(&self, world: &mut World) -> (u32, u32) {
+        let (domain, srq, card_qp) = (self.domain, None, None);
+        let request = Request::CreateQp { domain, send_depth: 64, receive_depth: 64, srq, card_qp };
+        world.numbered(self.id, request)
+    }
+
     pub fn listen(&self, world: &mut World, dialect: Dialect, service: u16) -> u32 {
         world.handle(
             self.id,

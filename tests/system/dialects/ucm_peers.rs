@@ -24,7 +24,7 @@ struct Peer {
     gateway: Gateway,
     poll: Poll,
     script: Script,
-    news: Vec<NetworkEvent>,
+    events: Vec<NetworkEvent>,
     daemon: Route,
     /// The script's port and the daemon's.
     ports: (u16, u16),
@@ -38,7 +38,7 @@ impl Peer {
             Options { listen: "127.0.0.1:0".parse().unwrap(), keys, ..Options::default() };
         let mut gateway = Gateway::open(&options, Carrier::Tcp, poll.registry(), Token(0)).unwrap();
         let (script, daemon) = (Script::at(gateway.take_listener().unwrap()), Route::default());
-        let mut peer = Self { gateway, poll, script, news: Vec::new(), daemon, ports: (0, 0) };
+        let mut peer = Self { gateway, poll, script, events: Vec::new(), daemon, ports: (0, 0) };
         peer.gateway.resolve(0, Default::default(), Dialect::Ucm, Target::Ip(host.daemon.listen()));
         let NetworkEvent::Resolved { result, .. } = peer.next() else { panic!("no address") };
         peer.daemon = result.unwrap();
@@ -50,8 +50,8 @@ impl Peer {
         wait_for("a datagram", || {
             self.poll.poll(&mut Events::with_capacity(1), Some(Duration::ZERO)).unwrap();
             self.gateway.ready();
-            self.gateway.poll(Instant::now(), &mut self.news);
-            (!self.news.is_empty()).then(|| self.news.remove(0))
+            self.gateway.poll(Instant::now(), &mut self.events);
+            (!self.events.is_empty()).then(|| self.events.remove(0))
         })
     }
 

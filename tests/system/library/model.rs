@@ -55,7 +55,7 @@ fn length(rng: &mut Rng) -> usize {
 }
 
 /// `len` cut into 1 to 4 lengths.
-fn cut(rng: &mut Rng, mut len: usize) -> Vec<usize> {
+fn split(rng: &mut Rng, mut len: usize) -> Vec<usize> {
     let mut lengths = Vec::new();
     for _ in 0..rng.u8(..7).saturating_sub(3) {
         lengths.push(rng.usize(..=len));
@@ -111,7 +111,7 @@ impl Side {
     }
 
     fn source(rng: &mut Rng, len: usize) -> Vec<Part> {
-        let lengths = cut(rng, len);
+        let lengths = split(rng, len);
         let part = |len| {
             let start = rng.usize(SOURCE.start..=SOURCE.end - len);
             (rng.usize(..2), start..start + len)
@@ -120,7 +120,7 @@ impl Side {
     }
 
     fn arrival(&mut self, rng: &mut Rng, len: usize, receive: bool) -> Vec<Part> {
-        let lengths = cut(rng, len);
+        let lengths = split(rng, len);
         let part = |len| {
             self.free += rng.usize(..17) + len;
             (if receive { self.reachable(rng) } else { rng.usize(..2) }, self.free - len..self.free)

@@ -79,12 +79,12 @@ pub(super) fn plan(blocks: &[Block], local: u64, remote: u64, chunk: u64) -> Res
         }) {
             block = Block { len: last.len + len, ..last };
         }
-        requests.extend(cut(block, chunk));
+        requests.extend(split(block, chunk));
     }
     Ok(requests)
 }
 
-pub(super) fn cut(block: Block, chunk: u64) -> impl Iterator<Item = Block> {
+pub(super) fn split(block: Block, chunk: u64) -> impl Iterator<Item = Block> {
     (0..block.len).step_by(chunk as usize).map(move |at| Block {
         local: block.local + at,
         remote: block.remote + at,

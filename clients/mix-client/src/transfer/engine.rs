@@ -376,13 +376,13 @@ impl Engine {
         }
     }
 
-    /// Forgets failed handshakes, and wakes whoever waits for the listener if it has news.
+    /// Forgets failed handshakes, and wakes whoever waits for the listener if it has a peer or an error.
     pub fn review(&self, acceptor: &SharedAcceptor) {
         let mut acceptor = lock(acceptor);
         acceptor.accepted.retain(|session| !matches!(session.established.outcome(), Some(Err(_))));
         let ready = acceptor.accepted.iter().any(|session| session.established.outcome().is_some());
-        let news: Option<&Error> = acceptor.failure.as_ref().or(acceptor.ended.as_ref());
-        if (ready || news.is_some())
+        let error: Option<&Error> = acceptor.failure.as_ref().or(acceptor.ended.as_ref());
+        if (ready || error.is_some())
             && let Some(promise) = acceptor.awaited.take()
         {
             drop(acceptor);

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::attachment::Attachment;
-use super::blocks::{Block, Token, cut, plan};
+use super::blocks::{Block, Token, plan, split};
 use super::causes::Causes;
 use super::error::{Error, Result};
 use super::frame::{Header, MAX_LABEL, MAX_NOTICE, MAX_SHORT};
@@ -337,7 +337,7 @@ impl Link {
     // The life of a job.
 
     fn chunks(&self, len: u64) -> Vec<Block> {
-        cut(Block { local: 0, remote: 0, len }, self.chunk).collect()
+        split(Block { local: 0, remote: 0, len }, self.chunk).collect()
     }
 
     /// Both ends must put messages on a lane in the order of the `Ready` frames, so no job

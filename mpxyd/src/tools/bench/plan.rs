@@ -59,7 +59,7 @@ pub struct Plan {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Wire {
+struct WirePlan {
     magic: [u8; 8],
     op: u8,
     pace: u8,
@@ -102,7 +102,7 @@ impl Plan {
 
     /// The private data of a request or a reply, with the place that the peer may use.
     pub fn encode(&self, place: Remote) -> Vec<u8> {
-        let wire = Wire {
+        let wire = WirePlan {
             magic: MAGIC,
             op: self.op as u8,
             pace: self.pace as u8,
@@ -118,7 +118,7 @@ impl Plan {
 
     /// `None` if the peer is something else.
     pub fn decode(private: &[u8]) -> Option<(Self, Remote)> {
-        let (wire, _) = Wire::read_from_prefix(private).ok()?;
+        let (wire, _) = WirePlan::read_from_prefix(private).ok()?;
         let plan = Self {
             op: *Op::value_variants().get(usize::from(wire.op))?,
             pace: *[Pace::Stream, Pace::PingPong, Pace::Idle].get(usize::from(wire.pace))?,

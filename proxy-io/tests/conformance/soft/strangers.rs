@@ -1,7 +1,7 @@
 //! A scripted dialer on the TCP port, which keeps to the protocol only as far as it is told to.
 
 use std::io::{ErrorKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
 use mcm_proto::{Dialect, QpAddr};
@@ -24,6 +24,17 @@ fn dial(rig: &Rig) -> TcpStream {
     stream.set_nonblocking(true).unwrap();
     stream.set_nodelay(true).unwrap();
     stream
+}
+
+/// A scripted listener, which a new queue pair of A is dialing.
+fn be_dialed(rig: &mut Rig) -> TcpListener {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    listener.set_nonblocking(true).unwrap();
+    let mut path = path(rig, B, SCRIPTED);
+    path.route.qpn = listener.local_addr().unwrap().port().into();
+    let (qp, _) = rig.a().create_qp(1, Receives::Own(1));
+    rig.a().fabric.connect_qp(qp, &path).unwrap();
+    listener
 }
 
 fn greet(rig: &mut Rig, from: u32, to: u32) -> TcpStream {
@@ -196,12 +207,7 @@ fn silent_streams_make_way_for_a_real_one_and_time_out() {
 #[test]
 fn a_dialer_that_is_dropped_tries_again_and_one_that_is_refused_says_so() {
     let mut rig = Rig::new(TCP);
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    listener.set_nonblocking(true).unwrap();
-    let mut path = path(&rig, B, SCRIPTED);
-    path.route.qpn = listener.local_addr().unwrap().port().into();
-    let (qp, _) = rig.a().create_qp(1, Receives::Own(1));
-    rig.a().fabric.connect_qp(qp, &path).unwrap();
+    let listener = be_dialed(&mut rig);
     drop(rig.until(|_| listener.accept().ok()));
     let (mut stream, _) = rig.until(|_| listener.accept().ok());
     stream.write_all(&[b'x'; size_of::<Reply>()]).unwrap();
@@ -221,12 +227,7 @@ fn a_daemon_of_version_1_is_refused_by_name_whichever_dials() {
     // It says that we cannot speak its version when it finds another here.
     assert_eq!(challenge[..9], *b"MPXYDTCP\x02");
 
-    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    listener.set_nonblocking(true).unwrap();
-    let mut path = path(&rig, B, SCRIPTED);
-    path.route.qpn = listener.local_addr().unwrap().port().into();
-    let (qp, _) = rig.a().create_qp(1, Receives::Own(1));
-    rig.a().fabric.connect_qp(qp, &path).unwrap();
+    let listener = be_dialed(&mut rig);
     let (mut stream, _) = rig.until(|_| listener.accept().ok());
     stream.set_nonblocking(true).unwrap();
     rig.until(|_| stream.read_exact(&mut [0; 40]).ok());

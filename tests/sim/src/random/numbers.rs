@@ -28,15 +28,7 @@ struct Qp {
 impl Qp {
     fn new(world: &mut World, daemon: usize) -> Self {
         let client = cluster::client(world, daemon, STAGED, LEN.into());
-        let domain = client.domain;
-        let request = Request::CreateQp {
-            domain,
-            send_depth: 64,
-            receive_depth: 64,
-            srq: None,
-            card_qp: None,
-        };
-        let (handle, number) = world.numbered(client.id, request);
+        let (handle, number) = client.create_numbered_qp(world);
         let shared = world.rng.bool();
         let inbox = client.register(world, shared, LEN.into());
         Self { client, handle, number, inbox, state: QpState::Init, unfinished: 0 }

@@ -31,15 +31,7 @@ impl Qp {
     }
 
     fn of(world: &mut World, client: Client) -> Self {
-        let Client { id, domain, .. } = client;
-        let request = Request::CreateQp {
-            domain,
-            send_depth: 64,
-            receive_depth: 64,
-            srq: None,
-            card_qp: None,
-        };
-        let (qp, number) = world.numbered(id, request);
+        let (qp, number) = client.create_numbered_qp(world);
         assert!((2..1 << 24).contains(&number), "{number:#x} is special, or too long for verbs");
         let shared = world.rng.bool();
         let area = client.register(world, shared, 256 << 10);
