@@ -66,6 +66,16 @@ impl Producer {
         Self { ring, tail: 0, published: 0, head: 0 }
     }
 
+    /// The writing end of a ring that another has left at these [indices](Self::indices).
+    pub fn resume(ring: Ring, (tail, head): (u64, u64)) -> Self {
+        Self { ring, tail, published: tail, head }
+    }
+
+    /// Its tail, which must be published, and the head as it last saw it.
+    pub fn indices(&self) -> (u64, u64) {
+        (self.tail, self.head)
+    }
+
     /// Whether a record of `words` fits now.
     #[inline]
     pub fn has_room(&mut self, words: usize) -> Result<bool, Malformed> {
@@ -117,6 +127,16 @@ impl Consumer {
     /// The reading end of an unused ring.
     pub fn new(ring: Ring) -> Self {
         Self { ring, head: 0, released: 0, tail: 0 }
+    }
+
+    /// The reading end of a ring that another has left at these [indices](Self::indices).
+    pub fn resume(ring: Ring, (head, released): (u64, u64)) -> Self {
+        Self { ring, head, released, tail: head }
+    }
+
+    /// Its position, and how far it has given slots back.
+    pub fn indices(&self) -> (u64, u64) {
+        (self.head, self.released)
     }
 
     /// Words read so far.

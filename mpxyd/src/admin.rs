@@ -1,6 +1,6 @@
-//! The commands that ask a running daemon: `status` and `drain`.
+//! The commands that ask a running daemon: `status`, `drain` and `upgrade`.
 //!
-//! After its Hello, an admin connection sends one word and a newline. The daemon answers with one
+//! After its Hello, an admin connection sends a few words and a newline. The daemon answers with one
 //! line of JSON, `{"ok": ...}` or `{"error": "..."}`, and closes it.
 
 use std::io::{BufRead, BufReader, ErrorKind, IsTerminal, Write};
@@ -17,6 +17,8 @@ use crate::status::{Status, render};
 
 /// How long either end of an admin connection waits for the other.
 pub(crate) const TIMEOUT: Duration = Duration::from_secs(30);
+/// The most that one step of an upgrade may take. Peers wait for 30 s.
+pub(crate) const LONGEST_UPGRADE_STEP: Duration = Duration::from_secs(25);
 const DRAIN_POLL: Duration = Duration::from_millis(50);
 
 /// The daemon's line.
@@ -34,16 +36,34 @@ pub(crate) struct Census {
     pub clients: usize,
 }
 
+/// The answer to `upgrade`, from the old process as it ends.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Upgraded {
+    pub version: String,
+    pub pid: u32,
+    pub clients: usize,
+    /// For how long it had held its clients by then.
+    pub pause_ms: u64,
+}
+
 fn ask<T: DeserializeOwned>(socket: Option<&Path>, request: &str) -> anyhow::Result<T> {
+    ask_within(TIMEOUT, socket, request)
+}
+
+fn ask_within<T: DeserializeOwned>(
+    timeout: Duration,
+    socket: Option<&Path>,
+    request: &str,
+) -> anyhow::Result<T> {
     let (mut stream, path) = mix_shm::dial(socket, Role::Admin, request)?;
     let daemon = format!("the daemon at {}", path.display());
-    stream.set_read_timeout(Some(TIMEOUT))?;
+    stream.set_read_timeout(Some(timeout))?;
     let mut line = Vec::new();
     let exchange = stream
         .write_all(format!("{request}\n").as_bytes())
         .and_then(|()| BufReader::new(stream).read_until(b'\n', &mut line));
     if exchange.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
-        bail!("{daemon} did not answer in {} s", TIMEOUT.as_secs());
+        bail!("{daemon} did not answer in {} s", timeout.as_secs());
     }
     ensure!(exchange.is_ok() && line.ends_with(b"\n"), "{daemon} hung up without an answer");
     match serde_json::from_slice(&line).with_context(|| format!("cannot understand {daemon}"))? {
@@ -155,5 +175,41 @@ impl DrainArgs {
             ensure!(census.draining, "the drain was cancelled, or the daemon restarted");
         }
         Ok(writeln!(out, "drained: no clients are left, and new ones are refused")?)
+    }
+}
+
+fn upgrade_step(text: &str) -> Result<Duration, String> {
+    let fits = |step: &Duration| (Duration::from_millis(1)..=LONGEST_UPGRADE_STEP).contains(step);
+    let most = LONGEST_UPGRADE_STEP.as_secs();
+    Some(seconds(text)?)
+        .filter(fits)
+        .ok_or(format!("expected more than 0 and at most {most} seconds"))
+}
+
+/// `mpxyd upgrade`.
+#[derive(Debug, Args)]
+pub struct UpgradeArgs {
+    #[command(flatten)]
+    daemon: Daemon,
+    /// End the connections and clients that cannot be carried over
+    #[arg(long)]
+    force: bool,
+    /// Give up if the new process, or the pausing of connections, takes longer than this
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = upgrade_step)]
+    timeout: Duration,
+}
+
+impl UpgradeArgs {
+    /// Runs the command.
+    pub fn run(self) -> anyhow::Result<()> {
+        let (socket, how) =
+            (self.daemon.socket.as_deref(), if self.force { "force" } else { "gently" });
+        let request = format!("upgrade {how} {}", self.timeout.as_millis());
+        let Upgraded { version, pid, clients, pause_ms } =
+            ask_within(TIMEOUT + 6 * self.timeout, socket, &request)?;
+        ask::<Census>(socket, "count")
+            .context("the old process has ended, and the new one does not serve")?;
+        let kept = format!("{clients} clients were handed over in {pause_ms} ms");
+        Ok(writeln!(std::io::stdout(), "upgraded to mpxyd {version}, process {pid}; {kept}")?)
     }
 }

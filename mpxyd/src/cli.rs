@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use proxy_io::gateway::Keys;
 
-use crate::admin::{DrainArgs, StatusArgs};
+use crate::admin::{DrainArgs, StatusArgs, UpgradeArgs};
 pub use crate::config::ConfigArgs;
 use crate::daemon::DaemonArgs;
 use crate::doctor::DoctorArgs;
@@ -33,6 +33,8 @@ enum Command {
     Status(StatusArgs),
     /// Make a daemon refuse new clients, and wait for the old ones to leave
     Drain(DrainArgs),
+    /// Replace a daemon by the program now at its path, and keep its clients and connections
+    Upgrade(UpgradeArgs),
     /// Check the settings, and print those in effect
     CheckConfig(ConfigArgs),
     /// Say what this host has and lacks, and how to mend it
@@ -65,6 +67,7 @@ impl Command {
             Self::Tool(tool) => tool.run(),
             Self::Status(args) => args.run(),
             Self::Drain(args) => args.run(),
+            Self::Upgrade(args) => args.run(),
             Self::Doctor(args) => args.run(),
             Self::CheckConfig(args) => {
                 let config = args.load()?;

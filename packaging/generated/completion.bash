@@ -61,6 +61,9 @@ _mpxyd() {
             mpxyd,tied)
                 cmd="mpxyd__subcmd__tied"
                 ;;
+            mpxyd,upgrade)
+                cmd="mpxyd__subcmd__upgrade"
+                ;;
             mpxyd__subcmd__help,bench)
                 cmd="mpxyd__subcmd__help__subcmd__bench"
                 ;;
@@ -106,6 +109,9 @@ _mpxyd() {
             mpxyd__subcmd__help,tied)
                 cmd="mpxyd__subcmd__help__subcmd__tied"
                 ;;
+            mpxyd__subcmd__help,upgrade)
+                cmd="mpxyd__subcmd__help__subcmd__upgrade"
+                ;;
             *)
                 ;;
         esac
@@ -113,7 +119,7 @@ _mpxyd() {
 
     case "${cmd}" in
         mpxyd)
-            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --help --version run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
+            opts="-P -d -k -O -h -V --foreground --debug --kill --config --set --detached --successor --keeper --help --version run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 1 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -128,6 +134,10 @@ _mpxyd() {
                     return 0
                     ;;
                 --set)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --keeper)
                     COMPREPLY=($(compgen -f "${cur}"))
                     return 0
                     ;;
@@ -367,7 +377,7 @@ _mpxyd() {
             return 0
             ;;
         mpxyd__subcmd__help)
-            opts="run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help"
+            opts="run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
                 COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
                 return 0
@@ -590,6 +600,20 @@ _mpxyd() {
             COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
             return 0
             ;;
+        mpxyd__subcmd__help__subcmd__upgrade)
+            opts=""
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 3 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
         mpxyd__subcmd__keygen)
             opts="-h --help"
             if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
@@ -743,6 +767,28 @@ _mpxyd() {
                 return 0
             fi
             case "${prev}" in
+                *)
+                    COMPREPLY=()
+                    ;;
+            esac
+            COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+            return 0
+            ;;
+        mpxyd__subcmd__upgrade)
+            opts="-h --socket --force --timeout --help"
+            if [[ ${cur} == -* || ${COMP_CWORD} -eq 2 ]] ; then
+                COMPREPLY=( $(compgen -W "${opts}" -- "${cur}") )
+                return 0
+            fi
+            case "${prev}" in
+                --socket)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
+                --timeout)
+                    COMPREPLY=($(compgen -f "${cur}"))
+                    return 0
+                    ;;
                 *)
                     COMPREPLY=()
                     ;;

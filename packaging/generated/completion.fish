@@ -1,6 +1,6 @@
 # Print an optspec for argparse to handle cmd's options that are independent of any subcommand.
 function __fish_mpxyd_global_optspecs
-    string join \n P/foreground d/debug k/kill O/config= set= detached h/help V/version
+    string join \n P/foreground d/debug k/kill O/config= set= detached successor keeper= h/help V/version
 end
 
 function __fish_mpxyd_needs_command
@@ -26,10 +26,12 @@ end
 
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s O -l config -d 'Read the settings from FILE instead of /etc/mpxyd.conf' -r -F
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -l set -d 'Override one setting; may be repeated' -r
+complete -c mpxyd -n "__fish_mpxyd_needs_command" -l keeper -d 'This process stands in for the daemon in this process group' -r
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s P -l foreground -d 'Stay in the foreground'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s d -l debug -d 'Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s k -l kill -d 'Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -l detached -d 'This is the child of a daemon that detaches'
+complete -c mpxyd -n "__fish_mpxyd_needs_command" -l successor -d 'This process is to replace the daemon at the other end of its standard input'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s h -l help -d 'Print help (see more with \'--help\')'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -s V -l version -d 'Print version'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "run" -d 'Run an unmodified libibverbs or librdmacm program through the daemon'
@@ -41,6 +43,7 @@ complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "bench-job" -d 'One of t
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "tied" -d 'Run a command line of mpxyd that ends when its parent does'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "status" -d 'Show a running daemon\'s ports, clients, connections and counters'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "drain" -d 'Make a daemon refuse new clients, and wait for the old ones to leave'
+complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "upgrade" -d 'Replace a daemon by the program now at its path, and keep its clients and connections'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "check-config" -d 'Check the settings, and print those in effect'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "doctor" -d 'Say what this host has and lacks, and how to mend it'
 complete -c mpxyd -n "__fish_mpxyd_needs_command" -f -a "keygen" -d 'Write a new secret for the key_file setting'
@@ -121,6 +124,10 @@ complete -c mpxyd -n "__fish_mpxyd_using_subcommand drain" -l socket -d 'The dae
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand drain" -l timeout -d 'Fail if clients remain after this long [default: wait for ever]' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand drain" -l cancel -d 'Take new clients again'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand drain" -s h -l help -d 'Print help'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand upgrade" -l socket -d 'The daemon\'s socket [default: MPXYD_SOCKET, your own daemon\'s, then the system\'s]' -r -F
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand upgrade" -l timeout -d 'Give up if the new process, or the pausing of connections, takes longer than this' -r
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand upgrade" -l force -d 'End the connections and clients that cannot be carried over'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand upgrade" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand check-config" -s O -l config -d 'Read the settings from FILE instead of /etc/mpxyd.conf' -r -F
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand check-config" -l set -d 'Override one setting; may be repeated' -r
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand check-config" -s h -l help -d 'Print help'
@@ -133,18 +140,19 @@ complete -c mpxyd -n "__fish_mpxyd_using_subcommand doctor" -s h -l help -d 'Pri
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand keygen" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand completions" -s h -l help -d 'Print help'
 complete -c mpxyd -n "__fish_mpxyd_using_subcommand generate" -s h -l help -d 'Print help (see more with \'--help\')'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "run" -d 'Run an unmodified libibverbs or librdmacm program through the daemon'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "send" -d 'Send a file to `mpxyd recv` behind another daemon'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "recv" -d 'Receive one file from `mpxyd send`'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "bench" -d 'Measure bandwidth, message rate or latency, and check the data'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "demo" -d 'Start two daemons, move a file between them, and show what happened'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "bench-job" -d 'One of the processes of `bench`'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "tied" -d 'Run a command line of mpxyd that ends when its parent does'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "status" -d 'Show a running daemon\'s ports, clients, connections and counters'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "drain" -d 'Make a daemon refuse new clients, and wait for the old ones to leave'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "check-config" -d 'Check the settings, and print those in effect'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "doctor" -d 'Say what this host has and lacks, and how to mend it'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "keygen" -d 'Write a new secret for the key_file setting'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "completions" -d 'Print a shell\'s completion script'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "generate" -d 'Print a document that is made from the program\'s own tables'
-complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain check-config doctor keygen completions generate help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "run" -d 'Run an unmodified libibverbs or librdmacm program through the daemon'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "send" -d 'Send a file to `mpxyd recv` behind another daemon'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "recv" -d 'Receive one file from `mpxyd send`'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "bench" -d 'Measure bandwidth, message rate or latency, and check the data'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "demo" -d 'Start two daemons, move a file between them, and show what happened'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "bench-job" -d 'One of the processes of `bench`'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "tied" -d 'Run a command line of mpxyd that ends when its parent does'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "status" -d 'Show a running daemon\'s ports, clients, connections and counters'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "drain" -d 'Make a daemon refuse new clients, and wait for the old ones to leave'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "upgrade" -d 'Replace a daemon by the program now at its path, and keep its clients and connections'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "check-config" -d 'Check the settings, and print those in effect'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "doctor" -d 'Say what this host has and lacks, and how to mend it'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "keygen" -d 'Write a new secret for the key_file setting'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "completions" -d 'Print a shell\'s completion script'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "generate" -d 'Print a document that is made from the program\'s own tables'
+complete -c mpxyd -n "__fish_mpxyd_using_subcommand help; and not __fish_seen_subcommand_from run send recv bench demo bench-job tied status drain upgrade check-config doctor keygen completions generate help" -f -a "help" -d 'Print this message or the help of the given subcommand(s)'

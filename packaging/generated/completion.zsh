@@ -18,6 +18,7 @@ _mpxyd() {
 '-O+[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
 '--config=[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
 '*--set=[Override one setting; may be repeated]:KEY=VALUE:_default' \
+'--keeper=[This process stands in for the daemon in this process group]:GROUP:_default' \
 '-P[Stay in the foreground]' \
 '--foreground[Stay in the foreground]' \
 '-d[Stay in the foreground, with the log /tmp/mpxyd.log.pid.UID and the lock /tmp/mpxyd.pid.UID]' \
@@ -25,6 +26,7 @@ _mpxyd() {
 '-k[Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end]' \
 '--kill[Stop the daemon that these flags or MPXYD_SOCKET describe, and wait for its end]' \
 '--detached[This is the child of a daemon that detaches]' \
+'--successor[This process is to replace the daemon at the other end of its standard input]' \
 '-h[Print help (see more with '\''--help'\'')]' \
 '--help[Print help (see more with '\''--help'\'')]' \
 '-V[Print version]' \
@@ -166,6 +168,15 @@ _arguments "${_arguments_options[@]}" : \
 '--help[Print help]' \
 && ret=0
 ;;
+(upgrade)
+_arguments "${_arguments_options[@]}" : \
+'--socket=[The daemon'\''s socket \[default\: MPXYD_SOCKET, your own daemon'\''s, then the system'\''s\]]:PATH:_files' \
+'--timeout=[Give up if the new process, or the pausing of connections, takes longer than this]:SECONDS:_default' \
+'--force[End the connections and clients that cannot be carried over]' \
+'-h[Print help]' \
+'--help[Print help]' \
+&& ret=0
+;;
 (check-config)
 _arguments "${_arguments_options[@]}" : \
 '-O+[Read the settings from FILE instead of /etc/mpxyd.conf]:FILE:_files' \
@@ -259,6 +270,10 @@ _arguments "${_arguments_options[@]}" : \
 _arguments "${_arguments_options[@]}" : \
 && ret=0
 ;;
+(upgrade)
+_arguments "${_arguments_options[@]}" : \
+&& ret=0
+;;
 (check-config)
 _arguments "${_arguments_options[@]}" : \
 && ret=0
@@ -304,6 +319,7 @@ _mpxyd_commands() {
 'tied:Run a command line of mpxyd that ends when its parent does' \
 'status:Show a running daemon'\''s ports, clients, connections and counters' \
 'drain:Make a daemon refuse new clients, and wait for the old ones to leave' \
+'upgrade:Replace a daemon by the program now at its path, and keep its clients and connections' \
 'check-config:Check the settings, and print those in effect' \
 'doctor:Say what this host has and lacks, and how to mend it' \
 'keygen:Write a new secret for the key_file setting' \
@@ -365,6 +381,7 @@ _mpxyd__subcmd__help_commands() {
 'tied:Run a command line of mpxyd that ends when its parent does' \
 'status:Show a running daemon'\''s ports, clients, connections and counters' \
 'drain:Make a daemon refuse new clients, and wait for the old ones to leave' \
+'upgrade:Replace a daemon by the program now at its path, and keep its clients and connections' \
 'check-config:Check the settings, and print those in effect' \
 'doctor:Say what this host has and lacks, and how to mend it' \
 'keygen:Write a new secret for the key_file setting' \
@@ -449,6 +466,11 @@ _mpxyd__subcmd__help__subcmd__tied_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd help tied commands' commands "$@"
 }
+(( $+functions[_mpxyd__subcmd__help__subcmd__upgrade_commands] )) ||
+_mpxyd__subcmd__help__subcmd__upgrade_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd help upgrade commands' commands "$@"
+}
 (( $+functions[_mpxyd__subcmd__keygen_commands] )) ||
 _mpxyd__subcmd__keygen_commands() {
     local commands; commands=()
@@ -478,6 +500,11 @@ _mpxyd__subcmd__status_commands() {
 _mpxyd__subcmd__tied_commands() {
     local commands; commands=()
     _describe -t commands 'mpxyd tied commands' commands "$@"
+}
+(( $+functions[_mpxyd__subcmd__upgrade_commands] )) ||
+_mpxyd__subcmd__upgrade_commands() {
+    local commands; commands=()
+    _describe -t commands 'mpxyd upgrade commands' commands "$@"
 }
 
 if [ "$funcstack[1]" = "_mpxyd" ]; then

@@ -26,6 +26,8 @@ pub struct ClientResources<P: Platform> {
     pub regions: RegionTable<P::Memory>,
     pub srqs: SharedQueues,
     pub staging: Staging<P::Memory>,
+    /// It has yet to finish copies that an earlier process gave it, so its staging is not ours.
+    pub settling: bool,
     /// Its connections, in any state.
     pub connections: u32,
 }
@@ -66,6 +68,12 @@ impl<P: Platform> Context<'_, P> {
     /// The worker's name for one of this client's handles.
     pub fn object(&self, handle: u32) -> ObjectId {
         ObjectId { slot: self.client.slot, handle }
+    }
+
+    /// Whether an upgrade keeps this client's connections without a transport.
+    #[inline]
+    pub fn is_held(&self) -> bool {
+        self.env.held || self.client.settling
     }
 
     /// Moves a span's bytes to or from the start of `lease`. Shared memory is done at once; for

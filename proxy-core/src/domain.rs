@@ -4,6 +4,7 @@ use mcm_proto::{Kind, PortId};
 use mix_proto::model::{Error, ErrorCode};
 
 use crate::fabric::{DomainId, Fabric};
+use crate::handover::damaged;
 use crate::table::{Table, unknown_handle};
 
 /// Who puts inbound data in its place.
@@ -82,6 +83,28 @@ impl Domains {
         }
         self.0.remove(handle);
         Ok(domain.fabric)
+    }
+
+    /// Whether the fabric lands the data of any.
+    pub fn any_direct(&self) -> bool {
+        self.0.values().any(|(domain, _)| domain.landing != Landing::Staged)
+    }
+
+    pub fn save(&self) -> saved_state::Table<saved_state::Domain> {
+        self.0.save(|&(domain, users)| saved_state::Domain { kind: domain.advertised as u8, users })
+    }
+
+    pub fn restore<F: Fabric + ?Sized>(
+        fabric: &mut F,
+        port: PortId,
+        saved: saved_state::Table<saved_state::Domain>,
+    ) -> Result<Self, Error> {
+        let restore = |handle, saved_state::Domain { kind, users }| {
+            let advertised = Kind::from_wire(kind).ok_or_else(damaged)?;
+            let (fabric, landing) = (fabric.create_domain(port)?, Landing::of(advertised));
+            Ok((Domain { handle, fabric, landing, advertised }, users))
+        };
+        Table::restore(saved, restore).map(Self)
     }
 
     /// Removes them all, likewise.

@@ -90,10 +90,12 @@ pub struct Env<P: Platform> {
     /// When to look at an object. Early is harmless.
     pub timers: BinaryHeap<Reverse<(Instant, ObjectId)>>,
     pub log: LogLimits,
+    /// An upgrade is under way: nothing new is taken from clients, and connections stay cut.
+    pub held: bool,
     /// Room for one carried message.
     pub scratch: Box<[u8]>,
     seed: u64,
-    serial: u64,
+    pub serial: u64,
 }
 
 fn secret_hash(seed: u64, serial: u64) -> u32 {
@@ -126,6 +128,7 @@ impl<P: Platform> Env<P> {
             timers,
             log,
             scratch: vec![0; MAX_CARRIED].into(),
+            held: false,
             seed,
             serial: 0,
         }
@@ -152,6 +155,12 @@ impl<P: Platform> Env<P> {
 
     pub fn new_owner(&mut self, owned: Owned) -> Owner {
         let id = self.next_serial();
+        self.owners.insert(id, owned);
+        Owner { worker: self.index, id }
+    }
+
+    /// Takes on an owner that an earlier process made.
+    pub fn restore_owner(&mut self, id: u64, owned: Owned) -> Owner {
         self.owners.insert(id, owned);
         Owner { worker: self.index, id }
     }

@@ -1,7 +1,9 @@
 //! The verbs model, as one worker sees it.
 
-use mcm_proto::{Gid, PortId, QpAddr, Route};
-use mix_proto::model::{Access, CompletionFlags, Error, Op, PathOptions, Status};
+use std::collections::VecDeque;
+
+use mcm_proto::{ATOMICS_IN_DOUBT, Gid, PortId, QpAddr, Route};
+use mix_proto::model::{Access, CompletionFlags, Error, ErrorCode, Op, PathOptions, Status};
 
 use crate::budget::Budget;
 use crate::memory::Memory;
@@ -195,6 +197,31 @@ pub struct StreamStatus {
     pub stall: Option<&'static str>,
 }
 
+/// How far one side has got with the other's requests.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Executed {
+    /// How many it has carried out. It wraps.
+    pub count: u32,
+    /// What the last atomics among them found, oldest first.
+    pub atomics: VecDeque<u64>,
+}
+
+impl Executed {
+    /// Remembers what an atomic found, in case its answer is lost.
+    pub fn found(&mut self, value: u64) {
+        if self.atomics.len() == ATOMICS_IN_DOUBT {
+            self.atomics.pop_front();
+        }
+        self.atomics.push_back(value);
+    }
+
+    /// Adds what was carried out next.
+    pub fn append(&mut self, later: Self) {
+        self.count = self.count.wrapping_add(later.count);
+        later.atomics.into_iter().for_each(|value| self.found(value));
+    }
+}
+
 /// A fabric. No call blocks on a peer.
 ///
 /// A queue pair carries its requests out in order, except that a read may see a later write. The
@@ -226,6 +253,27 @@ pub trait Fabric {
 
     /// Registers the daemon's own small buffers, at once.
     fn register(&mut self, what: Registration<Self::Memory>) -> Result<Registered, Error>;
+    /// Whether it has [`Self::register_as`] and [`Self::executed`], without which a direct domain
+    /// cannot outlive the process.
+    fn can_hand_over(&self) -> bool {
+        false
+    }
+
+    /// Registers memory under the key that peers know from an earlier process.
+    fn register_as(
+        &mut self,
+        _what: Registration<Self::Memory>,
+        _key: u32,
+    ) -> Result<Registered, Error> {
+        Err(Error::new(ErrorCode::Unsupported, "an adapter chooses its own keys"))
+    }
+
+    /// The peer's requests that a stopped queue pair has carried out. A read counts once it is
+    /// accepted.
+    fn executed(&self, _qp: QpId) -> Executed {
+        Executed::default()
+    }
+
     /// Ends a registration that no local request names. Its key fails from now on.
     fn deregister(&mut self, region: RegionId);
     /// Registers memory of any size without holding up the caller.

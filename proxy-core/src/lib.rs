@@ -30,6 +30,7 @@ mod env;
 pub mod fabric;
 mod fabric_qp;
 mod fair_share;
+pub mod handover;
 mod link;
 mod locked_memory;
 mod mailbox;

@@ -59,6 +59,12 @@ pub trait Link {
     fn copy(&mut self, token: u64, job: &CopyJob);
     /// A finished copy, and the error number if it failed.
     fn copied(&mut self) -> Option<(u64, Result<(), i32>)>;
+    /// Whether the client has yet to finish copies that an earlier process gave it. They are not
+    /// reported, though [`Link::copied`] must be called, and one that fails closes the link.
+    fn has_inherited_copies(&self) -> bool {
+        false
+    }
+
     /// Whether each copy finishes before the next one starts.
     fn copies_in_order(&self) -> bool;
 

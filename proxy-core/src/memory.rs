@@ -17,6 +17,11 @@ pub trait Memory: Clone {
     fn atomic(&self, offset: u64, atomic: Atomic) -> u64;
     /// Gives whole pages back to the system. Their contents are lost.
     fn discard(&self, offset: u64, len: u64);
+    /// Whether another process can be given this shared memory.
+    fn can_hand_over(&self) -> bool {
+        true
+    }
+
     /// Hints that an unused range, in steps of 2 MiB, is about to be sent from again and again.
     fn prefer_huge_pages(&self, _offset: u64, _len: u64) {}
 }

@@ -2,7 +2,7 @@
 
 use mix_proto::model::{Access, Completion, CompletionFlags, Opcode, Receive, Status};
 
-use crate::regions::{RegionTable, Sges, Spans};
+use crate::regions::{RegionTable, Sges, Spans, save_spans};
 
 pub struct PostedReceive {
     id: u64,
@@ -51,6 +51,22 @@ impl PostedReceive {
     /// Forgets a message that began to arrive, and never will.
     pub fn rewind(&mut self) {
         (self.len, self.immediate, self.flags) = (0, None, CompletionFlags::empty());
+    }
+
+    pub fn save(&self) -> saved_state::Receive {
+        let Self { id, ref spans, capacity: _, status, unusable, len, immediate, flags } = *self;
+        let message = (len, immediate, flags.bits());
+        saved_state::Receive { id, spans: save_spans(spans), status: status.0, unusable, message }
+    }
+
+    pub fn restore<M>(regions: &mut RegionTable<M>, saved: saved_state::Receive) -> Self {
+        let saved_state::Receive { id, spans, status, unusable, message: (len, immediate, flags) } =
+            saved;
+        let spans = regions.restore_spans(&spans);
+        regions.count_receive(&spans, 1);
+        let capacity = spans.iter().fold(0u32, |sum, span| sum.saturating_add(span.len));
+        let (status, flags) = (Status(status), CompletionFlags::from_bits_truncate(flags));
+        Self { id, spans, capacity, status, unusable, len, immediate, flags }
     }
 
     /// Makes its status a flush, unless it has failed already.

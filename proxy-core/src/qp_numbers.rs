@@ -42,6 +42,20 @@ impl<T: Copy> QpNumbers<T> {
         }
     }
 
+    /// Gives `holder` the number that it had in an earlier process.
+    pub fn reassign(&mut self, number: u32, holder: T) {
+        self.used.insert(number, holder);
+    }
+
+    /// How far the numbers have risen.
+    pub fn position(&self) -> u32 {
+        self.next
+    }
+
+    pub fn set_position(&mut self, position: u32) {
+        self.next = position % self.count;
+    }
+
     pub fn holder(&self, number: u32) -> Option<T> {
         self.used.get(&number).copied()
     }

@@ -8,7 +8,7 @@ use crate::context::{ClientResources, Context};
 use crate::env::Platform;
 use crate::fabric::{Fabric, QpId};
 use crate::posted_receive::PostedReceive;
-use crate::regions::SPANS_HEAP;
+use crate::regions::{RegionTable, SPANS_HEAP};
 use crate::srq::SharedQueues;
 
 pub struct ReceiveQueue {
@@ -160,6 +160,49 @@ impl ReceiveQueue {
                 None => self.posted.push_front(receive),
             }
         }
+    }
+
+    /// Whether the fabric has stopped in the middle of a message into a shared receive.
+    pub fn was_interrupted(&self) -> bool {
+        self.claimed.back().is_some_and(|receive| receive.status == Status::FLUSHED)
+    }
+
+    /// Direct landing: gives that receive back to the shared queue, for the message to come again.
+    pub fn repost_interrupted<P: Platform>(&mut self, cx: &mut Context<P>) {
+        let Some(srq) = self
+            .srq
+            .filter(|_| self.was_interrupted())
+            .and_then(|srq| cx.client.srqs.table.get_mut(srq))
+        else {
+            return;
+        };
+        let Some(mut receive) = self.claimed.pop_back() else { return };
+        receive.status = Status::SUCCESS;
+        if let Err(receive) = srq.repost(&mut *cx.env.fabric, receive) {
+            cx.client.channel.complete(&receive.flushed().finish(&mut cx.client.regions, 0), true);
+        }
+    }
+
+    pub fn save(&self) -> saved_state::ReceiveQueue {
+        let save = |receives: &VecDeque<_>| receives.iter().map(PostedReceive::save).collect();
+        saved_state::ReceiveQueue {
+            depth: self.depth,
+            srq: self.srq,
+            posted: save(&self.posted),
+            claimed: save(&self.claimed),
+        }
+    }
+
+    pub fn restore<M>(
+        qp: u32,
+        regions: &mut RegionTable<M>,
+        saved: saved_state::ReceiveQueue,
+    ) -> Self {
+        let mut queue = Self::new(qp, saved.depth, saved.srq);
+        let mut restore = |receive| PostedReceive::restore(regions, receive);
+        queue.claimed = saved.claimed.into_iter().map(&mut restore).collect();
+        saved.posted.into_iter().for_each(|receive| queue.push(restore(receive)));
+        queue
     }
 
     /// Ends them all. Nothing may be writing to them.

@@ -55,6 +55,10 @@ pub type Spans = SmallVec<[Span; 2]>;
 pub const SPANS_HEAP: usize = MAX_SEGMENTS * size_of::<Span>();
 pub type Sges = ArrayVec<Sge, MAX_SGES>;
 
+pub fn save_spans(spans: &[Span]) -> Vec<saved_state::Span> {
+    spans.iter().map(|span| saved_state::Span(span.region, span.at, span.len)).collect()
+}
+
 impl Span {
     #[inline]
     pub fn sge(self) -> Option<Sge> {
@@ -132,6 +136,19 @@ impl<M> RegionTable<M> {
     #[inline]
     pub fn is_live(&self, span: Span) -> bool {
         self.table.get(span.region).is_some_and(|region| !region.revoked)
+    }
+
+    /// The reverse of [`save_spans`]. A receive may name a region that is gone.
+    pub fn restore_spans(&self, saved: &[saved_state::Span]) -> Spans {
+        let restore = |&saved_state::Span(region, at, len)| {
+            let fabric = match self.table.get(region).map(|region| &region.store) {
+                Some(Store::Shared { fabric, .. }) => Some(*fabric),
+                Some(Store::Ordinary(_)) => None,
+                None => Some(RegionId(0)),
+            };
+            Span { region, len, at, fabric }
+        };
+        saved.iter().map(restore).collect()
     }
 
     /// Bytes of shared memory.

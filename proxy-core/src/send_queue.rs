@@ -2,11 +2,15 @@
 
 use std::collections::VecDeque;
 
-use mix_proto::model::{Access, Completion, CompletionFlags, Data, MAX_CARRIED, Op, Post, Status};
+use mix_proto::model::{
+    Access, Completion, CompletionFlags, Data, MAX_CARRIED, Op, Post, Remote, Status,
+};
+use saved_state as saved;
 
 use crate::context::ClientResources;
 use crate::env::Platform;
-use crate::regions::{RegionTable, SPANS_HEAP, Spans};
+use crate::handover::Saves;
+use crate::regions::{RegionTable, SPANS_HEAP, Spans, save_spans};
 
 const SMALL: usize = 32;
 
@@ -26,6 +30,9 @@ pub struct WorkRequest {
     pub solicited: bool,
     /// It was posted when its connection was already ending.
     late: bool,
+    /// The peer carried it out over an earlier transport, when it had this length. It only waits
+    /// for its turn to complete.
+    pub executed: Option<u32>,
     /// Why it cannot succeed, if that is known.
     pub status: Status,
     /// An atomic's result, or a failure's vendor error.
@@ -42,7 +49,19 @@ impl WorkRequest {
     /// Whether it uses up one of the peer's receives.
     #[inline]
     pub fn needs_receive(&self) -> bool {
-        matches!(self.op, Op::Send | Op::SendImm(_) | Op::WriteImm(..))
+        matches!(self.wire_op(), Op::Send | Op::SendImm(_) | Op::WriteImm(..))
+    }
+
+    /// What the peer is asked to do. A write without data does nothing, and keeps its place in line.
+    #[inline]
+    pub fn wire_op(&self) -> Op {
+        if self.executed.is_some() { Op::Write(Remote::default()) } else { self.op }
+    }
+
+    /// How many bytes it has in [`SendQueue::carried`].
+    #[inline]
+    fn spilled(&self) -> usize {
+        if self.carried && self.len as usize > SMALL { self.len as usize } else { 0 }
     }
 
     #[inline]
@@ -51,7 +70,7 @@ impl WorkRequest {
         let len = match self.op {
             _ if !status.is_ok() => 0,
             Op::Atomic(..) => 8,
-            _ => self.len,
+            _ => self.executed.unwrap_or(self.len),
         };
         let (id, value, opcode) = (self.id, self.value, self.op.opcode());
         let flags = CompletionFlags::empty();
@@ -68,8 +87,9 @@ pub struct SendQueue {
     first: u32,
     /// Requests at the front that have completed eagerly.
     reported: usize,
-    /// The longer carried payloads that have not been taken, in order.
+    /// The longer carried payloads, in order, and how much of them proxy-out has taken.
     carried: VecDeque<u8>,
+    taken: usize,
     /// Some request has had more spans than fit in place.
     wide: bool,
 }
@@ -77,7 +97,7 @@ pub struct SendQueue {
 impl SendQueue {
     pub fn new(qp: u32, depth: u32) -> Self {
         let (requests, carried) = Default::default();
-        Self { qp, depth, requests, first: 0, reported: 0, carried, wide: false }
+        Self { qp, depth, requests, first: 0, reported: 0, carried, taken: 0, wide: false }
     }
 
     /// The most that it holds of the heap.
@@ -130,6 +150,7 @@ impl SendQueue {
             fence,
             solicited,
             late,
+            executed: None,
             status: Status::SUCCESS,
             value: 0,
         };
@@ -137,7 +158,9 @@ impl SendQueue {
             _ if late => Err(Status::FLUSHED),
             Data::Inline([]) => Ok(0),
             Data::Inline(_) if request.reads() => Err(Status::LOCAL_OPERATION),
-            Data::Inline(bytes) if bytes.len() > MAX_CARRIED => Err(Status::LOCAL_LENGTH),
+            Data::Inline(bytes) if bytes.len() > MAX_CARRIED.min(max_message as usize) => {
+                Err(Status::LOCAL_LENGTH)
+            }
             Data::Inline(bytes) => {
                 request.carried = true;
                 match request.small.get_mut(..bytes.len()) {
@@ -180,12 +203,14 @@ impl SendQueue {
             return take(&request.small[offset as usize..][..len]);
         }
         let (front, back) = self.carried.as_slices();
-        let split = len.min(front.len());
-        take(&front[..split]);
-        if split < len {
-            take(&back[..len - split]);
+        let (start, end) = (self.taken, self.taken + len);
+        if start < front.len() {
+            take(&front[start..end.min(front.len())]);
         }
-        self.carried.drain(..len);
+        if end > front.len() {
+            take(&back[start.saturating_sub(front.len())..end - front.len()]);
+        }
+        self.taken = end;
     }
 
     /// Reports the request at `index` ahead of its delivery, if all before it have been.
@@ -203,8 +228,142 @@ impl SendQueue {
             Some(rest) => self.reported = rest,
             None => self.requests[0].complete(client, self.qp, Status::SUCCESS),
         }
+        let spilled = self.requests[0].spilled();
+        if spilled > 0 {
+            self.carried.drain(..spilled);
+            self.taken -= spilled;
+        }
         self.requests.pop_front();
         self.first = self.first.wrapping_add(1);
+    }
+
+    /// The transport is gone, so each request that is left starts again from its first byte.
+    pub fn rewind(&mut self) {
+        self.taken = 0;
+    }
+
+    /// After that, the peer says that it had carried out the first `count`, whose atomics found the
+    /// last of `values`. Only reads are then done again. False if a value is missing.
+    pub fn note_executed<P: Platform>(
+        &mut self,
+        client: &mut ClientResources<P>,
+        count: usize,
+        values: &[u64],
+    ) -> bool {
+        let is_news = |request: &WorkRequest| {
+            request.executed.is_none() && !matches!(request.op, Op::Read(_))
+        };
+        let spilled: usize = self.requests.iter().take(count).map(WorkRequest::spilled).sum();
+        self.carried.drain(..spilled);
+        let mut values = values.iter().rev();
+        for request in self.requests.iter_mut().take(count).rev().filter(|request| is_news(request))
+        {
+            if let Op::Atomic(..) = request.op {
+                let Some(value) = values.next() else { return false };
+                request.value = *value;
+            } else {
+                client.regions.count_posted(&std::mem::take(&mut request.spans), -1);
+            }
+            (request.executed, request.len, request.carried) = (Some(request.len), 0, false);
+        }
+        true
+    }
+
+    /// Completes the executed requests at the front that have no result to store.
+    pub fn retire_executed<P: Platform>(&mut self, client: &mut ClientResources<P>) {
+        let is_over = |request: &WorkRequest| {
+            request.executed.is_some() && request.spans.is_empty() && request.status.is_ok()
+        };
+        while self.requests.front().is_some_and(is_over) {
+            self.retire(client);
+        }
+    }
+
+    pub fn save(&self) -> saved::SendQueue {
+        let mut spilled = self.carried.iter().copied();
+        let save = |request: &WorkRequest| {
+            let WorkRequest {
+                id,
+                op,
+                ref spans,
+                small,
+                len,
+                carried,
+                signaled,
+                fence,
+                solicited,
+                late,
+                executed,
+                status,
+                value,
+            } = *request;
+            let carried = carried.then(|| match request.spilled() {
+                0 => small[..len as usize].to_vec(),
+                len => spilled.by_ref().take(len).collect(),
+            });
+            let (op, spans, status) = (op.save(), save_spans(spans), status.0);
+            saved::WorkRequest {
+                id,
+                op,
+                spans,
+                carried,
+                len,
+                signaled,
+                fence,
+                solicited,
+                late,
+                executed,
+                status,
+                value,
+            }
+        };
+        saved::SendQueue { depth: self.depth, requests: self.requests.iter().map(save).collect() }
+    }
+
+    pub fn restore<M>(qp: u32, regions: &mut RegionTable<M>, saved: saved::SendQueue) -> Self {
+        let mut queue = Self::new(qp, saved.depth);
+        for request in saved.requests {
+            let saved::WorkRequest {
+                id,
+                op,
+                spans,
+                carried,
+                len,
+                signaled,
+                fence,
+                solicited,
+                late,
+                executed,
+                status,
+                value,
+            } = request;
+            let (op, spans, status) =
+                (Op::restore(op), regions.restore_spans(&spans), Status(status));
+            regions.count_posted(&spans, 1);
+            queue.wide |= spans.spilled();
+            let (bytes, mut small) = (carried.as_deref().unwrap_or_default(), [0; SMALL]);
+            match small.get_mut(..bytes.len()) {
+                Some(small) => small.copy_from_slice(bytes),
+                None => queue.carried.extend(bytes),
+            }
+            let carried = carried.is_some();
+            queue.requests.push_back(WorkRequest {
+                id,
+                op,
+                spans,
+                small,
+                len,
+                carried,
+                signaled,
+                fence,
+                solicited,
+                late,
+                executed,
+                status,
+                value,
+            });
+        }
+        queue
     }
 
     /// Makes the oldest unreported request end with `status`, unless some request has failed.
@@ -239,6 +398,7 @@ impl SendQueue {
             request.complete(client, self.qp, status);
         }
         self.carried.clear();
+        self.taken = 0;
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use crate::budget::Receipt;
-use crate::fabric::SrqId;
+use crate::fabric::{Fabric, SrqId};
 use crate::posted_receive::PostedReceive;
 use crate::regions::SPANS_HEAP;
 use crate::table::Table;
@@ -67,6 +67,33 @@ impl Srq {
         self.memory
             .grow((Self::FOOTPRINT + heap as u64).saturating_sub(self.memory.amount()))
             .is_ok()
+    }
+
+    /// Takes back, as the last, a receive that it has had before. Returns one that the fabric refuses.
+    pub fn repost<F: Fabric + ?Sized>(
+        &mut self,
+        fabric: &mut F,
+        receive: PostedReceive,
+    ) -> Result<(), Box<PostedReceive>> {
+        let index = self.receives.vacant_key();
+        match self.fabric {
+            Some(id) if fabric.post_srq(id, index as u64, &receive.sges()).is_err() => {
+                return Err(Box::new(receive));
+            }
+            Some(_) => {}
+            None => self.order.push_back(index),
+        }
+        self.receives.insert(receive);
+        Ok(())
+    }
+
+    pub fn save(&self) -> saved_state::Srq {
+        let Self { domain, depth, users, follows_verbs, .. } = *self;
+        let receives = match self.fabric {
+            Some(_) => self.receives.iter().map(|(_, receive)| receive.save()).collect(),
+            None => self.order.iter().map(|index| self.receives[*index].save()).collect(),
+        };
+        saved_state::Srq { domain, depth, users, follows_verbs, receives }
     }
 
     /// Whether some queue pair waits for a receive.

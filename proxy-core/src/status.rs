@@ -58,6 +58,16 @@ macro_rules! counters {
         }
 
         impl Counters {
+            pub(crate) fn save(&self) -> saved_state::Counters {
+                self.each().map(|(name, _, value)| (name.into(), value)).collect()
+            }
+
+            pub(crate) fn restore(saved: &saved_state::Counters) -> Self {
+                let mut counters = Self::default();
+                $(counters.$name = saved.get(stringify!($name)).copied().unwrap_or(0);)*
+                counters
+            }
+
             /// Each counter's name, meaning and value.
             pub fn each(&self) -> impl Iterator<Item = (&'static str, &'static str, u64)> + use<> {
                 [$((stringify!($name), $help, self.$name),)*].into_iter()

@@ -2,6 +2,8 @@
 
 use mix_proto::model::{Error, ErrorCode};
 
+use crate::handover::damaged;
+
 const INDEX_BITS: u32 = 20;
 const INDEX_MASK: u32 = (1 << INDEX_BITS) - 1;
 const GENERATION: u32 = 1 << INDEX_BITS;
@@ -79,6 +81,26 @@ impl<T> Table<T> {
 
     pub fn handles(&self) -> Vec<u32> {
         self.slots.iter().filter(|(_, value)| value.is_some()).map(|(handle, _)| *handle).collect()
+    }
+
+    pub fn save<S>(&self, mut save: impl FnMut(&T) -> S) -> saved_state::Table<S> {
+        let used = self.slots.iter().filter_map(|(handle, value)| Some((*handle, value.as_ref()?)));
+        let entries = used.map(|(handle, value)| (handle, save(value))).collect();
+        saved_state::Table { slots: self.slots.len() as u32, entries, free: self.free.clone() }
+    }
+
+    /// Makes one whose handles, past and future, are those of `saved`.
+    pub fn restore<S>(
+        saved: saved_state::Table<S>,
+        mut restore: impl FnMut(u32, S) -> Result<T, Error>,
+    ) -> Result<Self, Error> {
+        let mut slots: Vec<_> = (0..saved.slots).map(|_| (0, None)).collect();
+        let len = saved.entries.len() as u32;
+        for (handle, value) in saved.entries {
+            let slot = slots.get_mut((handle & INDEX_MASK) as usize).ok_or_else(damaged)?;
+            *slot = (handle, Some(restore(handle, value)?));
+        }
+        Ok(Self { slots, free: saved.free, len })
     }
 
     /// Empties it for good.

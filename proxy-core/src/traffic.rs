@@ -164,6 +164,7 @@ pub enum Stage {
     Deregistering,
     AwaitingPeer,
     Draining,
+    Relinking,
 }
 
 impl std::fmt::Display for Stage {
@@ -184,6 +185,7 @@ impl std::fmt::Display for Stage {
             Self::Deregistering => "deregistering a region",
             Self::AwaitingPeer => "reaching the peer's queue pair",
             Self::Draining => "draining",
+            Self::Relinking => "resuming after an upgrade",
         })
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use mcm_proto::{Command, Notice, Owner, Peer, PortId, PortInfo, Purpose, Refusal, RequestId};
 use mix_proto::model::{Error, ErrorCode, Event};
+use saved_state as saved;
 use slab::Slab;
 
 use crate::client::Client;
@@ -13,10 +14,11 @@ use crate::datagrams::{Carriers, SLOT_OF_CARRIERS};
 use crate::env::{Env, Output, Owned, Platform, PlatformOf};
 use crate::fabric::{self, Fabric};
 use crate::fabric_qp::QpToken;
+use crate::handover::{Cause, Export, Imported, Obstacle, damaged};
 use crate::link::Link;
 use crate::settings::{Identity, Limits, Settings};
 use crate::shared::Shared;
-use crate::status::Snapshot;
+use crate::status::{Counters, Snapshot};
 
 /// A client that has been quiet this long is no longer polled, so idle ones cost busy ones nothing.
 const DOZE: Duration = Duration::from_millis(2);
@@ -73,6 +75,8 @@ pub struct Worker<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> {
     clients: Clients<PlatformOf<F, L>>,
     carriers: Carriers<PlatformOf<F, L>>,
     events: Vec<fabric::Event>,
+    /// Peers' requests for carriers, which wait for the end of an upgrade.
+    deferred: Vec<(RequestId, Peer)>,
     /// The totals of clients that are gone.
     departed: Snapshot,
     mode: Mode,
@@ -90,8 +94,8 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     ) -> Self {
         let env = Env::new(now, index, settings, shared, fabric, seed);
         let clients = Clients { all: Slab::new(), awake: Vec::new() };
-        let (carriers, events, departed) = Default::default();
-        Self { env, clients, carriers, events, departed, mode: Mode::Serving }
+        let (carriers, events, deferred, departed) = Default::default();
+        Self { env, clients, carriers, events, deferred, departed, mode: Mode::Serving }
     }
 
     /// Takes a client on, and returns its slot: a small number, used again after it has gone.
@@ -207,6 +211,9 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
                 (Purpose::Pair { .. }, _) => {
                     return client.pair_requested(&mut self.env, qp.handle, request, peer);
                 }
+                (Purpose::Datagrams { .. }, _) if self.env.held => {
+                    return self.deferred.push((request, peer));
+                }
                 (Purpose::Datagrams { to }, Some(port)) if client.is_datagram_qp(qp.handle) => {
                     let receiver = (&client.resources.identity, port);
                     return self.carriers.accept(&mut self.env, receiver, (to, qp), request, &peer);
@@ -239,6 +246,93 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
         self.carriers.close_where(&mut self.env, |_| true);
     }
 
+    /// Begins an upgrade: takes nothing more from its clients, and has each connection give up its
+    /// transport. Keep running it until it has no [obstacles](Self::obstacles).
+    pub fn hold(&mut self) {
+        self.env.held = true;
+        self.clients.wake_each(|_| true, Client::touch_all);
+        self.carriers.schedule_all();
+    }
+
+    /// Ends an upgrade, in the new process or, if that came to nothing, in the old.
+    pub fn release(&mut self, now: Instant) {
+        (self.env.now, self.env.held) = (now, false);
+        self.clients.wake_each(|_| true, Client::touch_all);
+        self.carriers.resume(&mut self.env);
+        for (request, peer) in std::mem::take(&mut self.deferred) {
+            self.requested_by_number(request, peer);
+        }
+    }
+
+    /// What keeps it from being saved. Unless it is held, only those that last mean anything.
+    pub fn obstacles(&mut self, now: Instant) -> Vec<Obstacle> {
+        self.env.now = now;
+        let clients =
+            self.clients.all.iter_mut().flat_map(|(_, client)| client.obstacles(&mut self.env));
+        let datagrams = Obstacle { client: String::new(), cause: Cause::Datagrams };
+        clients.chain((!self.carriers.is_empty()).then_some(datagrams)).collect()
+    }
+
+    /// Ends the connections, or else the clients, that have an obstacle which `must_go`.
+    pub fn force(&mut self, now: Instant, must_go: impl Fn(&Cause) -> bool) {
+        self.env.now = now;
+        self.clients.wake_each(|_| true, |client| client.force(&mut self.env, &must_go));
+        if must_go(&Cause::Datagrams) {
+            self.carriers.close_where(&mut self.env, |_| true);
+        }
+    }
+
+    /// Its state. It is held, has no obstacles and no output, and must not run while that is in use.
+    pub fn save(&mut self, export: &mut impl Export<F::Memory, L>) -> saved::Worker {
+        let clients =
+            self.clients.all.iter_mut().map(|(_, client)| client.save(&mut self.env, export));
+        let departed =
+            self.departed.tenants.iter().map(|(tenant, totals)| (tenant.clone(), totals.save()));
+        saved::Worker {
+            clients: clients.collect(),
+            serial: self.env.serial,
+            next_qp_number: self.env.numbers.position(),
+            unsent_datagrams: self.carriers.save(),
+            datagram_requests: self
+                .deferred
+                .iter()
+                .map(|(request, peer)| peer.save(*request))
+                .collect(),
+            departed: departed.collect(),
+        }
+    }
+
+    /// Takes that on in a new worker that has its ports, and gives the clients the slots from 0 up.
+    /// It is then held, and touches nothing that a client or peer can see before it runs.
+    pub fn restore(
+        &mut self,
+        saved: saved::Worker,
+        imported: Vec<Imported<F::Memory, L>>,
+    ) -> Result<(), Error> {
+        (self.env.held, self.env.serial) = (true, saved.serial);
+        self.env.numbers.set_position(saved.next_qp_number);
+        for (saved, imported) in saved.clients.into_iter().zip(imported) {
+            let (slot, id) = (self.clients.all.vacant_key(), saved.id);
+            let client = Client::restore(&mut self.env, slot, saved, imported);
+            let client =
+                client.map_err(|error| Error::new(error.code, format!("client {id}: {error}")))?;
+            self.clients.all.insert(Box::new(client));
+        }
+        for unsent in saved.unsent_datagrams {
+            let mut identities =
+                self.clients.all.iter().map(|(_, client)| &client.resources.identity);
+            if let Some(sender) = identities.find(|identity| identity.id == unsent.client) {
+                self.carriers.restore(sender, unsent);
+            }
+        }
+        let deferred = saved.datagram_requests.into_iter().map(Peer::restore);
+        self.deferred = deferred.collect::<Option<_>>().ok_or_else(damaged)?;
+        for (tenant, totals) in &saved.departed {
+            self.departed.count(tenant, Counters::restore(totals));
+        }
+        Ok(())
+    }
+
     /// One pass over the fabric, the timers and the clients. Returns whether anything moved.
     pub fn run(&mut self, now: Instant) -> bool {
         self.env.now = now;
@@ -269,8 +363,9 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
     #[inline]
     fn drive_carriers(&mut self) {
         if !self.carriers.is_idle() {
+            let held = self.env.held;
             self.carriers.drive(&mut self.env, |slot, datagram| {
-                self.clients.wake(slot).is_none_or(|client| client.take_datagram(datagram))
+                self.clients.wake(slot).is_none_or(|client| client.take_datagram(datagram, held))
             });
         }
     }

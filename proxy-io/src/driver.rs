@@ -1,6 +1,7 @@
 //! What the daemon's event loops need from fabrics and links, beyond the core's traits.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::time::Instant;
 
 use mcm_proto::{Dialect, PortId, PortInfo, Route, Target};
@@ -11,6 +12,7 @@ use proxy_core::{Fabric, Link};
 use crate::Mem;
 use crate::gateway::Gateway;
 pub use crate::gateway::NetworkEvent;
+use crate::handover::Outgoing;
 
 /// In every event loop, tokens from here up belong to the fabric.
 pub const FABRIC_TOKENS: usize = 1 << 62;
@@ -33,6 +35,11 @@ pub trait LinkDriver: Link<Memory = Mem> + Send {
     fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()>;
     /// Notes that the descriptor under `first + index` is ready.
     fn ready(&mut self, index: usize, event: &Event);
+
+    /// Its state, for the process that replaces this one. A plain client's is never asked for.
+    fn save(&self, _descriptors: &mut Outgoing) -> saved_state::Link {
+        saved_state::Link::default()
+    }
 }
 
 /// The control thread's side of a fabric: its ports, CM datagrams and the `listen` address.
@@ -43,6 +50,11 @@ pub trait Network {
     fn listen(&self) -> std::net::SocketAddr;
     /// The UDP socket at that address.
     fn gateway(&mut self) -> &mut Gateway;
+    /// The TCP listener at that address, on a fabric that has one.
+    fn stream_listener(&self) -> Option<RawFd> {
+        None
+    }
+
     /// The ports that are present, active or not.
     fn ports(&self) -> Vec<PortInfo>;
     /// Makes the fabric for worker `index`, whose event loop has `registry`.

@@ -3,6 +3,7 @@
 mod driver;
 pub mod fabric;
 pub mod gateway;
+pub mod handover;
 pub mod link;
 mod mem;
 mod pool;

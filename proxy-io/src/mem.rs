@@ -53,6 +53,10 @@ impl Memory for Mem {
         self.0.discard(offset, len);
     }
 
+    fn can_hand_over(&self) -> bool {
+        !self.0.pieces().is_empty()
+    }
+
     fn prefer_huge_pages(&self, offset: u64, len: u64) {
         if let [piece] = self.0.pieces() {
             mix_shm::prefer_huge_pages(&piece.fd, piece.offset + offset, len);

@@ -46,24 +46,23 @@ model! {
         /// The offset and length of each ring, and of staging.
         pub rings: [(u64, u64); 4],
         pub staging: (u64, u64),
-        pub submissions: RingEnd,
-        pub notices: RingEnd,
-        pub jobs: RingEnd,
-        pub results: RingEnd,
+        /// For each ring our index, and the head that the client last showed or was shown.
+        pub submissions: (u64, u64),
+        pub notices: (u64, u64),
+        pub jobs: (u64, u64),
+        pub results: (u64, u64),
         /// Notices that wait for room in their ring.
         pub backlog: Vec<u64>,
+        /// Copies that the client has been given and has not finished, and those yet to be given.
+        pub copies: u32,
+        pub waiting_copies: Vec<Vec<u64>>,
+        /// The first of them copies nothing, and only has the client read its notices.
+        pub prompted: bool,
         /// What has been read of the next request, and the memfds that came with it.
         pub request: Vec<u8>,
         pub memfds: Vec<Descriptor>,
         /// The request before that still awaits its reply.
         pub answering: bool,
-    }
-
-    /// Our index of a ring, and the head that the client was last shown, or last showed.
-    #[derive(Copy, Default)]
-    pub struct RingEnd {
-        pub position: u64,
-        pub head: u64,
     }
 
     pub struct PathOptions {

@@ -117,6 +117,17 @@ model! {
         pub base: u32,
         /// Until the peer has said how far it got: where in that count our requests end.
         pub in_doubt: Option<Vec<u32>>,
+        pub placing: Option<Placing>,
+    }
+
+    /// What counts as executed once the client has finished its copies.
+    #[derive(Default)]
+    pub struct Placing {
+        pub fragments: u32,
+        /// How many of the claimed receives then complete.
+        pub receives: u32,
+        /// Where in staging the atomics among them leave what they found.
+        pub atomics: Vec<u64>,
     }
 
     /// The connection service.

@@ -33,15 +33,39 @@ pub const VERSION: u32 = 1;
 /// The oldest that it reads.
 pub const OLDEST_VERSION: u32 = 1;
 
-/// A place in the list of descriptors that comes with the state.
-pub type Descriptor = u32;
+/// One of the descriptors that come with the state, by the number that it had in the old process.
+pub type Descriptor = i32;
 /// Totals by name.
 pub type Counters = BTreeMap<String, u64>;
 
 model! {
-    /// All of it.
-    pub struct Daemon {
+    /// What the new process is told first, while the old one still serves.
+    pub struct Introduction {
+        /// That of the state, which includes this.
         pub version: u32,
+        /// Systemd follows the daemon from process to process.
+        pub under_systemd: bool,
+        /// Systemd has made the main socket, whatever the settings say.
+        pub socket_activated: bool,
+        /// The settings that connections rely on.
+        pub socket: PathBuf,
+        pub listen: SocketAddr,
+        pub on_verbs: bool,
+        pub encryption: bool,
+        pub eager_completion: bool,
+        pub workers: u16,
+        /// For each tenant, a hash of each of its keys. The default tenant's name is empty.
+        pub tenants: BTreeMap<String, Vec<String>>,
+    }
+
+    /// What the new process says after that, and again after the state.
+    pub enum Verdict {
+        Ready { release: String },
+        Failed { why: String },
+    }
+
+    /// The state.
+    pub struct Daemon {
         pub draining: bool,
         pub client_sockets: Vec<ClientSocket>,
         /// The UDP socket at the `listen` address, and on tcp the listener.
@@ -49,6 +73,8 @@ model! {
         pub tcp: Option<Descriptor>,
         /// With `metrics_listen` as it was set.
         pub metrics: Option<(SocketAddr, Descriptor)>,
+        /// The socket whose other end is with the process that stands in for a foreground daemon.
+        pub keeper: Option<Descriptor>,
         pub ports: Vec<Port>,
         pub last_client: u64,
         pub clients_attached: u64,

@@ -64,7 +64,6 @@ model! {
         pub depth: u32,
         pub srq: Option<u32>,
         pub posted: Vec<Receive>,
-        /// Those that a refused message has claimed.
         pub claimed: Vec<Receive>,
     }
 
@@ -84,6 +83,9 @@ model! {
         pub status: u8,
         #[serde(default, skip_serializing_if = "is_default")]
         pub unusable: bool,
+        /// The length, immediate and flags of the message that has claimed it.
+        #[serde(default, skip_serializing_if = "is_default")]
+        pub message: (u32, Option<[u8; 4]>, u8),
     }
 }
 

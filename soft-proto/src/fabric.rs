@@ -8,8 +8,8 @@ use mix_proto::model::{Error, ErrorCode};
 use proxy_core::Budget;
 use proxy_core::Fabric;
 use proxy_core::fabric::{
-    DomainId, Event, Path, PathError, QpCost, QpId, QpSpec, Receives, RegionId, Registered,
-    Registration, Sge, SrqId, StreamStatus, Work,
+    DomainId, Event, Executed, Path, PathError, QpCost, QpId, QpSpec, Receives, RegionId,
+    Registered, Registration, Sge, SrqId, StreamStatus, Work,
 };
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -323,6 +323,27 @@ impl<T: Transport> Fabric for SoftFabric<T> {
 
     fn register(&mut self, what: Registration<T::Memory>) -> Result<Registered, Error> {
         self.env.cx.regions.register(what, || self.transport.random())
+    }
+
+    fn can_hand_over(&self) -> bool {
+        true
+    }
+
+    fn register_as(
+        &mut self,
+        what: Registration<T::Memory>,
+        key: u32,
+    ) -> Result<Registered, Error> {
+        let mut key = Some(key);
+        let taken = || Error::new(ErrorCode::InUse, "the key is 0 or in use");
+        self.env.cx.regions.register(what, || key.take().ok_or_else(taken))
+    }
+
+    fn executed(&self, qp: QpId) -> Executed {
+        self.qps
+            .get(qp.0 as usize)
+            .map(|qp| qp.connection.responder.executed.clone())
+            .unwrap_or_default()
     }
 
     fn deregister(&mut self, region: RegionId) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use mix_proto::model::{Access, Atomic, CompletionFlags, Op, Remote, Status};
 use proxy_core::Budget;
 use proxy_core::Memory;
-use proxy_core::fabric::{DomainId, Event, QpSpec};
+use proxy_core::fabric::{DomainId, Event, Executed, QpSpec};
 
 use crate::acks::Acks;
 use crate::context::Context;
@@ -57,6 +57,7 @@ pub struct Responder {
     responses: VecDeque<Response>,
     pub credits: ReceiveCredits,
     pub acks: Acks,
+    pub executed: Executed,
     /// Bytes that the peer has written, and read, without using a receive.
     unaided: (u64, u64),
     /// Whose rates the peer's reads count against, and until when they have used those up.
@@ -73,6 +74,7 @@ impl Responder {
             responses: VecDeque::new(),
             credits: ReceiveCredits::new(spec.receives, slot),
             acks: Acks::default(),
+            executed: Executed::default(),
             unaided: (0, 0),
             read_budget: None,
             paused_until: None,
@@ -256,6 +258,7 @@ impl Responder {
         let target = cx.regions.remote(self.domain, remote, len, Access::REMOTE_WRITE);
         let Some((_, span)) = target else { return false };
         span.memory.place(span.offset, bytes);
+        self.count_executed();
         self.unaided.0 += u64::from(len);
         self.acks.carried_out(quiet, cx.now);
         true
@@ -379,7 +382,13 @@ impl Responder {
             (None, _) => self.unaided.0 += u64::from(len),
         }
         self.acks.carried_out(quiet, cx.now);
+        self.count_executed();
         self.state = State::Ready;
+    }
+
+    #[inline]
+    fn count_executed(&mut self) {
+        self.executed.count = self.executed.count.wrapping_add(1);
     }
 
     fn begin_read<M: Memory>(&mut self, cx: &mut Context<M>, remote: Remote, len: u32) -> Step {
@@ -388,6 +397,7 @@ impl Responder {
             self.deny(cx, "read", remote, len);
         } else {
             self.respond(Response::Data(remote, len));
+            self.count_executed();
         }
         Ok(())
     }
@@ -398,7 +408,10 @@ impl Responder {
         let aligned = remote.addr.is_multiple_of(8);
         match target {
             Some((_, span)) if aligned && span.offset.is_multiple_of(8) => {
-                self.respond(Response::Found(span.memory.atomic(span.offset, atomic)));
+                let value = span.memory.atomic(span.offset, atomic);
+                self.respond(Response::Found(value));
+                self.executed.found(value);
+                self.count_executed();
             }
             None if aligned => self.deny(cx, "apply an atomic to", remote, 8),
             _ => {

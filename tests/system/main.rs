@@ -23,4 +23,5 @@ mod streams;
 mod tenants;
 mod tool_errors;
 mod transfer;
+mod upgrade;
 mod visibility;

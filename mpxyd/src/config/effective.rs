@@ -135,6 +135,7 @@ impl Config {
     pub fn fabric_options(&self) -> anyhow::Result<Options> {
         Ok(Options {
             listen: self.listen,
+            inherited: None,
             keys: Keyring::new(self.keys()?),
             encrypt: self.encryption,
             lids: Lids(self.lid_table.clone()),

@@ -1,10 +1,13 @@
 //! Choosing and opening the fabric.
 
+use std::sync::Arc;
+
 use anyhow::Context;
 use mio::Registry;
 use proxy_io::Network;
 use proxy_io::fabric::verbs::{self, NoUsablePort};
-use proxy_io::fabric::{host, tcp, verbs_adapter_present};
+use proxy_io::fabric::{Options, host, tcp, verbs_adapter_present};
+use proxy_io::handover::BoundSockets;
 
 use crate::config::{Config, FabricChoice};
 
@@ -49,10 +52,18 @@ impl Choice {
     }
 }
 
-/// Opens the fabric that `config` asks for.
-pub fn open(config: &Config, registry: &Registry) -> anyhow::Result<Box<dyn Network>> {
-    let options = config.fabric_options()?;
-    let choice = Choice::new(config, verbs_adapter_present(), || verbs::find_usable_port(&options));
+/// Opens the fabric that `config` asks for, or else the one that the `inherited` sockets are of.
+pub fn open(
+    config: &Config,
+    inherited: Option<BoundSockets>,
+    registry: &Registry,
+) -> anyhow::Result<Box<dyn Network>> {
+    let options = Options { inherited: inherited.map(Arc::new), ..config.fabric_options()? };
+    let choice = match &options.inherited {
+        Some(sockets) if sockets.tcp.is_some() => Choice::TcpSet,
+        Some(_) => Choice::VerbsSet,
+        None => Choice::new(config, verbs_adapter_present(), || verbs::find_usable_port(&options)),
+    };
     if let Choice::UnusableAdapter(_) = choice {
         tracing::warn!("the fabric is {choice}. Set `fabric verbs` to wait for a port instead");
     }

@@ -5,16 +5,20 @@
 
 use std::io;
 use std::sync::Arc;
+use std::time::Instant;
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use mcm_proto::{Command, Notice, Owner, PortId, PortInfo};
 use mio::{Registry, Token, Waker};
 use mix_proto::model::Error;
+use proxy_core::handover::{Imported, Obstacle};
 use proxy_core::status::Snapshot;
 use proxy_core::{Identity, Limits};
-use proxy_io::LinkDriver;
+use proxy_io::handover::Outgoing;
+use proxy_io::{LinkDriver, Mem};
 
 use super::reload::Reloaded;
+use super::upgrade::Successor;
 
 /// To a worker.
 pub enum Order {
@@ -33,10 +37,31 @@ pub enum Order {
     Snapshot,
     /// Answered by [`Report::Alive`].
     Ping,
+    /// Begin an upgrade, or go on with one after a `Save`.
+    Hold,
+    /// End what is to be forced, and answer with [`Report::Obstacles`] for this round.
+    Survey {
+        round: u64,
+        force: Force,
+    },
+    /// Answer with [`Report::Saved`], and do nothing until the next order.
+    Save,
+    /// Answer with [`Report::Restored`], likewise.
+    Restore(Box<saved_state::Worker>, Vec<Imported<Mem, dyn LinkDriver>>),
+    /// The upgrade is over, one way or the other.
+    Release,
     /// Drain and disconnect, then close each client.
     ShutDown,
     /// Release everything, and end the thread.
     Exit,
+}
+
+/// Which obstacles to an upgrade are removed by ending their connections or clients.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Force {
+    Nothing,
+    Lasting,
+    All,
 }
 
 /// To the control thread.
@@ -49,6 +74,15 @@ pub enum Report {
     /// The name of this user; empty if it has none.
     UserName(u32, String),
     Reloaded(anyhow::Result<Box<Reloaded>>),
+    /// The process that is to replace this one has checked the settings.
+    Started(anyhow::Result<Box<Successor>>),
+    Obstacles {
+        round: u64,
+        obstacles: Vec<Obstacle>,
+    },
+    /// The state of the worker with this index, unless it has obstacles again.
+    Saved(u16, Option<(Box<saved_state::Worker>, Outgoing)>),
+    Restored(Result<(), Error>),
 }
 
 /// Gathers messages, and delivers them with one wake-up.
@@ -84,6 +118,11 @@ impl<T> Outbox<T> {
         self.batch.push(message);
     }
 
+    /// Whether the batch is empty.
+    pub fn is_empty(&self) -> bool {
+        self.batch.is_empty()
+    }
+
     /// Delivers a last message.
     pub fn deliver(mut self, message: T) {
         self.push(message);
@@ -99,6 +138,14 @@ impl<T> Outbox<T> {
 }
 
 impl<T> Inbox<T> {
+    /// Waits for the next batch, until `deadline` if there is one.
+    pub fn wait(&self, deadline: Option<Instant>) -> Option<Vec<T>> {
+        match deadline {
+            Some(deadline) => self.receiver.recv_deadline(deadline).ok(),
+            None => self.receiver.recv().ok(),
+        }
+    }
+
     /// The messages that had arrived before this call, in order. Later ones wake the loop again.
     pub fn take(&self) -> impl Iterator<Item = T> + use<T> {
         let batches: Vec<_> = self.receiver.try_iter().take(self.receiver.len()).collect();

@@ -6,22 +6,25 @@ mod mail;
 mod pacing;
 mod process;
 mod reload;
+mod upgrade;
 mod worker;
 
 use std::os::unix::net::UnixListener;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{getuid, setsid};
+use saved_state::Introduction;
 use sd_notify::NotifyState;
 use tracing::{error, info, warn};
 
-use self::control::{Control, STOP_GRACE};
+use self::control::{Control, Process, STOP_GRACE};
 use self::process::lock::{self, Lock, LockError};
 use self::process::log::Log;
 use self::process::{detach, notify, socket};
 use self::reload::{Reloader, Source};
+use self::upgrade::{Inheritance, Predecessor, Program, Supervision, keeper};
 use crate::config::{Config, ConfigArgs, Environment, Loaded, LogTarget};
 
 /// The daemon's flags.
@@ -41,6 +44,12 @@ pub struct DaemonArgs {
     /// This is the child of a daemon that detaches
     #[arg(long, hide = true)]
     detached: bool,
+    /// This process is to replace the daemon at the other end of its standard input
+    #[arg(long, hide = true)]
+    successor: bool,
+    /// This process stands in for the daemon in this process group
+    #[arg(long, hide = true, value_name = "GROUP")]
+    keeper: Option<i32>,
 }
 
 /// Takes our signals out of the hands of this thread, and of all that it starts.
@@ -83,12 +92,82 @@ fn take_locks(config: &Config) -> Result<Vec<Lock>, LockError> {
     Ok(locks)
 }
 
+/// The same after an upgrade. The old process's locks go a moment after its socket has closed.
+fn inherit_locks(config: &Config) -> Vec<Lock> {
+    let deadline = Instant::now() + STOP_GRACE;
+    loop {
+        match take_locks(config) {
+            Ok(locks) => return locks,
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(1)),
+            // The clients are ours by now, and matter more.
+            Err(error) => {
+                warn!("{error}");
+                return Vec::new();
+            }
+        }
+    }
+}
+
+/// Where a daemon's sockets come from.
+enum Origin<'a> {
+    /// It makes them, but for the one that systemd may have made.
+    Start(Option<UnixListener>),
+    Upgrade(Introduction, &'a mut Predecessor),
+}
+
+fn open(
+    config: &Config,
+    mut process: Process,
+    activated: Option<UnixListener>,
+) -> anyhow::Result<(Control, Vec<Lock>)> {
+    let locks = take_locks(config)?;
+    process.socket_activated = activated.is_some();
+    let mut sockets = vec![socket::open_main(config, activated)?];
+    for settings in config.tenant_sockets() {
+        sockets.push(socket::open_for_tenant(&settings)?);
+    }
+    Ok((Control::start(config, process, sockets, None)?, locks))
+}
+
+fn take_over(
+    config: &Config,
+    mut process: Process,
+    introduction: Introduction,
+    predecessor: &mut Predecessor,
+) -> anyhow::Result<(Control, Vec<Lock>)> {
+    let mut inheritance = predecessor.inherit()?;
+    let Inheritance { state, descriptors } = &mut inheritance;
+    process.socket_activated = introduction.socket_activated;
+    process.supervision = match state.keeper {
+        Some(lifeline) => Supervision::Kept(descriptors.take(lifeline)?),
+        None if introduction.under_systemd => Supervision::Systemd,
+        None => Supervision::Detached,
+    };
+    let kept = std::mem::take(&mut state.client_sockets);
+    let sockets = socket::reopen_all(config, &kept, descriptors)?;
+    let mut control = Control::start(config, process, sockets, Some(inheritance))?;
+    predecessor.outlive()?;
+    control.take_over(kept);
+    Ok((control, inherit_locks(config)))
+}
+
 impl DaemonArgs {
     /// Runs the daemon, starts it in the background, or stops it.
     pub fn run(self) -> anyhow::Result<()> {
+        if let Some(group) = self.keeper {
+            return keeper::run(group);
+        }
         if !(self.foreground || self.debug || self.kill || self.detached) {
             return detach::spawn();
         }
+        if !self.successor {
+            return self.start(None);
+        }
+        let mut predecessor = Predecessor::on_stdin()?;
+        self.start(Some(&mut predecessor)).inspect_err(|why| predecessor.fail(why))
+    }
+
+    fn start(&self, predecessor: Option<&mut Predecessor>) -> anyhow::Result<()> {
         let (source, Loaded { mut config, warnings }) = Source::read(self.config.clone())?;
         if self.debug {
             let uid = getuid();
@@ -104,12 +183,30 @@ impl DaemonArgs {
         }
         crate::stdio::survive_file_size_limit()?;
         let signals = catch_signals()?;
-        let inherited = socket::inherit(&mut config)?;
+        let origin = match predecessor {
+            Some(predecessor) => Origin::Upgrade(predecessor.agree(&mut config)?, predecessor),
+            None => Origin::Start(socket::inherit(&mut config)?),
+        };
         socket::make_directory(&config)?;
         let log = Log::start(&config, self.detached)?;
         abort_on_panic(&log);
         warnings.iter().for_each(|warning| warn!("{warning}"));
-        let served = self.serve(&config, source, &log, inherited, signals);
+        let process = Process {
+            signals,
+            reloader: Reloader::new(source),
+            log: log.clone(),
+            program: Program::current(),
+            supervision: Supervision::find(self.detached),
+            socket_activated: false,
+        };
+        process::raise_limits();
+        let opened = match origin {
+            Origin::Start(activated) => open(&config, process, activated),
+            Origin::Upgrade(introduction, predecessor) => {
+                take_over(&config, process, introduction, predecessor)
+            }
+        };
+        let served = opened.and_then(|(control, _locks)| self.serve(&config, &log, control));
         if let (Err(failure), Some(_)) = (&served, log.file()) {
             error!("{failure:#}");
         }
@@ -128,22 +225,7 @@ impl DaemonArgs {
         lock::stop_holder(&config, drain + 6 * STOP_GRACE)
     }
 
-    fn serve(
-        &self,
-        config: &Config,
-        source: Source,
-        log: &Log,
-        inherited: Option<UnixListener>,
-        signals: SignalFd,
-    ) -> anyhow::Result<()> {
-        process::raise_limits();
-        let _locks = take_locks(config)?;
-        let mut sockets = vec![socket::open_main(config, inherited)?];
-        for settings in config.tenant_sockets() {
-            sockets.push(socket::open_for_tenant(&settings)?);
-        }
-        let control = Control::start(config, Reloader::new(source), log.clone(), sockets, signals)?;
-
+    fn serve(&self, config: &Config, log: &Log, control: Control) -> anyhow::Result<()> {
         let network = control.network();
         info!(
             target: "life",
@@ -162,7 +244,7 @@ impl DaemonArgs {
         if self.detached {
             detach::finish()?;
         }
-        notify(&[NotifyState::Ready, NotifyState::Status("running")]);
+        notify(&[NotifyState::Ready, NotifyState::Status(control.state())]);
 
         control.run()?;
         info!(target: "life", "stopped");

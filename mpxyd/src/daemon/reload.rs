@@ -39,8 +39,8 @@ impl Source {
         Ok((Self { args, environment: Environment::current(), first, had_file }, loaded))
     }
 
-    /// Reads them again, for a daemon that runs with `running` and has the sockets `open`.
-    fn reload(&self, running: &Config, open: &[PathBuf]) -> anyhow::Result<Box<Reloaded>> {
+    /// Whether they are still there to be read again.
+    pub fn check(&self) -> anyhow::Result<()> {
         // Either would read as an empty file, and so remove every tenant and key.
         match self.args.path().metadata() {
             Ok(found) => ensure!(!found.file_type().is_fifo(), "they came through a pipe"),
@@ -49,6 +49,12 @@ impl Source {
             }
             Err(_) => {}
         }
+        Ok(())
+    }
+
+    /// Reads them again, for a daemon that runs with `running` and has the sockets `open`.
+    fn reload(&self, running: &Config, open: &[PathBuf]) -> anyhow::Result<Box<Reloaded>> {
+        self.check()?;
         let Loaded { config: new, warnings } = self.args.read_in(&self.environment)?;
         let config = reloaded(running, &new);
         config.validate()?;
@@ -71,7 +77,7 @@ impl Source {
 /// Runs one reload at a time. A signal that comes meanwhile causes one more.
 #[derive(Debug)]
 pub struct Reloader {
-    source: Source,
+    pub source: Source,
     requested: bool,
     running: bool,
 }
@@ -105,6 +111,10 @@ impl Reloader {
         if let Err(error) = spawned {
             warn!("the settings stay as they were: cannot start a thread: {error}");
         }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.running
     }
 
     /// Notes that the reload has ended.

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 use mix_proto::model::{Error, ErrorCode};
 use proxy_core::{Identity, Output};
+use proxy_io::handover::Outgoing;
 use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
 use tracing::debug;
 
-use super::mail::{Inbox, Order, Outbox, Report};
+use super::mail::{Force, Inbox, Order, Outbox, Report};
 use super::pacing::{HoldPolicy, Source, SpinPolicy, YieldPolicy};
 
 /// The token of the inbox. Those below belong to links.
@@ -35,12 +36,17 @@ impl BusyPeriod {
 
 /// One worker thread.
 pub struct Worker {
+    pub index: u16,
     pub core: Core,
     pub poll: Poll,
     pub orders: Inbox<Order>,
     pub reports: Outbox<Report>,
     /// `mcm_op_poll`.
     pub always_poll: bool,
+    /// Its state is saved or restored, so it must not run before the next order.
+    pub frozen: bool,
+    /// Restored clients, whose links are not ours to watch before the release.
+    pub inherited: usize,
 }
 
 impl Worker {
@@ -134,10 +140,16 @@ impl Worker {
             let now = Instant::now();
             self.orders.take().try_for_each(|order| self.carry_out(now, order))?;
         }
+        while self.frozen {
+            self.reports.flush();
+            let Some(orders) = self.orders.wait(None) else { return ControlFlow::Break(()) };
+            orders.into_iter().try_for_each(|order| self.carry_out(Instant::now(), order))?;
+        }
         ControlFlow::Continue(())
     }
 
     fn carry_out(&mut self, now: Instant, order: Order) -> ControlFlow<()> {
+        self.frozen = matches!(order, Order::Save | Order::Restore(..));
         match order {
             Order::Attach(identity, link) => self.attach(now, *identity, link),
             Order::Limits(tenant, limits) => self.core.set_limits(&tenant, &limits),
@@ -149,6 +161,22 @@ impl Worker {
             Order::PortLost(port) => self.core.port_lost(now, port),
             Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot(now).into())),
             Order::Ping => self.reports.push(Report::Alive),
+            Order::Hold => self.core.hold(),
+            Order::Survey { round, force } => {
+                if force != Force::Nothing {
+                    self.core.force(now, |cause| force == Force::All || cause.lasts());
+                }
+                self.reports.push(Report::Obstacles { round, obstacles: self.core.obstacles(now) });
+            }
+            Order::Save => self.save(now),
+            Order::Restore(saved, imported) => {
+                self.inherited = imported.len();
+                self.reports.push(Report::Restored(self.core.restore(*saved, imported)));
+            }
+            Order::Release => {
+                (0..std::mem::take(&mut self.inherited)).for_each(|slot| self.watch(now, slot));
+                self.core.release(now);
+            }
             Order::ShutDown => self.core.shut_down(now),
             Order::Exit => return ControlFlow::Break(()),
         }
@@ -157,6 +185,20 @@ impl Worker {
 
     fn attach(&mut self, now: Instant, identity: Identity, link: Box<dyn LinkDriver>) {
         let slot = self.core.attach(now, identity, link);
+        self.watch(now, slot);
+    }
+
+    fn save(&mut self, now: Instant) {
+        // A pass takes up the notices that came with the order, and publishes what they led to.
+        self.core.run(now);
+        self.report();
+        let mut descriptors = Outgoing::default();
+        let saved = self.core.obstacles(now).is_empty().then(|| self.core.save(&mut descriptors));
+        self.reports
+            .push(Report::Saved(self.index, saved.map(|saved| (saved.into(), descriptors))));
+    }
+
+    fn watch(&mut self, now: Instant, slot: usize) {
         let first = Token(slot * TOKENS_PER_LINK);
         let registry = self.poll.registry();
         if let Some(Err(error)) = self.core.link_mut(slot).map(|l| l.register(registry, first)) {

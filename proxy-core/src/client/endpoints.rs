@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 
 use mcm_proto::{DisconnectReason, PortId};
 use mix_proto::model::Error;
+use saved_state as saved;
 
 use super::reliable::Reliable;
 use crate::budget::{Receipt, Resource};
 use crate::cm::BareId;
 use crate::context::Context;
+use crate::domain::Domains;
 use crate::env::Platform;
 use crate::qp::{QpConfig, QueuePair};
 use crate::receive_queue::ReceiveQueue;
@@ -113,6 +115,52 @@ impl<P: Platform> Endpoints<P> {
 
     pub fn is_idle(&self) -> bool {
         self.scheduled.is_empty()
+    }
+
+    /// Has all of them driven in this turn.
+    pub fn touch_all(&mut self) {
+        for handle in self.table.handles() {
+            self.touch(handle);
+        }
+    }
+
+    pub fn reliables(&self) -> impl Iterator<Item = &Reliable<P>> {
+        self.table.values().filter_map(|endpoint| {
+            if let Endpoint::Reliable(reliable) = endpoint { Some(&**reliable) } else { None }
+        })
+    }
+
+    pub fn save(&self, cx: &Context<P>) -> saved::Table<saved::Endpoint> {
+        self.table.save(|endpoint| match endpoint {
+            Endpoint::Reliable(reliable) => saved::Endpoint::Reliable(reliable.save(cx).into()),
+            Endpoint::Datagram { number, .. } => saved::Endpoint::Datagram { number: *number },
+            Endpoint::Id { id, .. } => id.save(),
+        })
+    }
+
+    pub fn restore(
+        cx: &mut Context<P>,
+        domains: &Domains,
+        saved: saved::Table<saved::Endpoint>,
+    ) -> Result<Self, Error> {
+        let small =
+            |cx: &Context<P>| cx.client.identity.budget.take(Resource::Memory, SMALL_FOOTPRINT);
+        let table = Table::restore(saved, |handle, saved| {
+            Ok(match saved {
+                saved::Endpoint::Reliable(saved) => {
+                    Endpoint::Reliable(Reliable::restore(cx, handle, domains, *saved)?.into())
+                }
+                saved::Endpoint::Datagram { number } => {
+                    cx.env.numbers.reassign(number, cx.object(handle));
+                    Endpoint::Datagram { number, _memory: small(cx)? }
+                }
+                saved::Endpoint::Id { port, connection } => Endpoint::Id {
+                    id: BareId::restore(cx, handle, port, connection),
+                    _memory: small(cx)?,
+                },
+            })
+        })?;
+        Ok(Self { table, scheduled: VecDeque::new() })
     }
 
     /// Drives those that have something to do, and returns whether there were any.

@@ -9,10 +9,12 @@ mod requests;
 use std::time::{Duration, Instant};
 
 use mcm_proto::{Command, DisconnectReason, Notice, Peer, PortId, Refusal, RequestId, limited};
-use mix_proto::model::{Datagram, Error, ErrorCode, Event, QpState, Request};
+use mix_proto::model::{Datagram, Error, ErrorCode, Event, QpState, Request, Status};
+use saved_state as saved;
 
 use self::endpoints::Endpoint;
 use self::intake::Intake;
+use self::registration::save_region;
 use self::requests::Objects;
 use crate::channel::Channel;
 use crate::context::{ClientResources, Context, CopyToken};
@@ -20,10 +22,15 @@ use crate::datagrams::{CarrierId, Carriers, Sender};
 use crate::env::{Alarm, Env, ObjectId, Owned, Platform};
 use crate::fabric::{self, Registered};
 use crate::fabric_qp::QpToken;
+use crate::handover::{Cause, Export, Imported, Obstacle};
 use crate::link::{Incoming, Link};
+use crate::memory::Memory;
+use crate::regions::Store;
 use crate::settings::Identity;
+use crate::srq::Srq;
 use crate::staging::Staging;
 use crate::status::{ClientStatus, Counters, Snapshot};
+use crate::traffic::{Fault, Stage};
 
 /// What one client may hand in before the next has its turn.
 const TURN: u32 = 256;
@@ -69,6 +76,7 @@ impl<P: Platform> Client<P> {
             regions: Default::default(),
             srqs: Default::default(),
             staging: Staging::new(&env.settings, link.staging().clone(), identity.budget.clone()),
+            settling: false,
             connections: 0,
             channel: Channel::new(&identity, link),
             identity,
@@ -122,6 +130,9 @@ impl<P: Platform> Client<P> {
         self.resources.paced =
             self.resources.identity.budget.has_rates() || env.shared.fair_share.is_shared();
         let mut busy = self.collect_copies();
+        if self.resources.settling {
+            busy |= self.settle(env);
+        }
         busy |= self.read(env, carriers);
         if self.life == Life::Closed {
             return true;
@@ -158,6 +169,25 @@ impl<P: Platform> Client<P> {
         any
     }
 
+    /// Goes on once it has finished the copies that an earlier process gave it.
+    #[cold]
+    fn settle(&mut self, env: &mut Env<P>) -> bool {
+        if self.link().has_inherited_copies() || self.link().hung_up() {
+            return false;
+        }
+        self.resources.settling = false;
+        // No new transport is open before these turns have read what the copies left in staging.
+        let held = std::mem::replace(&mut env.held, true);
+        let (objects, mut cx) = self.split(env);
+        objects.endpoints.touch_all();
+        objects.endpoints.drive(&mut cx);
+        objects.endpoints.touch_all();
+        env.held = held;
+        let staging = self.link().staging();
+        staging.discard(0, staging.size());
+        true
+    }
+
     /// When to read from the client again, if not now.
     #[inline]
     fn held_back(&mut self, env: &Env<P>, carriers: &Carriers<P>) -> Option<Instant> {
@@ -172,7 +202,12 @@ impl<P: Platform> Client<P> {
         if self.backlogged.is_some() {
             return Some(env.now + Duration::from_millis(1));
         }
-        if self.overfull.is_some() || channel.outstanding > most || channel.is_congested() {
+        if env.held
+            || self.resources.settling
+            || self.overfull.is_some()
+            || channel.outstanding > most
+            || channel.is_congested()
+        {
             return Some(env.now + RECHECK);
         }
         self.paused_until
@@ -343,10 +378,10 @@ impl<P: Platform> Client<P> {
         self.objects.endpoints.datagram_number(handle).is_some()
     }
 
-    /// Hands it a datagram, unless it is too far behind in reading.
-    pub fn take_datagram(&mut self, datagram: &Datagram) -> bool {
+    /// Hands it a datagram, unless it is too far behind in reading and we do not `insist`.
+    pub fn take_datagram(&mut self, datagram: &Datagram, insist: bool) -> bool {
         let channel = &mut self.resources.channel;
-        if channel.is_congested() {
+        if channel.is_congested() && !insist {
             return false;
         }
         channel.counters.bytes_in += datagram.bytes.len() as u64;
@@ -429,6 +464,108 @@ impl<P: Platform> Client<P> {
         }
         env.shared.fair_share.leave(self.resources.tenant);
         (self.resources.identity, self.resources.channel.counters)
+    }
+
+    /// Has each of its connections notice that an upgrade has begun, or is over.
+    pub fn touch_all(&mut self) {
+        self.objects.endpoints.touch_all();
+    }
+
+    /// What keeps it from being saved, with the handle of the queue pair that it is about, or 0.
+    fn causes(&mut self, env: &mut Env<P>) -> Vec<(u32, Cause)> {
+        let is_lost = |store: &Store<P::Memory>| matches!(store, Store::Shared { memory, .. } if !memory.can_hand_over());
+        let cause = match self.life {
+            Life::Closed | Life::Dismissed => Cause::Registering,
+            Life::Alive if self.resources.identity.principal.plain || self.resources.plain => {
+                Cause::PlainClient
+            }
+            Life::Alive
+                if self.resources.regions.table.values().any(|region| is_lost(&region.store)) =>
+            {
+                Cause::ClosedMemfd
+            }
+            Life::Alive => {
+                let (objects, cx) = self.split(env);
+                return objects.obstacles(&cx);
+            }
+        };
+        vec![(0, cause)]
+    }
+
+    pub fn obstacles(&mut self, env: &mut Env<P>) -> impl Iterator<Item = Obstacle> + use<P> {
+        let Identity { id, name, pid, .. } = &self.resources.identity;
+        let client = format!("client {id} ({name:?}, process {pid})");
+        self.causes(env)
+            .into_iter()
+            .map(move |(_, cause)| Obstacle { client: client.clone(), cause })
+    }
+
+    /// Removes the obstacles that `must_go`, by ending as little as will do.
+    pub fn force(&mut self, env: &mut Env<P>, must_go: impl Fn(&Cause) -> bool) {
+        const WHY: &str = "it could not be carried over a forced upgrade of the daemon";
+        for (handle, cause) in self.causes(env).into_iter().filter(|(_, cause)| must_go(cause)) {
+            let (objects, mut cx) = self.split(env);
+            match (cause, objects.endpoints.touch_reliable(handle)) {
+                (Cause::SilentPeer(_), Some(reliable)) => reliable.insist(),
+                (Cause::EagerCompletion(_) | Cause::FixedPeer(_), Some(reliable)) => {
+                    reliable.fail(&mut cx, &Fault::new(Stage::Relinking, Status::FLUSHED, WHY))
+                }
+                (Cause::FixedPeer(_), None) => objects.listeners.reject_stock_requesters(cx.env),
+                _ => {
+                    return self.dismiss(
+                        env,
+                        Error::new(
+                            ErrorCode::ShuttingDown,
+                            format!("this client was closed: {WHY}"),
+                        ),
+                    );
+                }
+            }
+        }
+    }
+
+    /// It has no obstacles.
+    pub fn save(
+        &mut self,
+        env: &mut Env<P>,
+        export: &mut impl Export<P::Memory, P::Link>,
+    ) -> saved::Client {
+        let (objects, cx) = self.split(env);
+        let ClientResources { identity, channel, takes_deliveries, regions, srqs, .. } =
+            &*cx.client;
+        saved::Client {
+            id: identity.id,
+            principal: identity.principal.clone().into(),
+            pid: identity.pid,
+            name: identity.name.clone(),
+            link: export.link(&channel.link),
+            takes_deliveries: *takes_deliveries,
+            counters: channel.counters.save(),
+            outstanding: channel.outstanding,
+            regions: regions
+                .table
+                .save(|region| save_region(region, |memory| export.memory(memory))),
+            srqs: srqs.table.save(Srq::save),
+            objects: objects.save(&cx),
+        }
+    }
+
+    /// Makes one that touches nothing of its client's until it is served.
+    pub fn restore(
+        env: &mut Env<P>,
+        slot: usize,
+        saved: saved::Client,
+        Imported { identity, link, memories }: Imported<P::Memory, P::Link>,
+    ) -> Result<Self, Error> {
+        let mut client = Self::new(env, slot, identity, link);
+        let resources = &mut client.resources;
+        (resources.takes_deliveries, resources.settling) = (saved.takes_deliveries, true);
+        resources.channel.counters = Counters::restore(&saved.counters);
+        resources.channel.outstanding = saved.outstanding;
+        let cx = &mut Context { env, client: resources };
+        client.objects =
+            Objects::restore(cx, saved.objects, (saved.regions, memories), saved.srqs)?;
+        Ok(client)
     }
 
     pub fn add_to(&self, env: &Env<P>, now: Instant, snapshot: &mut Snapshot) {

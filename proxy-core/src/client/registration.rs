@@ -3,16 +3,18 @@
 use std::time::{Duration, Instant};
 
 use mix_proto::model::{Access, Backing, Error, ErrorCode, KeyChoice, Reply, Status};
+use saved_state as saved;
 
 use super::endpoints::Endpoints;
 use crate::budget::{Receipt, Resource};
 use crate::context::Context;
 use crate::domain::{Domain, Domains, Landing};
 use crate::env::Platform;
-use crate::fabric::{Fabric, Registered};
+use crate::fabric::{Fabric, Registered, Registration};
+use crate::handover::damaged;
 use crate::memory::Memory;
 use crate::regions::{Region, Store};
-use crate::table::unknown_handle;
+use crate::table::{Table, unknown_handle};
 use crate::traffic::{Fault, Stage};
 
 /// The token of a deregistration that nobody waits for.
@@ -28,6 +30,86 @@ const PEER_PATIENCE: Duration = Duration::from_secs(10);
 
 fn invalid<T>(text: impl Into<String>) -> Result<T, Error> {
     Err(Error::new(ErrorCode::Invalid, text))
+}
+
+/// What the fabric is to register for a shared region.
+fn registration<P: Platform>(
+    cx: &Context<P>,
+    domain: Domain,
+    (addr, len): (u64, u64),
+    access: Access,
+    (memory, offset): (&P::Memory, u64),
+) -> Registration<P::Memory> {
+    // In a staged domain the fabric only works on it for us. Peers go through our own key.
+    let mut what = cx.env.registration(domain.fabric, memory, (offset, len), Access::LOCAL_WRITE);
+    if domain.landing == Landing::Direct {
+        let written = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        (what.addr, what.access) =
+            (addr, if written { access | Access::LOCAL_WRITE } else { access });
+    }
+    what
+}
+
+pub fn save_region<M>(
+    region: &Region<M>,
+    export: impl FnOnce(&M) -> Vec<saved::Piece>,
+) -> saved::Region {
+    let Region { domain, addr, len, access, key, revoked, .. } = *region;
+    let store = match &region.store {
+        Store::Shared { memory, offset, .. } => {
+            saved::Store::Shared { pieces: export(memory), offset: *offset }
+        }
+        Store::Ordinary(window) => saved::Store::Ordinary { window: *window },
+    };
+    saved::Region { domain, addr, len, access: access.bits(), key, store, revoked }
+}
+
+/// Registers a client's regions again, under their handles and keys. The shared ones take `memories`.
+pub fn restore_regions<P: Platform>(
+    cx: &mut Context<P>,
+    domains: &Domains,
+    saved: saved::Table<saved::Region>,
+    memories: Vec<P::Memory>,
+) -> Result<(), Error> {
+    let mut memories = memories.into_iter();
+    let table = Table::restore(saved, |handle, saved| {
+        let saved::Region { domain, addr, len, access, key, store, revoked } = saved;
+        let (home, access) = (domains.get(domain)?, Access::from_bits_truncate(access));
+        let direct = home.landing == Landing::Direct;
+        let store = match store {
+            saved::Store::Ordinary { window } => Store::Ordinary(window),
+            saved::Store::Shared { offset, .. } => {
+                let memory = memories.next().ok_or_else(damaged)?;
+                let pinned = cx.client.identity.budget.take(Resource::Pinned, len)?;
+                let what = registration(cx, home, (addr, len), access, (&memory, offset));
+                let fabric = &mut *cx.env.fabric;
+                let registered =
+                    if direct { fabric.register_as(what, key) } else { fabric.register(what) };
+                Store::Shared { memory, offset, fabric: registered?.id, pinned }
+            }
+        };
+        if !direct && !revoked {
+            cx.client.regions.publish(domain, key, handle);
+        }
+        let _footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
+        // The requests that name it are counted as they are restored.
+        let (posted, receiving, visited) = Default::default();
+        Ok(Region {
+            domain,
+            addr,
+            len,
+            access,
+            key,
+            store,
+            posted,
+            receiving,
+            visited,
+            revoked,
+            _footprint,
+        })
+    })?;
+    cx.client.regions.table = table;
+    Ok(())
 }
 
 /// A region that is checked and paid for, and lacks only its memory.
@@ -112,14 +194,7 @@ impl NewRegion {
             return invalid("the region does not lie in its shared memory as its address says");
         }
         let pinned = cx.client.identity.budget.take(Resource::Pinned, len)?;
-        // In a staged domain the fabric only works on it for us. Peers go through our own key.
-        let mut what =
-            cx.env.registration(domain.fabric, &memory, (offset, len), Access::LOCAL_WRITE);
-        if direct {
-            let written = access.intersects(Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
-            (what.addr, what.access) =
-                (addr, if written { access | Access::LOCAL_WRITE } else { access });
-        }
+        let what = registration(cx, domain, (addr, len), access, (&memory, offset));
         cx.env.fabric.begin_register(cx.client.slot as u64, what);
         Ok(Backed::Pending(Box::new(Registering { region: self, memory, offset, pinned })))
     }
@@ -222,7 +297,21 @@ impl Deregistering {
         if self.with_fabric {
             return Waiting::Fabric;
         }
+        if cx.client.settling {
+            // A copy that an earlier process began may be for this region.
+            return Waiting::Requests(cx.env.now + OWN_PATIENCE);
+        }
         if region.posted > 0 || region.visited > 0 {
+            // Requests that an upgrade holds up are not overdue.
+            if cx.is_held()
+                || (region.posted > 0
+                    && endpoints.reliables().any(|reliable| {
+                        reliable.awaits_transport()
+                            && reliable.qp.queues.sends.first_naming(self.region).is_some()
+                    }))
+            {
+                self.began = cx.env.now;
+            }
             let (own, until) = match region.posted {
                 0 => (false, self.began + PEER_PATIENCE),
                 _ => (true, self.began + OWN_PATIENCE),

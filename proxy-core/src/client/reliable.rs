@@ -10,9 +10,10 @@ use mix_proto::model::{Error, ErrorCode, Event, QpAttributes, QpState, Status};
 
 use crate::cm::{Connection, Dial, Ending, Rendezvous, Step};
 use crate::context::Context;
-use crate::domain::Landing;
+use crate::domain::{Domains, Landing};
 use crate::env::{Alarm, Env, Platform};
 use crate::fabric::Fabric;
+use crate::handover::Cause;
 use crate::link::Link;
 use crate::qp::QueuePair;
 use crate::status::ConnectionStatus;
@@ -42,6 +43,11 @@ impl<P: Platform> Reliable<P> {
 
     pub fn is_stopping(&self) -> bool {
         self.connection.as_ref().is_some_and(Connection::is_stopping)
+    }
+
+    /// Whether it is connected, and an upgrade at either side has taken its transport.
+    pub fn awaits_transport(&self) -> bool {
+        self.connection.as_ref().is_some_and(Connection::awaits_transport)
     }
 
     fn check_unconnected(&self) -> Result<(), Error> {
@@ -150,7 +156,10 @@ impl<P: Platform> Reliable<P> {
     #[inline]
     pub fn drive(&mut self, cx: &mut Context<P>) {
         let mut wake = self.drive_connection(cx);
-        if self.rendezvous.is_named() && !self.qp.path.as_ref().is_some_and(|path| path.is_open()) {
+        if self.rendezvous.is_named()
+            && !self.qp.path.as_ref().is_some_and(|path| path.is_open())
+            && !self.awaits_transport()
+        {
             wake = wake.into_iter().chain(self.drive_rendezvous(cx)).min();
         }
         if self.qp.queues.receives.srq.is_some() && !self.qp.queues.receives.claimed.is_empty() {
@@ -237,6 +246,11 @@ impl<P: Platform> Reliable<P> {
     fn drive_rendezvous(&mut self, cx: &mut Context<P>) -> Option<Instant> {
         if self.connection.is_none() {
             match self.rendezvous.meet(cx, &mut self.qp) {
+                // One that begins during an upgrade must be driven, to give its transport up.
+                Ok(Some(connection)) if cx.is_held() => {
+                    self.connection = Some(connection);
+                    return Some(cx.env.now);
+                }
                 Ok(connection) => self.connection = connection,
                 Err(error) => self.break_off(cx, error),
             }
@@ -276,7 +290,10 @@ impl<P: Platform> Reliable<P> {
     fn watch_shared_receives(&mut self, cx: &mut Context<P>) -> Option<Instant> {
         let path =
             self.qp.path.as_ref().filter(|path| path.proxy_in().is_some() && !path.is_placing())?;
-        let connection = self.connection.as_mut().filter(|connection| !connection.is_stopping())?;
+        let connection = self
+            .connection
+            .as_mut()
+            .filter(|connection| !connection.is_stopping() && !connection.is_paused())?;
         let (now, timeout) = (cx.env.now, cx.env.settings.peer_timeout);
         if now < path.traffic.moved_at + timeout {
             return Some(path.traffic.moved_at + timeout);
@@ -307,6 +324,38 @@ impl<P: Platform> Reliable<P> {
         }
         self.qp.flush(cx);
         cx.env.numbers.free(self.qp.number);
+    }
+
+    /// What keeps it from being saved.
+    pub fn obstacle(&self, cx: &Context<P>) -> Option<Cause> {
+        self.connection.as_ref()?.obstacle(cx, &self.qp)
+    }
+
+    /// See [`Connection::insist`].
+    pub fn insist(&mut self) {
+        if let Some(connection) = &mut self.connection {
+            connection.insist();
+        }
+    }
+
+    pub fn save(&self, cx: &Context<P>) -> saved_state::Reliable {
+        let (rendezvous, held_requests) = self.rendezvous.save(cx.env.now);
+        let connection =
+            self.connection.as_ref().and_then(|connection| connection.save(cx, &self.qp));
+        saved_state::Reliable { qp: self.qp.save(), connection, rendezvous, held_requests }
+    }
+
+    pub fn restore(
+        cx: &mut Context<P>,
+        handle: u32,
+        domains: &Domains,
+        saved: saved_state::Reliable,
+    ) -> Result<Self, Error> {
+        let mut qp = QueuePair::restore(cx, handle, domains.get(saved.qp.domain)?, saved.qp)?;
+        cx.env.numbers.reassign(qp.number, cx.object(handle));
+        let connection = saved.connection.map(|saved| Connection::restore(cx, &mut qp, saved));
+        let rendezvous = Rendezvous::restore(cx.env.now, saved.rendezvous, saved.held_requests)?;
+        Ok(Self { connection, rendezvous, ..Self::new(qp) })
     }
 
     pub fn status(&self, env: &Env<P>, now: Instant, client: u64) -> Option<ConnectionStatus> {

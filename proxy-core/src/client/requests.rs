@@ -10,19 +10,25 @@ use mix_proto::model::{
     Error, ErrorCode, MAX_CARRIED, Opened, PathOptions, QpState, Reply, Request,
 };
 
+use saved_state as saved;
+
 use super::endpoints::{Endpoint, Endpoints};
-use super::registration::{Backed, Deregistering, NOBODY, NewRegion, Registering, Waiting};
+use super::registration::{
+    Backed, Deregistering, NOBODY, NewRegion, Registering, Waiting, restore_regions,
+};
 use crate::budget::Resource;
 use crate::cm::{Dial, Listen, Listeners, check_dialect};
 use crate::context::Context;
-use crate::domain::{Domains, Landing};
+use crate::domain::{Domain, Domains, Landing};
 use crate::env::Platform;
 use crate::fabric::{Fabric, Registered};
+use crate::handover::{Cause, Saves};
 use crate::link::Link;
+use crate::posted_receive::PostedReceive;
 use crate::qp::QpConfig;
 use crate::regions::Store;
 use crate::srq::Srq;
-use crate::table::unknown_handle;
+use crate::table::{Table, unknown_handle};
 
 /// The deepest queue of any kind.
 const MAX_DEPTH: u32 = 16384;
@@ -55,6 +61,33 @@ fn check_depth(depth: u32, most: u32, what: &str) -> Result<u32, Error> {
         return invalid(format!("a {what} queue of {depth} is too deep; the most is {most}"));
     }
     Ok(depth.max(1))
+}
+
+fn new_srq<P: Platform>(cx: &mut Context<P>, domain: Domain, depth: u32) -> Result<Srq, Error> {
+    let (budget, direct) = (&cx.client.identity.budget, domain.landing == Landing::Direct);
+    let memory = budget.take(Resource::Memory, Srq::FOOTPRINT)?;
+    let adapter = budget.take(Resource::AdapterQueues, direct.into())?;
+    let fabric = direct.then(|| cx.env.fabric.create_srq(domain.fabric, depth)).transpose()?;
+    Ok(Srq::new(domain.handle, depth, fabric, memory, adapter))
+}
+
+fn restore_srq<P: Platform>(
+    cx: &mut Context<P>,
+    domains: &Domains,
+    saved: saved::Srq,
+) -> Result<Srq, Error> {
+    let mut srq = new_srq(cx, domains.get(saved.domain)?, saved.depth)?;
+    (srq.users, srq.follows_verbs) = (saved.users, saved.follows_verbs);
+    for receive in saved.receives {
+        let receive = PostedReceive::restore(&mut cx.client.regions, receive);
+        if !srq.charge(&receive) || srq.repost(&mut *cx.env.fabric, receive).is_err() {
+            return Err(Error::new(
+                ErrorCode::NoResources,
+                "a shared receive queue has no room for its receives",
+            ));
+        }
+    }
+    Ok(srq)
 }
 
 impl<P: Platform> Default for Objects<P> {
@@ -268,12 +301,9 @@ impl<P: Platform> Objects<P> {
         cx.client.srqs.table.check_room(identity.limits.qps_per_client, "shared receive queues")?;
         let depth = check_depth(depth, self.max_receive_depth(cx), "shared receive")?;
         let domain = self.domains.get(domain)?;
-        let direct = domain.landing == Landing::Direct;
-        let memory = identity.budget.take(Resource::Memory, Srq::FOOTPRINT)?;
-        let adapter = identity.budget.take(Resource::AdapterQueues, direct.into())?;
-        let fabric = direct.then(|| cx.env.fabric.create_srq(domain.fabric, depth)).transpose()?;
+        let srq = new_srq(cx, domain, depth)?;
         self.domains.add_user(domain.handle);
-        Ok(cx.client.srqs.table.insert(|_| Srq::new(domain.handle, depth, fabric, memory, adapter)))
+        Ok(cx.client.srqs.table.insert(|_| srq))
     }
 
     fn create_verbs_srq(
@@ -481,6 +511,76 @@ impl<P: Platform> Objects<P> {
         if self.pending.take_if(|pending| matches!(pending, Pending::Unlisten)).is_some() {
             cx.client.channel.link.reply(Ok(Reply::Done));
         }
+    }
+
+    /// What keeps them from being saved, with the handle of the queue pair that it is about, or 0.
+    pub fn obstacles(&self, cx: &Context<P>) -> Vec<(u32, Cause)> {
+        if self.domains.any_direct() && !cx.env.fabric.can_hand_over() {
+            return vec![(0, Cause::DirectDomain)];
+        }
+        let registering = match &self.pending {
+            Some(Pending::Register(_)) => true,
+            Some(Pending::Deregister(deregistering)) => deregistering.with_fabric,
+            _ => false,
+        };
+        let requesters =
+            self.listeners.stock_requesters().map(|peer| (0, Cause::FixedPeer(peer.into())));
+        let connections = self
+            .endpoints
+            .reliables()
+            .filter_map(|reliable| Some((reliable.qp.config.handle, reliable.obstacle(cx)?)));
+        requesters
+            .chain(connections)
+            .chain(registering.then_some((0, Cause::Registering)))
+            .collect()
+    }
+
+    pub fn save(&self, cx: &Context<P>) -> saved::Objects {
+        let pending = self.pending.as_ref().and_then(|pending| match *pending {
+            // The first is an obstacle, and the second is answered before the service is saved.
+            Pending::Register(_) | Pending::Unlisten => None,
+            Pending::Deregister(ref deregistering) => {
+                Some(saved::Pending::Deregister { region: deregistering.region() })
+            }
+            Pending::Close(qp, then) => {
+                Some(saved::Pending::Close { qp, then: then.as_ref().map(QpState::save) })
+            }
+            Pending::Listen(listener) => Some(saved::Pending::Listen { listener }),
+        });
+        saved::Objects {
+            opened: self.opened.map(|(port, path)| (port.0, path.save())),
+            domains: self.domains.save(),
+            endpoints: self.endpoints.save(cx),
+            listeners: self.listeners.save(),
+            pending,
+        }
+    }
+
+    /// Restores them, and into `cx` the regions and shared queues that lie between them.
+    pub fn restore(
+        cx: &mut Context<P>,
+        saved: saved::Objects,
+        (regions, memories): (saved::Table<saved::Region>, Vec<P::Memory>),
+        srqs: saved::Table<saved::Srq>,
+    ) -> Result<Self, Error> {
+        let opened = saved.opened.map(|(port, path)| (PortId(port), PathOptions::restore(path)));
+        let port = opened.map(|(port, _)| port).unwrap_or_default();
+        let domains = Domains::restore(&mut *cx.env.fabric, port, saved.domains)?;
+        restore_regions(cx, &domains, regions, memories)?;
+        cx.client.srqs.table = Table::restore(srqs, |_, saved| restore_srq(cx, &domains, saved))?;
+        let endpoints = Endpoints::restore(cx, &domains, saved.endpoints)?;
+        let listeners = Listeners::restore(cx, saved.listeners)?;
+        let pending = match saved.pending {
+            None => None,
+            Some(saved::Pending::Deregister { region }) => {
+                Some(Pending::Deregister(Deregistering::begin(cx, region, true)?))
+            }
+            Some(saved::Pending::Close { qp, then }) => {
+                Some(Pending::Close(qp, then.map(QpState::restore)))
+            }
+            Some(saved::Pending::Listen { listener }) => Some(Pending::Listen(listener)),
+        };
+        Ok(Self { opened, domains, endpoints, listeners, pending })
     }
 
     /// Stops listening, and disconnects everything in order.

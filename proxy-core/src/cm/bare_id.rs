@@ -5,11 +5,13 @@ use mcm_proto::{
     PortInfo, PrivateData, Purpose, RequestId,
 };
 use mix_proto::model::{Error, ErrorCode, Event, PeerInfo};
+use saved_state::{self as saved, IdState};
 
 use super::connection::Dial;
 use super::peers::{departure, peer_info};
 use crate::context::Context;
 use crate::env::{Owned, Platform};
+use crate::handover::Saves;
 use crate::link::Link;
 
 enum State {
@@ -130,6 +132,39 @@ impl BareId {
         if let Some((owner, _)) = self.connection.take() {
             cx.env.release(owner, reason);
         }
+    }
+
+    pub fn save(&self) -> saved::Endpoint {
+        let save = |state: &State| match state {
+            State::Connecting => IdState::Connecting,
+            State::Replied(peer) => IdState::Replied(peer.save()),
+            State::Completing(peer) => IdState::Completing(peer.save()),
+            State::Established(peer) => IdState::Established(peer.clone()),
+            State::Leaving => IdState::Leaving,
+            State::PeerLeft => IdState::PeerLeft,
+        };
+        let connection = self.connection.as_ref().map(|(owner, state)| (owner.id, save(state)));
+        saved::Endpoint::Id { port: self.port.0, connection }
+    }
+
+    pub fn restore<P: Platform>(
+        cx: &mut Context<P>,
+        handle: u32,
+        port: u16,
+        connection: Option<(u64, IdState)>,
+    ) -> Self {
+        let restore = |state| match state {
+            IdState::Connecting => State::Connecting,
+            IdState::Replied(peer) => State::Replied(Saves::restore(peer)),
+            IdState::Completing(peer) => State::Completing(Saves::restore(peer)),
+            IdState::Established(peer) => State::Established(peer),
+            IdState::Leaving => State::Leaving,
+            IdState::PeerLeft => State::PeerLeft,
+        };
+        let owned = Owned::Connection(cx.object(handle));
+        let connection =
+            connection.map(|(id, state)| (cx.env.restore_owner(id, owned), restore(state)));
+        Self { handle, port: PortId(port), connection }
     }
 
     pub fn notice<P: Platform>(&mut self, cx: &mut Context<P>, notice: Notice) {

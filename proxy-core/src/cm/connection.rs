@@ -10,15 +10,19 @@ use mcm_proto::{
     Principal, PrivateData, Purpose, RequestId, RingInfo, Target, limited,
 };
 use mix_proto::model::{Error, ErrorCode, Event, PeerInfo, QpState, Status};
+use saved_state as saved;
 
 use super::drain::ProgressWatch;
-use super::peers::{check_dialect, check_private, departure, peer_info};
+use super::peers::{check_dialect, check_private, departure, peer_info, peer_relinks};
+use super::relink::{LEAST_PATIENCE, Relink, Side};
+use super::state::{Ending, State};
 use crate::context::Context;
 use crate::env::{Owned, Platform};
 use crate::fabric::{Fabric, PathError};
+use crate::handover::Cause;
 use crate::link::Link;
 use crate::proxy_in::Serving;
-use crate::qp::{Failure, LocalEnd, Needs, QueuePair};
+use crate::qp::{DataPath, Failure, LocalEnd, Needs, QueuePair};
 use crate::traffic::{Fault, Stage};
 
 /// How long our requests get once a peer that serves no more has said that it is leaving.
@@ -31,6 +35,8 @@ const FAREWELL: Duration = Duration::from_millis(250);
 const FAREWELL_BY_NUMBER: Duration = Duration::from_millis(1500);
 /// An adapter would have sent what a program posts just before it destroys its queue pair.
 const LAST_REQUESTS: Duration = Duration::from_millis(50);
+/// How long it may wait for an upgrade to end first.
+const LAST_REQUESTS_PAUSED: Duration = Duration::from_secs(5);
 /// The connection service stops waiting for a DREP at some time after this.
 const PROMPT_DREP: Duration = Duration::from_secs(2);
 
@@ -44,65 +50,12 @@ pub struct Dial {
     pub timeout: Option<Duration>,
 }
 
-/// How a connection has ended.
-pub enum Ending {
-    /// The peer rejected the handshake, with this message if it sent one, or did not answer.
-    Refused(ConnectError, Option<Box<[u8; 256]>>),
-    /// Our own side could not be set up, or its fabric broke before the handshake was over.
-    SetupFailed(ConnectError),
-    /// Our client asked for it. Its work may have been cut short if it asked for that too.
-    Asked,
-    /// The peer's program asked for it, or failed a request of its own. The error says how, unless
-    /// that was in order.
-    PeerLeft(Option<Error>),
-    Broken(Error),
-}
-
 /// What a connection needs next.
 pub enum Step {
     /// To be driven when something happens, or at this time.
     Wait(Option<Instant>),
     /// Nothing: it is over, and the queue pair has no data path. Unfinished work is still queued.
     Ended(Box<Ending>),
-}
-
-enum State {
-    /// The REQ is out.
-    Connecting,
-    /// The REP is in. The RTU waits for a plain client's word, or else for the fabric's streams, so
-    /// that a connection which can carry nothing fails within the connect's own time.
-    Replied {
-        peer: Box<PeerInfo>,
-        mtu: u8,
-        /// Where those streams go, on tcp.
-        tcp_port: u32,
-    },
-    /// Our REP or RTU is on its way. The client may have asked to leave meanwhile.
-    Completing {
-        peer: Box<PeerInfo>,
-        leave: Option<DisconnectReason>,
-    },
-    Established,
-    /// Finishing our work before the DREQ.
-    Draining {
-        reason: DisconnectReason,
-        watch: ProgressWatch,
-    },
-    /// The DREQ is out. The peer is served until it has drained too.
-    Leaving {
-        watch: ProgressWatch,
-    },
-    /// The peer's DREQ is in. Finishing our work and its own before the DREP.
-    PeerLeaving {
-        peer_serves: bool,
-        watch: ProgressWatch,
-    },
-    /// An abrupt end by number, which gives work that is nearly done until then.
-    Closing {
-        until: Instant,
-    },
-    /// Waiting until neither the fabric nor a copy uses the client's memory.
-    Stopping,
 }
 
 pub struct Connection {
@@ -116,6 +69,10 @@ pub struct Connection {
     state: State,
     /// The first cause of its end.
     ending: Option<Box<Ending>>,
+    to_itself: bool,
+    /// It can outlive its transport, unless the REP will say otherwise.
+    can_relink: bool,
+    relink: Option<Box<Relink>>,
 }
 
 type Qp<P> = QueuePair<<P as Platform>::Memory>;
@@ -143,7 +100,20 @@ impl Connection {
             qp.state = if active { QpState::Init } else { QpState::ReadyToReceive };
         }
         cx.client.connections += 1;
-        Self { owner, dialect, active, by_number, peer_principal: None, state, ending: None }
+        let can_relink = qp.config.can_relink(cx, dialect);
+        let (peer_principal, ending, to_itself, relink) = Default::default();
+        Self {
+            owner,
+            dialect,
+            active,
+            by_number,
+            peer_principal,
+            state,
+            ending,
+            to_itself,
+            can_relink,
+            relink,
+        }
     }
 
     /// Sends a REQ for a queue pair that has no data path.
@@ -200,7 +170,8 @@ impl Connection {
         let mtu = Self::pair_or_release(cx, qp, peer, needs, end)?;
         let state =
             State::Completing { peer: peer_info(peer, Some(&port), cx.client.plain), leave: None };
-        let connection = Self::new(cx, qp, dialect, purpose, state);
+        let mut connection = Self::new(cx, qp, dialect, purpose, state);
+        connection.can_relink &= peer_relinks(peer);
         let offer = Offer { private, purpose, mtu, ..offer };
         cx.env.command(Command::Accept { owner: connection.owner, request, offer });
         Ok(connection)
@@ -208,17 +179,12 @@ impl Connection {
 
     /// Connects a staged queue pair to itself, which takes no handshake.
     pub fn to_itself<P: Platform>(cx: &mut Context<P>, qp: &mut Qp<P>) -> Result<Self, Error> {
-        let (config, dialect) = (qp.config, Dialect::Mcm);
-        let (port, name) = (cx.env.active_port(config.port)?, "itself".to_owned());
-        let end = LocalEnd { port: &port, gid: port.gid, active: true };
-        let offer =
-            qp.prepare(cx, Needs::ITSELF, name.clone())?.transport.offer(cx, &config, dialect, end);
-        let peer =
-            Peer { dialect, route: port.route(dialect), service: 0, name, offer, image: None };
-        Self::pair_or_release(cx, qp, &peer, Needs::ITSELF, end)?;
+        let (port, dialect) = (cx.env.active_port(qp.config.port)?, Dialect::Mcm);
+        let peer = qp.pair_with_itself(cx).inspect_err(|_| qp.release(cx))?;
         let state = State::Completing { peer: peer_info(&peer, Some(&port), false), leave: None };
         let mut connection =
             Self::new(cx, qp, dialect, Purpose::Pair { from: qp.number, to: qp.number }, state);
+        connection.to_itself = true;
         cx.env.forget(connection.owner);
         connection.establish(cx, qp, None);
         Ok(connection)
@@ -257,6 +223,13 @@ impl Connection {
         match (notice, &mut self.state) {
             (Notice::Reply { peer }, State::Connecting) => self.replied(cx, qp, &peer),
             (Notice::Established { wc_ring }, _) => self.establish(cx, qp, wc_ring),
+            (Notice::Relink { .. }, State::Stopping) => {}
+            (Notice::Relink { statement, peer }, _) if self.can_relink => {
+                let side = self.side();
+                let relink =
+                    self.relink.get_or_insert_with(|| Relink::new(cx.env.now, false).into());
+                relink.hear(cx, qp, side, statement, peer);
+            }
             (Notice::Failed { mut error, image }, state) => {
                 if let (State::Replied { tcp_port, .. }, Outcome::TimedOut) = (state, error.outcome)
                     && !cx.client.plain
@@ -270,7 +243,8 @@ impl Connection {
             }
             // The peer may still be draining, in which case the fabric will tell us of its end.
             (Notice::Disconnected, State::Leaving { watch })
-                if watch.began + PROMPT_DREP <= cx.env.now => {}
+                if watch.began + PROMPT_DREP <= cx.env.now
+                    && self.relink.as_ref().is_none_or(|relink| relink.is_linked()) => {}
             (Notice::Disconnected, _) => {
                 self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Orderly)
             }
@@ -282,7 +256,14 @@ impl Connection {
     fn replied<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, peer: &Peer) {
         let port = cx.env.port(qp.config.port).cloned();
         let needs = Needs::of(cx.env, qp.config.domain.landing, peer.dialect, Some(&peer.offer));
+        self.can_relink &= peer_relinks(peer);
         let paired = match &port {
+            Some(_) if self.is_paused() && !self.can_relink => Err(PathError {
+                phase: Phase::ReadingReply,
+                cause: "an upgrade came between the request and the reply; connect again".into(),
+            }),
+            // The transport that the REQ offered is gone, which the RTU will say.
+            Some(port) if self.is_paused() => Ok(port.mtu),
             Some(port) => qp.pair(
                 cx,
                 peer,
@@ -310,7 +291,7 @@ impl Connection {
     fn ready_once_open<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>) {
         let mut ours = qp.path.iter().flat_map(|path| path.transport.qps.iter().flatten());
         // Nobody waits for a connection by number to be made.
-        if self.by_number || ours.all(|qp| cx.env.fabric.await_open(qp.id)) {
+        if self.by_number || self.is_paused() || ours.all(|qp| cx.env.fabric.await_open(qp.id)) {
             self.ready(cx);
         }
     }
@@ -332,10 +313,14 @@ impl Connection {
         qp: &mut Qp<P>,
         in_rtu: Option<RingInfo>,
     ) {
+        let paused = self.is_paused();
         let (State::Completing { peer, leave }, Some(path)) = (&self.state, &mut qp.path) else {
             return;
         };
-        if let Err(error) = path.open(cx.env, &qp.config, in_rtu) {
+        if let Some(relink) = &mut self.relink {
+            relink.prompt(cx.env.now);
+        }
+        if !paused && let Err(error) = path.open(cx.env, &qp.config, in_rtu) {
             return self.abandon(cx, qp, Phase::AwaitingRtu, error.to_string());
         }
         tracing::info!("client {} is connected to {}", cx.client.identity.id, path.peer);
@@ -417,7 +402,7 @@ impl Connection {
         else {
             return self.end(cx, qp, ending, DisconnectReason::Orderly);
         };
-        let ours = path.routes().is_some_and(|routes| routes.route.extended);
+        let ours = self.can_relink || path.routes().is_some_and(|routes| routes.route.extended);
         let peer_serves =
             ours && matches!(reason, DisconnectReason::Orderly | DisconnectReason::Stopping);
         self.state = State::PeerLeaving { peer_serves, watch: ProgressWatch::new(cx.env, path) };
@@ -460,7 +445,8 @@ impl Connection {
         if !matches!(self.state, State::Stopping) {
             cx.client.channel.counters.connections_broken += u64::from(path.is_open());
             // By number, a failed request is the queue pair's own affair, and no loss of the peer.
-            let lost = matches!(fault.stage, Stage::Fabric | Stage::AwaitingPeer);
+            let lost =
+                matches!(fault.stage, Stage::Fabric | Stage::AwaitingPeer | Stage::Relinking);
             let code = if self.by_number && !lost { ErrorCode::Aborted } else { ErrorCode::Broken };
             self.ending = Some(Box::new(Ending::Broken(Error::new(code, text))));
         }
@@ -511,18 +497,20 @@ impl Connection {
     /// Does all that can be done now.
     #[inline]
     pub fn drive<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Step {
-        if !matches!(self.state, State::Stopping) {
-            match qp.run(cx) {
-                Ok(()) => {}
-                Err(Failure::Fatal(fault)) => self.fail(cx, qp, &fault),
-                Err(Failure::Refused(fault)) => {
-                    self.report(cx, qp, &fault);
-                    self.drain(cx, qp, DisconnectReason::Broken);
-                }
+        let mut repeat = None;
+        if cx.is_held() || self.relink.as_ref().is_some_and(|relink| !relink.is_linked()) {
+            repeat = self.drive_relink(cx, qp);
+            if self.is_paused() {
+                return Step::Wait(repeat);
             }
         }
+        if !matches!(self.state, State::Stopping)
+            && let Err(failure) = qp.run(cx)
+        {
+            self.take_failure(cx, qp, failure);
+        }
         let Some(path) = &mut qp.path else { return self.finish(cx, qp) };
-        let retry = path.traffic.retry_at.take();
+        let retry = path.traffic.retry_at.take().into_iter().chain(repeat).min();
         if matches!(self.state, State::Established) && path.lost.is_none() {
             return Step::Wait(retry);
         }
@@ -536,6 +524,93 @@ impl Connection {
             self.finish(cx, qp)
         } else {
             Step::Wait(deadline.into_iter().chain(retry).min())
+        }
+    }
+
+    #[cold]
+    fn take_failure<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, failure: Failure) {
+        match failure {
+            Failure::Fatal(fault) => self.fail(cx, qp, &fault),
+            Failure::Refused(fault) => {
+                self.report(cx, qp, &fault);
+                self.drain(cx, qp, DisconnectReason::Broken);
+            }
+        }
+    }
+
+    /// Whether it is between two transports. Its state then stands still.
+    pub fn is_paused(&self) -> bool {
+        self.relink.as_ref().is_some_and(|relink| relink.is_paused()) && !self.is_stopping()
+    }
+
+    /// Whether it is that, and its handshake is over.
+    pub fn awaits_transport(&self) -> bool {
+        self.is_paused() && self.state.is_established()
+    }
+
+    fn side(&self) -> Side {
+        let Self { owner, active, to_itself, .. } = *self;
+        Side { owner, active, to_itself, established: self.state.is_established() }
+    }
+
+    /// Ends its transport for an upgrade at either side, and makes the next. Returns when to go on.
+    #[cold]
+    fn drive_relink<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+    ) -> Option<Instant> {
+        let reachable = self.to_itself || cx.env.owners.contains_key(&self.owner.id);
+        if self.is_stopping() || !self.can_relink || !reachable {
+            return None;
+        }
+        let (now, side, was_paused) = (cx.env.now, self.side(), self.is_paused());
+        let unused = matches!(self.state, State::Connecting);
+        let relink = self.relink.get_or_insert_with(|| Relink::new(now, unused).into());
+        let repeat = relink.drive(cx, qp, side);
+        let (is_cut, age) = (relink.is_cut(), now - relink.began);
+        let repeat = repeat.unwrap_or_else(|failure| {
+            if matches!(&failure, Failure::Fatal(fault) if fault.stage == Stage::Relinking) {
+                qp.queues.sends.blame_oldest(Status::RETRIES_EXCEEDED);
+            }
+            self.take_failure(cx, qp, failure);
+            Some(now)
+        });
+        if !self.is_paused() {
+            if let Some(path) = qp.path.as_deref_mut().filter(|_| was_paused) {
+                self.resume(cx, path);
+            }
+            return repeat;
+        }
+        // An end that has nothing left to send needs no new transport: its DREQ or DREP says what arrived.
+        let drained = qp.queues.sends.is_drained();
+        let over = match self.state {
+            State::Replied { .. } => {
+                self.ready(cx);
+                false
+            }
+            State::Connecting | State::Completing { .. } | State::Established => false,
+            State::PeerLeaving { peer_serves, .. } if is_cut && (drained || !peer_serves) => true,
+            State::Closing { .. } => (is_cut && drained) || age >= LAST_REQUESTS_PAUSED,
+            _ => age >= LEAST_PATIENCE,
+        };
+        if over {
+            self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt);
+        }
+        repeat
+    }
+
+    /// It has a new transport, and the pause does not count against an end that is under way.
+    fn resume<P: Platform>(&mut self, cx: &mut Context<P>, path: &mut DataPath<P::Memory>) {
+        if let State::Leaving { .. } = self.state {
+            path.restrict(Serving::WithoutWaiting);
+        }
+        match &mut self.state {
+            State::Draining { watch, .. }
+            | State::Leaving { watch }
+            | State::PeerLeaving { watch, .. } => *watch = ProgressWatch::new(cx.env, path),
+            State::Closing { until } => *until = cx.env.now + LAST_REQUESTS,
+            _ => {}
         }
     }
 
@@ -686,6 +761,76 @@ impl Connection {
         cx.env.release(self.owner, reason);
         qp.release(cx);
         cx.client.connections -= 1;
+    }
+
+    /// What keeps it from being saved.
+    pub fn obstacle<P: Platform>(&self, cx: &Context<P>, qp: &Qp<P>) -> Option<Cause> {
+        let peer = peer_name::<P>(qp).to_owned();
+        match &self.relink {
+            _ if self.is_stopping() => Some(Cause::Ending(peer)),
+            _ if !self.can_relink && cx.env.settings.eager_completion => {
+                Some(Cause::EagerCompletion(peer))
+            }
+            _ if !self.can_relink => Some(Cause::FixedPeer(peer)),
+            Some(relink) => relink
+                .obstacle(cx, qp, peer.clone())
+                .or_else(|| self.state.save().is_none().then_some(Cause::Ending(peer))),
+            None => Some(Cause::Ending(peer)),
+        }
+    }
+
+    /// Cuts its transport even if the peer has not answered.
+    pub fn insist(&mut self) {
+        if let Some(relink) = &mut self.relink {
+            relink.insist();
+        }
+    }
+
+    /// `None` while it has an [obstacle](Self::obstacle).
+    pub fn save<P: Platform>(&self, cx: &Context<P>, qp: &Qp<P>) -> Option<saved::Connection> {
+        let (Self { owner, active, by_number, to_itself, .. }, path) = (self, qp.path.as_ref()?);
+        Some(saved::Connection {
+            owner: owner.id,
+            active: *active,
+            by_number: *by_number,
+            to_itself: *to_itself,
+            peer: path.peer.clone(),
+            peer_principal: self.peer_principal.clone().map(Into::into),
+            state: self.state.save()?,
+            ending: self.ending.as_deref().and_then(Ending::save),
+            relink: self.relink.as_ref()?.save(cx, qp),
+            bytes_in: path.traffic.bytes_in,
+            bytes_out: path.traffic.bytes_out,
+        })
+    }
+
+    pub fn restore<P: Platform>(
+        cx: &mut Context<P>,
+        qp: &mut Qp<P>,
+        saved: saved::Connection,
+    ) -> Self {
+        let saved::Connection { active, by_number, to_itself, .. } = saved;
+        let path = qp.path.insert(DataPath::between_transports(saved.peer, cx.env.now).into());
+        (path.traffic.bytes_in, path.traffic.bytes_out) = (saved.bytes_in, saved.bytes_out);
+        let state = State::restore(saved.state, ProgressWatch::new(cx.env, path));
+        let owner =
+            cx.env.restore_owner(saved.owner, Owned::Connection(cx.object(qp.config.handle)));
+        if to_itself {
+            cx.env.forget(owner);
+        }
+        cx.client.connections += 1;
+        Self {
+            owner,
+            dialect: Dialect::Mcm,
+            active,
+            by_number,
+            peer_principal: saved.peer_principal.map(Into::into),
+            state,
+            ending: saved.ending.map(|ending| Ending::restore(ending).into()),
+            to_itself,
+            can_relink: true,
+            relink: Some(Relink::restore(cx.env.now, saved.relink).into()),
+        }
     }
 
     pub fn is_stopping(&self) -> bool {

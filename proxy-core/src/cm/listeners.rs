@@ -7,11 +7,13 @@ use mcm_proto::{
     RequestId,
 };
 use mix_proto::model::{Error, ErrorCode, Event, Reply};
+use saved_state as saved;
 
 use super::peers::{check_private, peer_info};
 use crate::budget::{Receipt, Resource};
 use crate::context::Context;
 use crate::env::{Env, Owned, Platform};
+use crate::handover::damaged;
 use crate::link::Link;
 use crate::table::{Table, unknown_handle};
 
@@ -173,6 +175,65 @@ impl Listeners {
         for (request, _) in self.requests.take_all() {
             env.command(Command::Reject { request, refusal: Refusal::Provider });
         }
+    }
+
+    /// The peers whose requests await an answer, and cannot be saved.
+    pub fn stock_requesters(&self) -> impl Iterator<Item = &str> {
+        let peers = self.requests.values().map(|(_, peer)| peer);
+        peers.filter(|peer| peer.dialect != Dialect::Mcm).map(|peer| &*peer.name)
+    }
+
+    /// Refuses those.
+    pub fn reject_stock_requesters<P: Platform>(&mut self, env: &mut Env<P>) {
+        for handle in self.requests.handles() {
+            if self.requests.get(handle).is_some_and(|(_, peer)| peer.dialect != Dialect::Mcm)
+                && let Ok((request, _)) = self.take_request(handle)
+            {
+                env.command(Command::Reject { request, refusal: Refusal::Provider });
+            }
+        }
+    }
+
+    pub fn save(&self) -> saved::Listeners {
+        let save = |&Listener {
+                        owner,
+                        what: Listen { port, dialect, purpose, service, backlog },
+                        ..
+                    }: &Listener| {
+            let (dialect, purpose) = (dialect.into(), purpose.into());
+            saved::Listener { owner: owner.id, port: port.0, dialect, purpose, service, backlog }
+        };
+        let requests = self.requests.save(|(request, peer)| peer.save(*request));
+        saved::Listeners { listeners: self.listeners.save(save), requests }
+    }
+
+    pub fn restore<P: Platform>(
+        cx: &mut Context<P>,
+        saved: saved::Listeners,
+    ) -> Result<Self, Error> {
+        let listeners = Table::restore(saved.listeners, |handle, saved| {
+            let saved::Listener { owner, port, dialect, purpose, service, backlog } = saved;
+            let (port, dialect, purpose) = (PortId(port), dialect.into(), purpose.into());
+            let _descriptor = cx
+                .client
+                .identity
+                .budget
+                .take(Resource::Descriptors, (dialect == Dialect::Scm).into())?;
+            let owner = cx.env.restore_owner(owner, Owned::Listener(cx.object(handle)));
+            Ok(Listener {
+                owner,
+                what: Listen { port, dialect, purpose, service, backlog },
+                stopping: false,
+                _descriptor,
+            })
+        })?;
+        let mut request_handles = HashMap::new();
+        let requests = Table::restore(saved.requests, |handle, saved| {
+            let (request, peer) = Peer::restore(saved).ok_or_else(damaged)?;
+            request_handles.insert(request, handle);
+            Ok((request, peer))
+        })?;
+        Ok(Self { listeners, requests, request_handles })
     }
 
     pub fn services(&self) -> Vec<u16> {

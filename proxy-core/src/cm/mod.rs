@@ -6,10 +6,13 @@ mod connection;
 mod drain;
 mod listeners;
 mod peers;
+mod relink;
 mod rendezvous;
+mod state;
 
 pub use bare_id::BareId;
-pub use connection::{Connection, Dial, Ending, Step};
+pub use connection::{Connection, Dial, Step};
 pub use listeners::{Listen, Listeners};
 pub use peers::{HostName, check_dialect};
 pub use rendezvous::Rendezvous;
+pub use state::Ending;

@@ -1,7 +1,8 @@
 //! What we make of a peer's half of a handshake, and check of our own.
 
 use mcm_proto::{
-    Addr, Dialect, DisconnectReason, Gid, Peer, PortInfo, PrivateData, Purpose, QpAddr, Target,
+    Addr, Dialect, DisconnectReason, Features, Gid, Peer, PortInfo, PrivateData, Purpose, QpAddr,
+    Target,
 };
 use mix_proto::model::{Error, ErrorCode, PeerInfo};
 
@@ -22,6 +23,12 @@ pub fn peer_info(peer: &Peer, port: Option<&PortInfo>, plain: bool) -> Box<PeerI
         principal: peer.offer.principal.clone(),
         image: peer.image.clone().filter(|_| plain),
     })
+}
+
+/// Whether a connection with `peer` can outlive its transport, as far as the peer goes.
+pub fn peer_relinks(peer: &Peer) -> bool {
+    // Statements go only to a daemon that has proved the key, and such a one names its user.
+    peer.offer.features.contains(Features::RELINKS) && peer.offer.principal.is_some()
 }
 
 /// What the client is told of the reason that its peer gave for leaving.

@@ -7,11 +7,13 @@ use std::time::{Duration, Instant};
 
 use mcm_proto::{Command, Dialect, Peer, PrivateData, Purpose, QpAddr, Refusal, RequestId};
 use mix_proto::model::{Error, ErrorCode};
+use saved_state as saved;
 
 use super::connection::{Connection, Dial};
 use super::peers::HostName;
 use crate::context::Context;
 use crate::env::{Env, Platform};
+use crate::handover::{Saves, damaged};
 use crate::qp::QueuePair;
 
 /// Requests that one queue pair holds. Only one can be its peer's, and the newest is likeliest.
@@ -117,6 +119,36 @@ impl Rendezvous {
 
     pub fn peer_left(&mut self, cause: Error) {
         self.state = State::Alone(cause);
+    }
+
+    pub fn save(&self, now: Instant) -> (saved::Rendezvous, Vec<saved::Request>) {
+        let state = match &self.state {
+            State::Unnamed => saved::Rendezvous::Unnamed,
+            &State::Named { peer, since } => saved::Rendezvous::Named {
+                peer: peer.into(),
+                age_ms: (now - since).as_millis() as u64,
+            },
+            State::Alone(cause) => saved::Rendezvous::Alone(cause.save()),
+        };
+        (state, self.held.iter().map(|(request, peer)| peer.save(*request)).collect())
+    }
+
+    pub fn restore(
+        now: Instant,
+        state: saved::Rendezvous,
+        held: Vec<saved::Request>,
+    ) -> Result<Self, Error> {
+        let state = match state {
+            saved::Rendezvous::Unnamed => State::Unnamed,
+            saved::Rendezvous::Named { peer, age_ms } => {
+                let since = now.checked_sub(Duration::from_millis(age_ms)).unwrap_or(now);
+                State::Named { peer: peer.into(), since }
+            }
+            saved::Rendezvous::Alone(cause) => State::Alone(Error::restore(cause)),
+        };
+        let held =
+            held.into_iter().map(Peer::restore).collect::<Option<_>>().ok_or_else(damaged)?;
+        Ok(Self { state, held, give_up: None })
     }
 
     /// Requests wait for the peer. Returns until when they may, or why they never reach it.

@@ -3,6 +3,8 @@
 //! They have no path of their own: each worker carries those for one destination over a reliable
 //! connection, which it opens on demand and closes when idle. So they inherit keys, tenants,
 //! encryption and both fabrics, and a destination that does not read holds up no other.
+//!
+//! An upgrade at either end closes a carrier in order, and what it had not sent goes over the next.
 
 mod carrier;
 mod record;
@@ -53,8 +55,8 @@ type Destination = (String, PortId, QpAddr);
 enum Direction {
     Outbound {
         destination: Destination,
-        established: bool,
-        /// Messages that wait, and what pays for them.
+        /// Who opened it, and pays for the messages that wait.
+        sender: Box<Identity>,
         queue: VecDeque<Vec<u8>>,
         memory: Receipt,
     },
@@ -74,8 +76,18 @@ struct Entry<M> {
     owner: Owner,
     carrier: Carrier<M>,
     direction: Direction,
+    established: bool,
+    /// It is being closed for an upgrade. The sender sends no more, and ends it when all has arrived.
+    leaving: bool,
     moved_at: Instant,
     alarm: Alarm,
+}
+
+/// The messages that a carrier had not sent when it was closed for an upgrade.
+struct Unsent {
+    destination: Destination,
+    sender: Box<Identity>,
+    queue: VecDeque<Vec<u8>>,
 }
 
 /// One worker's carriers.
@@ -86,12 +98,14 @@ pub struct Carriers<P: Platform> {
     held_off: VecDeque<(Instant, Destination)>,
     /// Carriers that may have something to do.
     scheduled: Vec<u32>,
+    /// What waits for the end of our own upgrade.
+    unsent: Vec<Unsent>,
 }
 
 impl<P: Platform> Default for Carriers<P> {
     fn default() -> Self {
-        let (table, outbound, held_off, scheduled) = Default::default();
-        Self { table, outbound, held_off, scheduled }
+        let (table, outbound, held_off, scheduled, unsent) = Default::default();
+        Self { table, outbound, held_off, scheduled, unsent }
     }
 }
 
@@ -168,7 +182,9 @@ impl<P: Platform> Carriers<P> {
         direction: Direction,
     ) -> (u32, Owner) {
         let owner = env.new_owner(Owned::Connection(object(self.table.next_handle())));
-        let entry = Entry { owner, carrier, direction, moved_at: env.now, alarm: Alarm::default() };
+        let (established, leaving, alarm) = Default::default();
+        let entry =
+            Entry { owner, carrier, direction, established, leaving, moved_at: env.now, alarm };
         let handle = self.table.insert(|_| entry);
         self.schedule(handle);
         (handle, owner)
@@ -201,7 +217,7 @@ impl<P: Platform> Carriers<P> {
         let (queue, memory) = (VecDeque::new(), identity.budget.nothing(Resource::Memory));
         let direction = Direction::Outbound {
             destination: destination.clone(),
-            established: false,
+            sender: identity.clone().into(),
             queue,
             memory,
         };
@@ -265,7 +281,9 @@ impl<P: Platform> Carriers<P> {
     }
 
     pub fn notice(&mut self, env: &mut Env<P>, handle: u32, notice: Notice) {
-        let Some(Entry { owner, carrier, direction, .. }) = self.table.get_mut(handle) else {
+        let Some(Entry { owner, carrier, direction, established, leaving, moved_at, .. }) =
+            self.table.get_mut(handle)
+        else {
             return;
         };
         let owner = *owner;
@@ -281,9 +299,11 @@ impl<P: Platform> Carriers<P> {
                 };
                 env.command(command);
             }
-            (Notice::Established { .. }, Direction::Outbound { established, .. }) => {
-                *established = true
-            }
+            (Notice::Established { .. }, _) => *established = true,
+            (
+                Notice::DisconnectRequested(DisconnectReason::Stopping),
+                Direction::Outbound { .. },
+            ) => (*leaving, *moved_at) = (true, env.now),
             (Notice::Failed { .. }, Direction::Outbound { destination, .. }) => {
                 self.held_off.push_back((env.now + HOLD_OFF, destination.clone()));
                 self.end(env, handle);
@@ -323,14 +343,70 @@ impl<P: Platform> Carriers<P> {
     }
 
     fn close(&mut self, env: &mut Env<P>, handle: u32) {
-        let Some(Entry { owner, carrier, direction, .. }) = self.table.remove(handle) else {
+        let Some(Entry { owner, carrier, direction, leaving, .. }) = self.table.remove(handle)
+        else {
             return;
         };
-        if let Direction::Outbound { destination, .. } = direction {
-            self.outbound.remove(&destination);
-        }
         env.release(owner, DisconnectReason::Orderly);
         carrier.destroy(env);
+        if let Direction::Outbound { destination, sender, queue, .. } = direction {
+            self.outbound.remove(&destination);
+            if leaving && !queue.is_empty() {
+                self.unsent.push(Unsent { destination, sender, queue });
+                if !env.held {
+                    self.resume(env);
+                }
+            }
+        }
+    }
+
+    /// Has every carrier notice that an upgrade has begun.
+    pub fn schedule_all(&mut self) {
+        self.scheduled.extend(self.table.handles());
+    }
+
+    /// Opens new carriers for what the old ones had not sent.
+    pub fn resume(&mut self, env: &mut Env<P>) {
+        for Unsent { destination, sender, queue: unsent } in std::mem::take(&mut self.unsent) {
+            let handle = self
+                .outbound
+                .get(&destination)
+                .copied()
+                .or_else(|| self.dial(env, &sender, destination));
+            if let Some(Entry { direction: Direction::Outbound { queue, memory, .. }, .. }) =
+                handle.and_then(|handle| self.table.get_mut(handle))
+                && memory.grow((unsent.len() * SLOT) as u64).is_ok()
+            {
+                queue.extend(unsent);
+            }
+        }
+    }
+
+    /// Whether none is left, so that it can be saved.
+    pub fn is_empty(&self) -> bool {
+        self.table.len() == 0
+    }
+
+    pub fn save(&self) -> Vec<saved_state::UnsentDatagrams> {
+        let save = |Unsent { destination: (_, port, peer), sender, queue }: &Unsent| {
+            saved_state::UnsentDatagrams {
+                client: sender.id,
+                port: port.0,
+                destination: (*peer).into(),
+                messages: queue.clone().into(),
+            }
+        };
+        self.unsent.iter().map(save).collect()
+    }
+
+    pub fn restore(&mut self, sender: &Identity, saved: saved_state::UnsentDatagrams) {
+        let destination =
+            (sender.principal.tenant.clone(), PortId(saved.port), saved.destination.into());
+        self.unsent.push(Unsent {
+            destination,
+            sender: sender.clone().into(),
+            queue: saved.messages.into(),
+        });
     }
 
     /// Closes those that `unwanted` picks by the queue pair that they deliver to, if any.
@@ -365,15 +441,36 @@ impl<P: Platform> Carriers<P> {
 }
 
 impl<M: crate::memory::Memory> Entry<M> {
+    /// Begins to close it for our own upgrade.
+    fn leave<P: Platform>(&mut self, env: &mut Env<P>) {
+        match self.direction {
+            // A DREQ now would fail the handshake, and the sender would drop what it has.
+            Direction::Inbound { .. } if !self.established => return,
+            Direction::Inbound { .. } => env.command(Command::Disconnect {
+                owner: self.owner,
+                reason: DisconnectReason::Stopping,
+            }),
+            Direction::Outbound { .. } => {}
+        }
+        (self.leaving, self.moved_at) = (true, env.now);
+    }
+
     /// Returns when to look at it again, or `None` if it should be closed.
     fn drive<P: Platform<Memory = M>>(
         &mut self,
         env: &mut Env<P>,
         deliver: &mut impl FnMut(usize, &Datagram) -> bool,
     ) -> Option<Instant> {
+        if env.held && !self.leaving {
+            self.leave(env);
+        }
         match &mut self.direction {
-            Direction::Outbound { established, queue, .. } => {
-                while *established
+            Direction::Outbound { .. } if self.leaving => {
+                let until = self.moved_at + env.settings.drain_timeout;
+                Some(until).filter(|until| env.now < *until && self.carrier.qp.outstanding() > 0)
+            }
+            Direction::Outbound { queue, .. } => {
+                while self.established
                     && self.carrier.qp.has_room(1)
                     && let Some(message) = queue.pop_front()
                 {

@@ -14,13 +14,14 @@ use std::collections::VecDeque;
 
 use mcm_proto::ring::{Flags, PeerRing, WcEntry};
 use mix_proto::model::{Access, Atomic, CopyKind, MAX_CARRIED, Op, QpAttributes, Remote, Status};
+use saved_state::Placing;
 use zerocopy::IntoBytes;
 
 use self::answers::AnswerRing;
 use self::checker::{Checker, Entry, Target, refuse};
 use crate::context::{Context, CopyToken};
 use crate::env::Platform;
-use crate::fabric::{Payload, Work};
+use crate::fabric::{Executed, Payload, Work};
 use crate::fabric_qp::{FabricQp, Poster};
 use crate::link::Link;
 use crate::memory::Memory;
@@ -114,6 +115,18 @@ impl Fragment {
             answer: WcEntry::answering(&entry.wr, entry.slot),
         }
     }
+
+    /// Its answer, with what an atomic on ordinary memory has left in staging.
+    #[inline]
+    fn answer_with_value<P: Platform>(&self, cx: &Context<P>) -> WcEntry {
+        let mut answer = self.answer;
+        if let (Action::Atomic(..), Some(lease)) = (self.action, self.lease) {
+            let mut value = [0; 8];
+            cx.client.staging.memory(lease).read(lease.offset, &mut value);
+            answer.value = u64::from_ne_bytes(value).into();
+        }
+        answer
+    }
 }
 
 /// Which new entries are served. The others are answered as flushed.
@@ -157,6 +170,10 @@ pub struct ProxyIn {
     serving: Serving,
     /// The status of the entry being retired, once a fragment has failed.
     failed: Option<Status>,
+    /// How many entries had succeeded before the first that did not, and its status.
+    refusal: Option<(u32, Status)>,
+    /// What its last atomics found. The count is not kept.
+    history: Executed,
     /// The first fault, until and after the peer has been told.
     fault: Option<Fault>,
     answered_fault: Option<Fault>,
@@ -186,6 +203,8 @@ impl ProxyIn {
             pacer: Pacer::default(),
             serving: Serving::All,
             failed: None,
+            refusal: None,
+            history: Executed::default(),
             fault: None,
             answered_fault: None,
         }
@@ -509,17 +528,16 @@ impl ProxyIn {
                 at.traffic.stall(&mut cx.client.channel.counters, stall);
                 break;
             }
-            let (mut answer, ends_entry) = (fragment.answer, fragment.ends_entry);
+            let (mut answer, ends_entry) = (fragment.answer_with_value(cx), fragment.ends_entry);
             let atomic = matches!(fragment.action, Action::Atomic(..));
             let inbound = !matches!(fragment.action, Action::Push(..));
-            if let Some(lease) = fragment.lease.filter(|_| atomic) {
-                let mut value = [0; 8];
-                cx.client.staging.memory(lease).read(lease.offset, &mut value);
-                answer.value = u64::from_ne_bytes(value).into();
-            }
             if status.is_ok() {
                 Self::succeed(cx, at, fragment);
+                if atomic {
+                    self.history.found(answer.value.get());
+                }
             } else {
+                self.refusal.get_or_insert((self.retired, status));
                 if first_failure
                     && status != Status::FLUSHED
                     && fragment.receives
@@ -639,6 +657,55 @@ impl ProxyIn {
             self.fault.get_or_insert(Fault { vendor_error: errno.unsigned_abs(), ..fault });
             self.serving = Serving::Halted;
         }
+    }
+
+    /// Once the fabric has stopped: places what is here, and retires that without an answer. A read
+    /// retires with its data unsent, since the peer repeats every read that it has not seen end.
+    pub fn finish<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Inbound<P>) {
+        loop {
+            self.place(cx, at.rings);
+            let done = |fragment: &&Fragment| {
+                self.placed > 0 && !fragment.copying && self.refusal.is_none()
+            };
+            let Some(fragment) = self.fragments.front().filter(done) else { return };
+            if !fragment.status.is_ok() {
+                self.refusal = Some((self.retired, fragment.status));
+                return;
+            }
+            Self::succeed(cx, at, fragment);
+            if let Action::Atomic(..) = fragment.action {
+                self.history.found(fragment.answer_with_value(cx).value.get());
+            }
+            self.retired = self.retired.wrapping_add(fragment.ends_entry.into());
+            self.drop_front(cx);
+        }
+    }
+
+    /// After that, how far it has got, and the status with which it refused the next entry.
+    pub fn executed(&self) -> (Executed, Option<Status>) {
+        let count = self.refusal.map_or(self.retired, |(count, _)| count);
+        (Executed { count, ..self.history.clone() }, self.refusal.map(|(_, status)| status))
+    }
+
+    /// The cause of that refusal, unless it has been returned already.
+    pub fn take_refusal(&mut self) -> Option<Fault> {
+        self.fault.take().filter(|_| self.refusal.is_some())
+    }
+
+    /// What more it will have executed when its copies end, if that needs nothing of this process.
+    pub fn placing<P: Platform>(&self, cx: &Context<P>) -> Option<Placing> {
+        let mut placing = Placing::default();
+        for fragment in self.fragments.iter().take(self.placed).filter(|_| self.refusal.is_none()) {
+            let lease = fragment
+                .lease
+                .filter(|lease| cx.client.staging.is_in_area(*lease) && fragment.status.is_ok())?;
+            placing.fragments += u32::from(fragment.ends_entry);
+            placing.receives += u32::from(fragment.receives && fragment.last);
+            placing
+                .atomics
+                .extend(matches!(fragment.action, Action::Atomic(..)).then_some(lease.offset));
+        }
+        Some(placing)
     }
 
     /// Its state, for the log.

@@ -124,7 +124,7 @@ impl Fragment {
         queue: &mut SendQueue,
         qp: &mut FabricQp,
     ) {
-        let op = self.op(queue.requests[queue.index(self.request)].op);
+        let op = self.op(queue.requests[queue.index(self.request)].wire_op());
         self.post_data(cx, queue, qp, (Poster::Direct, op));
     }
 
@@ -180,7 +180,7 @@ impl Fragment {
     #[inline]
     fn entry(&self, request: &WorkRequest, header: &EntryHeader) -> WrEntry {
         let mut entry = WrEntry::new_zeroed();
-        let (code, remote) = match self.op(request.op) {
+        let (code, remote) = match self.op(request.wire_op()) {
             Op::Send => (opcode::SEND, Remote::default()),
             Op::SendImm(immediate) => {
                 entry.set_immediate(immediate);

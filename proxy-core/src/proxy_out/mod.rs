@@ -11,6 +11,7 @@ mod route;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use mcm_proto::ATOMICS_IN_DOUBT;
 use mcm_proto::ring::WcEntry;
 use mix_proto::model::{Access, CopyKind, Op, Status};
 
@@ -181,6 +182,12 @@ impl ProxyOut {
         match (request.status, self.route.refusal(request.op)) {
             (Status::FLUSHED, _) => Err(Blocked::Busy),
             (Status::SUCCESS, None) if request.fence && self.reads > 0 => Err(Blocked::Busy),
+            (Status::SUCCESS, None)
+                if self.reads as usize >= ATOMICS_IN_DOUBT
+                    && matches!(request.op, Op::Atomic(..)) =>
+            {
+                Err(Blocked::Busy)
+            }
             (Status::SUCCESS, None) => Ok(()),
             (Status::SUCCESS, Some(why)) => fail(Status::LOCAL_OPERATION, why),
             (status, _) => fail(status, ""),
@@ -417,7 +424,7 @@ impl ProxyOut {
         self.delivered = self.transmitted.min(self.delivered + count);
         if let (Some(value), Some(last)) = (value, self.delivered.checked_sub(1)) {
             let index = queue.index(self.fragments[last].request);
-            if matches!(queue.requests[index].op, Op::Atomic(..)) {
+            if matches!(queue.requests[index].wire_op(), Op::Atomic(..)) {
                 queue.requests[index].value = value;
             }
         }
@@ -549,6 +556,14 @@ impl ProxyOut {
             self.landing_copies += 1;
         }
         true
+    }
+
+    /// For each request that has gone out whole, how many fragments had gone out with its last.
+    pub fn request_ends(&self) -> Vec<u32> {
+        let sent = self.fragments.iter().take(self.transmitted).zip(1..);
+        sent.filter(|(fragment, _)| fragment.last)
+            .map(|(_, count)| self.first_fragment.wrapping_add(count))
+            .collect()
     }
 
     /// Where the oldest unfinished request was going, for the log. Never its payload.

@@ -6,11 +6,13 @@ use mcm_proto::ring::{BadRing, Doorbell, PeerRing};
 use mcm_proto::{RingInfo, limited};
 use mix_proto::model::{CompletionFlags, QpAttributes, Status};
 
+use saved_state::Placing;
+
 use super::transport::{QpConfig, Routes, Transport};
 use crate::context::{Context, CopyToken};
 use crate::domain::Landing;
 use crate::env::{Env, Platform};
-use crate::fabric::{Event, Fabric};
+use crate::fabric::{Event, Executed, Fabric};
 use crate::fabric_qp::{Poster, Role};
 use crate::mailbox::{MailboxReceiver, MailboxSender};
 use crate::memory::Memory;
@@ -51,6 +53,17 @@ pub enum Failure {
     Fatal(Fault),
     /// We have refused a request of the peer's. Our own can still finish.
     Refused(Fault),
+}
+
+/// How far both directions had got when the fabric stopped.
+#[derive(Default)]
+pub struct Outcome {
+    pub executed: Executed,
+    /// The status with which we refused the peer's next fragment.
+    pub refusal: Option<Status>,
+    pub placing: Placing,
+    /// See [`ProxyOut::request_ends`]. `None` if the gate never opened.
+    pub request_ends: Option<Vec<u32>>,
 }
 
 pub struct DataPath<M> {
@@ -415,12 +428,92 @@ impl<M: Memory> DataPath<M> {
 
     /// Completes what had succeeded. True once neither the fabric nor a copy uses client memory.
     pub fn settle<P: Platform>(&mut self, cx: &mut Context<P>, sends: &mut SendQueue) -> bool {
-        if !self.transport.qps.iter().flatten().all(|qp| qp.stopped) {
+        if !self.is_stopped() {
             return false;
         }
         let Gate::Open(_, engines) = &mut self.gate else { return true };
         engines.outbound.settle(cx, sends, &mut self.traffic);
         !engines.outbound.is_copying() && !self.is_placing()
+    }
+
+    fn is_stopped(&self) -> bool {
+        self.transport.qps.iter().flatten().all(|qp| qp.stopped)
+    }
+
+    /// In place of [`Self::settle`], for a connection that goes on over another transport: what has
+    /// arrived is carried out too. Receives complete only if it is `established`.
+    pub fn settle_both_ways<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+        queues: &mut Queues,
+        (config, attributes): (&QpConfig, &QpAttributes),
+        established: bool,
+    ) -> Result<bool, Failure> {
+        if !self.is_stopped() {
+            return Ok(false);
+        }
+        let (receives, mut refused) = (&mut queues.receives, None);
+        if config.domain.landing == Landing::Direct {
+            receives.repost_interrupted(cx);
+            while established && !receives.claimed.is_empty() {
+                receives.complete_oldest(cx.client);
+            }
+        }
+        if let (Gate::Open(routes, engines), Some(rings)) = (&mut self.gate, &self.transport.rings)
+            && let (Some(inbound), Some(role)) = (&mut engines.inbound, routes.inbound)
+            && let Some(qp) = &mut self.transport.qps[role as usize]
+        {
+            let (arrived, traffic) = (self.arrived, &mut self.traffic);
+            inbound.finish(
+                cx,
+                &mut Inbound {
+                    rings,
+                    arrived,
+                    qp,
+                    receives,
+                    attributes,
+                    traffic,
+                    awaits_peer: false,
+                },
+            );
+            refused = inbound.take_refusal();
+        }
+        let settled = self.settle(cx, &mut queues.sends);
+        match self.fault.take().map(Failure::Fatal).or(refused.map(Failure::Refused)) {
+            Some(failure) => Err(failure),
+            None => Ok(settled),
+        }
+    }
+
+    /// After that. While copies still run, it is known only if they need nothing of this process.
+    pub fn outcome<P: Platform>(&self, cx: &Context<P>, config: &QpConfig) -> Option<Outcome> {
+        let request_ends = self.engines().map(|engines| engines.outbound.request_ends());
+        let mut outcome = Outcome { request_ends, ..Outcome::default() };
+        if let Some(inbound) = self.proxy_in() {
+            ((outcome.executed, outcome.refusal), outcome.placing) =
+                (inbound.executed(), inbound.placing(cx)?);
+        } else if let (Landing::Direct, Some(qp)) =
+            (config.domain.landing, &self.transport.qps[Role::Rx as usize])
+        {
+            outcome.executed = cx.env.fabric.executed(qp.id);
+        }
+        self.is_stopped().then_some(outcome)
+    }
+
+    /// Frees its transport and its engines, and keeps its figures for the next.
+    pub fn cut<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>, config: &QpConfig) {
+        let (bytes_in, bytes_out) = self.unaided_bytes(cx.env, config);
+        let mut old =
+            std::mem::replace(self, Self::between_transports(self.peer.clone(), cx.env.now));
+        std::mem::swap(&mut self.traffic, &mut old.traffic);
+        self.traffic.bytes_in += bytes_in;
+        self.traffic.bytes_out += bytes_out;
+        old.close(cx, config);
+    }
+
+    /// One that has been [cut](Self::cut). Data that overtakes the next opening is worth no warning.
+    pub fn between_transports(peer: String, now: Instant) -> Self {
+        Self { paused: true, ..Self::new(Transport::NONE, peer, now) }
     }
 
     /// Bytes in and out that the fabric has moved on its own.

@@ -6,18 +6,22 @@
 mod data_path;
 mod transport;
 
-use mcm_proto::Peer;
-use mix_proto::model::{Error, MAX_DIRECT_SEGMENTS, Post, QpAttributes, QpState, Receive, Status};
+use mcm_proto::{Dialect, Peer, PortId};
+use mix_proto::model::{
+    Access, Error, ErrorCode, MAX_DIRECT_SEGMENTS, PathOptions, Post, QpAttributes, QpState,
+    Receive, Status,
+};
 
-pub use self::data_path::{DataPath, Failure};
+pub use self::data_path::{DataPath, Failure, Outcome};
 use self::data_path::{Gate, Queues};
 use self::transport::Transport;
 pub use self::transport::{LocalEnd, Needs, QpConfig, peer_serves};
-use crate::budget::Receipt;
+use crate::budget::{Receipt, Resource};
 use crate::context::Context;
-use crate::domain::Landing;
+use crate::domain::{Domain, Landing};
 use crate::env::{Env, Platform};
 use crate::fabric::PathError;
+use crate::handover::Saves;
 use crate::memory::Memory;
 use crate::posted_receive::PostedReceive;
 use crate::receive_queue::ReceiveQueue;
@@ -145,7 +149,8 @@ impl<M: Memory> QueuePair<M> {
             || receives.len() > 2 * receives.depth as usize + 16
     }
 
-    /// Creates the fabric's queue pairs and the rings, for a connection with the named `peer`.
+    /// Creates the fabric's queue pairs and the rings, for a connection with the named `peer`. It
+    /// has no data path, or one that has been cut.
     pub fn prepare<P: Platform<Memory = M>>(
         &mut self,
         cx: &mut Context<P>,
@@ -153,7 +158,11 @@ impl<M: Memory> QueuePair<M> {
         peer: String,
     ) -> Result<&DataPath<M>, Error> {
         let transport = Transport::create(cx, &self.config, &self.queues.receives, needs)?;
-        Ok(self.path.insert(Box::new(DataPath::new(transport, peer, cx.env.now))))
+        let path = self
+            .path
+            .get_or_insert_with(|| Box::new(DataPath::new(Transport::NONE, peer, cx.env.now)));
+        path.transport = transport;
+        Ok(path)
     }
 
     /// Connects them to the peer's, and returns the agreed MTU.
@@ -170,6 +179,30 @@ impl<M: Memory> QueuePair<M> {
         path.gate = Gate::Paired(routes);
         path.peer.clone_from(&peer.name);
         Ok(routes.mtu)
+    }
+
+    /// Does both for a staged queue pair that is its own peer, and returns that.
+    pub fn pair_with_itself<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+    ) -> Result<Peer, Error> {
+        let (config, dialect) = (self.config, Dialect::Mcm);
+        let (port, name) = (cx.env.active_port(config.port)?, "itself".to_owned());
+        let end = LocalEnd { port: &port, gid: port.gid, active: true };
+        let offer = self
+            .prepare(cx, Needs::ITSELF, name.clone())?
+            .transport
+            .offer(cx, &config, dialect, end);
+        let peer =
+            Peer { dialect, route: port.route(dialect), service: 0, name, offer, image: None };
+        let refused = |error: PathError| {
+            Error::new(
+                ErrorCode::Broken,
+                format!("cannot connect the queue pair to itself: {}", error.cause),
+            )
+        };
+        self.pair(cx, &peer, Needs::ITSELF, end).map_err(refused)?;
+        Ok(peer)
     }
 
     /// Moves all the data that can move now.
@@ -195,8 +228,76 @@ impl<M: Memory> QueuePair<M> {
             receives.complete_oldest(cx.client);
         }
         receives.take_back();
+        self.queues.sends.rewind();
         path.close(cx, &self.config);
         self.draining = false;
+    }
+
+    /// Frees the transport of a settled data path, so that its work can start again on another.
+    pub fn cut<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) {
+        if let Some(path) = &mut self.path {
+            path.cut(cx, &self.config);
+        }
+        self.queues.sends.rewind();
+        self.queues.receives.take_back();
+        self.queues.receives.leave_line(&mut cx.client.srqs);
+    }
+
+    pub fn save(&self) -> saved_state::QueuePair {
+        let Self {
+            config,
+            number,
+            state,
+            attributes,
+            ref queues,
+            path: _,
+            draining,
+            follows_verbs,
+            memory: _,
+        } = *self;
+        let QpAttributes { peer, access, rnr_retry, rnr_timer } = attributes;
+        saved_state::QueuePair {
+            domain: config.domain.handle,
+            port: config.port.0,
+            path: config.path.save(),
+            number,
+            state: state.save(),
+            peer: peer.into(),
+            access: access.bits(),
+            rnr_retry,
+            rnr_timer,
+            draining,
+            follows_verbs,
+            sends: queues.sends.save(),
+            receives: queues.receives.save(),
+        }
+    }
+
+    /// Makes one that has no data path.
+    pub fn restore<P: Platform<Memory = M>>(
+        cx: &mut Context<P>,
+        handle: u32,
+        domain: Domain,
+        saved: saved_state::QueuePair,
+    ) -> Result<Self, Error> {
+        let saved_state::QueuePair {
+            number, rnr_retry, rnr_timer, draining, follows_verbs, ..
+        } = saved;
+        let (port, path) = (PortId(saved.port), PathOptions::restore(saved.path));
+        let config = QpConfig { handle, domain, port, path, external: None };
+        let sends = SendQueue::restore(handle, &mut cx.client.regions, saved.sends);
+        let receives = ReceiveQueue::restore(handle, &mut cx.client.regions, saved.receives);
+        let (peer, access) = (saved.peer.into(), Access::from_bits_truncate(saved.access));
+        let memory = cx.client.identity.budget.nothing(Resource::Memory);
+        let mut qp = Self {
+            state: QpState::restore(saved.state),
+            attributes: QpAttributes { peer, access, rnr_retry, rnr_timer },
+            draining,
+            follows_verbs,
+            ..Self::new(config, number, sends, receives, memory)
+        };
+        qp.charge().map_err(|fault| Error::new(ErrorCode::Limit, fault.detail))?;
+        Ok(qp)
     }
 
     /// Moves to the error state, and ends all work. It has no data path.

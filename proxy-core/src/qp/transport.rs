@@ -34,6 +34,22 @@ pub struct QpConfig {
     pub external: Option<QpAddr>,
 }
 
+impl QpConfig {
+    /// Whether our side of a connection in this dialect can outlive its transport. A request that
+    /// has completed eagerly could not be sent again.
+    pub fn can_relink<P: Platform>(&self, cx: &Context<P>, dialect: Dialect) -> bool {
+        let countable = match self.domain.landing {
+            Landing::Staged => true,
+            Landing::Direct => cx.env.fabric.can_hand_over(),
+            Landing::External => false,
+        };
+        countable
+            && dialect == Dialect::Mcm
+            && !cx.client.plain
+            && !cx.env.settings.eager_completion
+    }
+}
+
 /// What a connection needs on our side.
 #[derive(Clone, Copy)]
 pub struct Needs {
@@ -127,13 +143,16 @@ pub struct Transport<M> {
 }
 
 impl<M: Memory> Transport<M> {
+    /// What a connection has between two transports.
+    pub const NONE: Self = Self { qps: [None, None], rings: None };
+
     pub fn create<P: Platform<Memory = M>>(
         cx: &mut Context<P>,
         config: &QpConfig,
         receives: &ReceiveQueue,
         needs: Needs,
     ) -> Result<Self, Error> {
-        let mut transport = Self { qps: [None, None], rings: None };
+        let mut transport = Self::NONE;
         match transport.provide(cx, config, receives, needs) {
             Ok(()) => Ok(transport),
             Err(error) => {
@@ -201,6 +220,7 @@ impl<M: Memory> Transport<M> {
         // Plain MIX conveys no access rights, so its clients' memory is open to writes alone.
         features.set(Features::READ | Features::ATOMICS | Features::SEND_IMM, !cx.client.plain);
         features.set(Features::CUTS_WRITES, cx.env.settings.staging_budget.is_some());
+        features.set(Features::RELINKS, config.can_relink(cx, dialect));
         features.set(Features::EAGER, self.rings.as_ref().is_some_and(|rings| rings.has_eager));
         Offer {
             kind: config.domain.advertised,

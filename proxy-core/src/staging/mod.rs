@@ -162,6 +162,11 @@ impl<M: Memory> Staging<M> {
         self.extents.iter().map(|(_, extent)| extent.len).sum()
     }
 
+    /// Whether `lease` is in the area that the client maps.
+    pub fn is_in_area(&self, lease: Lease) -> bool {
+        self.extents[lease.extent as usize].own.is_none()
+    }
+
     /// The memory that `lease` is in.
     #[inline]
     pub fn memory(&self, lease: Lease) -> &M {

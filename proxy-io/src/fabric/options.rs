@@ -1,15 +1,19 @@
 //! What a fabric needs from the configuration.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::gateway::{Keyring, Lids};
+use crate::handover::BoundSockets;
 
 /// The settings that either fabric is opened with.
 #[derive(Clone, Debug)]
 pub struct Options {
     /// Where peers find this daemon. Port 0 picks one that is free for both UDP and TCP.
     pub listen: SocketAddr,
+    /// The sockets there, after an upgrade.
+    pub inherited: Option<Arc<BoundSockets>>,
     /// What peers must prove at `listen`. The default lets anyone in.
     pub keys: Keyring,
     /// On tcp, whether streams that leave the host are encrypted, given a `key_file`.
@@ -42,6 +46,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             listen: (Ipv4Addr::LOCALHOST, 7468).into(),
+            inherited: None,
             keys: Keyring::default(),
             encrypt: true,
             lids: Lids::default(),

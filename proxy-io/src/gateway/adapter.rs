@@ -196,7 +196,9 @@ impl AdapterChannels {
             Received::Invited => {
                 self.queues.get_mut(&(endpoint, Tenant::default()))?.dialing = true
             }
-            Received::Changed(tenant) => self.flush(now, (endpoint, tenant)),
+            Received::Changed(tenant) | Received::Reset(tenant) => {
+                self.flush(now, (endpoint, tenant))
+            }
             Received::Refused(tenant, why) => {
                 let queue = self.queues.remove(&(endpoint, tenant))?;
                 self.held -= queue.held.len();
@@ -214,7 +216,7 @@ impl AdapterChannels {
                 let (Message { body: bytes, rest, .. }, _) = Message::parse(&bytes)?;
                 let extension =
                     Extension::decode(&rest).ok().filter(|more| more.tenant == tenant)?;
-                let extension = Box::new(extension);
+                let (extension, from) = (Box::new(extension), Some(hop.remote));
                 return Some(NetworkEvent::Extended { port, dialect, from, bytes, extension });
             }
             Received::Malformed

@@ -10,7 +10,8 @@ pub enum NetworkEvent {
     /// adapter, nothing. `from` is where it really came from, given off InfiniBand, where replies
     /// go there and not where the payload says.
     Datagram { port: PortId, dialect: Dialect, from: Option<Route>, bytes: Vec<u8> },
-    /// The same from a daemon that has proved the key of the extension's tenant.
+    /// The same from a daemon that has proved the key of the extension's tenant. It has `from` on
+    /// InfiniBand too.
     Extended {
         port: PortId,
         dialect: Dialect,
@@ -25,6 +26,8 @@ pub enum NetworkEvent {
     Unreachable { route: Route, cause: String },
     /// The daemon at `route` will open no channel for this tenant.
     Refused { route: Route, tenant: Tenant, cause: String },
+    /// The daemon at this route has lost a channel to us, and what was last sent through it.
+    Reset(Route),
     /// The ports, or the published address, have changed.
     PortsChanged,
     /// The port's device is gone, and all that was created on it is dead.

@@ -119,7 +119,10 @@ impl Gateway {
         registry: &Registry,
         token: Token,
     ) -> io::Result<Self> {
-        let (udp, listener) = socket::bind(options.listen, carrier == Carrier::Tcp)?;
+        let (udp, listener) = match &options.inherited {
+            Some(sockets) => socket::inherit(sockets)?,
+            None => socket::bind(options.listen, carrier == Carrier::Tcp)?,
+        };
         registry.register(&mut SourceFd(&udp.fd()), token, Interest::READABLE)?;
         Ok(Self {
             listener,
@@ -155,6 +158,11 @@ impl Gateway {
     /// The `listen` address, as bound.
     pub fn listen(&self) -> SocketAddr {
         self.udp.listen()
+    }
+
+    /// The UDP socket.
+    pub fn fd(&self) -> std::os::fd::RawFd {
+        self.udp.fd()
     }
 
     /// The fabric that it serves.
@@ -494,6 +502,10 @@ impl Gateway {
             Received::Nothing | Received::Invited => return,
             Received::Message(tenant, message) => return self.accept(&message, ends, tenant, now),
             Received::Changed(tenant) => return self.queries.hasten(from, tenant, now),
+            Received::Reset(tenant) => {
+                self.events.push(NetworkEvent::Reset(self.locator.route(from, 0)));
+                return self.queries.hasten(from, tenant, now);
+            }
             Received::Refused(tenant, why) => return self.note_refusal(from, tenant, why),
             Received::Answer(answer) => Some(answer),
             Received::Stale(answer) => {

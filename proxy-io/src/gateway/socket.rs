@@ -11,6 +11,8 @@ use nix::sys::socket::{
 };
 use socket2::{Domain, Socket, Type};
 
+use crate::handover::BoundSockets;
+
 const BUFFER: usize = 16 << 20;
 const PORT_TRIES: u32 = 64;
 
@@ -45,6 +47,12 @@ pub fn bind(listen: SocketAddr, with_tcp: bool) -> io::Result<(Udp, Option<TcpLi
             Ok(pair) => return Ok(pair),
         }
     }
+}
+
+/// The same from sockets that are bound already.
+pub fn inherit(sockets: &BoundSockets) -> io::Result<(Udp, Option<TcpListener>)> {
+    let listener = sockets.tcp.as_ref().map(|tcp| tcp.try_clone()).transpose()?;
+    Ok((Udp::new(sockets.udp.try_clone()?.into())?, listener.map(Into::into)))
 }
 
 fn explain(listen: SocketAddr, error: &io::Error) -> io::Error {
@@ -103,7 +111,11 @@ impl Udp {
             setsockopt(&socket, sockopt::Ipv4PacketInfo, &true)?;
         }
         socket.bind(&listen.into())?;
-        let listen = socket.local_addr()?.as_socket().unwrap_or(listen);
+        Self::new(socket)
+    }
+
+    fn new(socket: Socket) -> io::Result<Self> {
+        let listen = socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidInput)?;
         Ok(Self { socket, listen, control: vec![0; 512] })
     }
 

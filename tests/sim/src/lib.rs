@@ -13,4 +13,5 @@ pub mod medium;
 pub mod memory;
 pub mod net;
 pub mod random;
+pub mod upgrade;
 pub mod world;

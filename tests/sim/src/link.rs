@@ -152,11 +152,14 @@ impl Channel {
     }
 }
 
+/// The token of a copy that an earlier process began.
+const INHERITED: u64 = u64::MAX;
+
 pub struct SimLink {
     channel: Rc<RefCell<Channel>>,
     staging: Bytes,
     current: Option<Submission>,
-    replying: bool,
+    pub replying: bool,
     unsent: Vec<Heard>,
     /// What the client stores at these window addresses as it reads `unsent`.
     deliveries: Vec<(u64, Vec<u8>)>,
@@ -173,6 +176,18 @@ impl SimLink {
             unsent: Vec::new(),
             deliveries: Vec::new(),
         }
+    }
+}
+
+impl SimLink {
+    /// That of a process which has replaced another.
+    pub fn inherit(shared: &Rc<RefCell<Channel>>, replying: bool) -> Self {
+        let mut link = Self::new(shared);
+        let channel = &mut *shared.borrow_mut();
+        channel.copies.iter_mut().for_each(|(token, _)| *token = INHERITED);
+        channel.copied.iter_mut().for_each(|(token, _)| *token = INHERITED);
+        (link.replying, channel.closed) = (replying, false);
+        link
     }
 }
 
@@ -264,7 +279,18 @@ impl Link for SimLink {
     }
 
     fn copied(&mut self) -> Option<(u64, Result<(), i32>)> {
-        self.channel.borrow_mut().copied.pop_front()
+        let channel = &mut *self.channel.borrow_mut();
+        while let Some((_, result)) = channel.copied.pop_front_if(|(token, _)| *token == INHERITED)
+        {
+            channel.dead |= result.is_err();
+        }
+        channel.copied.pop_front()
+    }
+
+    fn has_inherited_copies(&self) -> bool {
+        let channel = self.channel.borrow();
+        channel.copies.iter().any(|(token, _)| *token == INHERITED)
+            || channel.copied.iter().any(|(token, _)| *token == INHERITED)
     }
 
     fn copies_in_order(&self) -> bool {

@@ -119,6 +119,8 @@ pub struct Net {
     pub changed: bool,
     /// Whether moving a queue pair to RTR fails.
     pub paths_fail: bool,
+    /// How long a queue pair that has never been used takes to miss its peer, if not as any other.
+    pub unused_timeout: Option<Duration>,
     /// Every request, if a test asks for it.
     pub journal: Option<Vec<Logged>>,
 }
@@ -147,6 +149,20 @@ impl Net {
     }
 
     /// Bytes that a machine has locked.
+    /// What the kernel frees when a machine's daemon exits after an upgrade.
+    pub fn end_process(&mut self, machine: usize) {
+        let elsewhere = |seat: usize| self.seats[seat].machine != machine;
+        assert!(
+            self.qps.values().all(|qp| elsewhere(qp.fabric) || qp.stopped),
+            "a queue pair runs through an upgrade"
+        );
+        self.qps.retain(|_, qp| elsewhere(qp.fabric));
+        self.domains.retain(|_, seat| elsewhere(*seat));
+        self.regions.retain(|_, (seat, _)| elsewhere(*seat));
+        self.srqs.retain(|_, (seat, _)| elsewhere(*seat));
+        self.changed = true;
+    }
+
     pub fn registered_bytes(&self, machine: usize) -> u64 {
         let here = self.regions.values().filter(|(seat, _)| self.seats[*seat].machine == machine);
         here.map(|(_, region)| region.len).sum()
@@ -209,7 +225,9 @@ impl Net {
         self.changed = false;
         for qpn in lost {
             // A stream shows it at once, an adapter only after its retries.
-            let at = now + if qpn % 2 == 0 { PEER_TIMEOUT } else { Duration::from_micros(1) };
+            let usual = if qpn % 2 == 0 { PEER_TIMEOUT } else { Duration::from_micros(1) };
+            let unused = self.qps[&qpn].moves == 0 && self.qps[&qpn].queue.is_empty();
+            let at = now + self.unused_timeout.filter(|_| unused).unwrap_or(usual);
             self.qps.get_mut(&qpn).unwrap().peer_lost = Some(at);
             wake(at);
         }

@@ -22,6 +22,7 @@ use crate::fabric::SimFabric;
 use crate::link::{Channel, SimLink};
 use crate::medium::{Driver, Medium, Pipes};
 use crate::net::{self, Net};
+use crate::upgrade::{Upgrade, Upgrades};
 
 const WORKERS: usize = 2;
 
@@ -29,9 +30,9 @@ pub struct Thread {
     pub worker: Worker<dyn Driver, SimLink>,
     /// When its fabric next needs a pass.
     fabric_due: Option<Instant>,
-    asleep: bool,
-    commands: VecDeque<Command>,
-    notices: VecDeque<(Owner, Notice)>,
+    pub(crate) asleep: bool,
+    pub(crate) commands: VecDeque<Command>,
+    pub(crate) notices: VecDeque<(Owner, Notice)>,
     /// How often it has run.
     pub passes: u64,
 }
@@ -49,6 +50,9 @@ pub struct Daemon {
     pub alive: bool,
     /// None of its threads runs, as after SIGSTOP. Its adapter and its sockets go on.
     pub stopped: bool,
+    /// It has been shut down.
+    pub stopping: bool,
+    pub upgrade: Option<Upgrade>,
 }
 
 #[derive(Clone, Debug)]
@@ -91,7 +95,7 @@ pub struct Weather {
 pub struct Attached {
     pub daemon: usize,
     thread: usize,
-    slot: usize,
+    pub(crate) slot: usize,
     pub channel: Rc<RefCell<Channel>>,
 }
 
@@ -105,6 +109,7 @@ enum Step {
     Copy(usize),
     Net(net::Step),
     Deliver(LaneId),
+    Upgrade(usize),
 }
 
 pub struct World {
@@ -124,6 +129,7 @@ pub struct World {
     /// The chance of each kind of step. Lopsided ones fill queues that even ones never would.
     pub weights: [u32; 8],
     pub steps_taken: u64,
+    pub upgrades: Upgrades,
     steps: Vec<(Step, u32)>,
 }
 
@@ -182,29 +188,7 @@ impl World {
         let daemon = |(machine, settings): (usize, &Settings)| {
             let (port, shared) = (port_of(machine), Arc::new(Shared::new(settings)));
             let settings = Arc::new(Settings { workers, ..settings.clone() });
-            let mut service = Service::new(
-                ServiceSettings { workers, ..ServiceSettings::default() },
-                rng.u64(..),
-            );
-            service
-                .set_key_policy(mcm_proto::KeyPolicy { keyed: false, allow_unauthenticated: true });
-            service.set_ports(vec![port.clone()]);
-            let thread = |index| {
-                let fabric: Box<dyn Driver> = match &pipes {
-                    Some(pipes) => Box::new(pipes.network.fabric(
-                        machine as u16 * workers + index,
-                        settings.peer_timeout,
-                        now,
-                    )),
-                    None => Box::new(SimFabric::new(&net, machine)),
-                };
-                let mut worker =
-                    Worker::new(now, index, settings.clone(), shared.clone(), fabric, rng.u64(..));
-                worker.set_ports(vec![port.clone()]);
-                let (commands, notices) = Default::default();
-                Thread { worker, fabric_due: None, asleep: true, commands, notices, passes: 0 }
-            };
-            let threads = (0..workers).map(thread).collect();
+            let (service, threads) = (Service::new(ServiceSettings::default(), 0), Vec::new());
             Daemon {
                 port,
                 client_caps: Caps::NONE,
@@ -216,11 +200,14 @@ impl World {
                 budget: Budget::default(),
                 alive: true,
                 stopped: false,
+                stopping: false,
+                upgrade: None,
             }
         };
         let daemons = settings.iter().enumerate().map(daemon).collect();
         let (clients, weather, datagrams, withheld, rtus, steps) = Default::default();
-        Self {
+        let mut world = Self {
+            upgrades: Upgrades::new(seed),
             now,
             rng,
             net,
@@ -234,7 +221,37 @@ impl World {
             weights: [1; 8],
             steps_taken: 0,
             steps,
-        }
+        };
+        (0..settings.len()).for_each(|machine| world.start_process(machine));
+        world
+    }
+
+    /// Gives a daemon that has no workers a new connection service and new workers.
+    pub(crate) fn start_process(&mut self, machine: usize) {
+        let (now, workers) = (self.now, WORKERS as u16);
+        let Daemon { port, settings, shared, service, threads, .. } = &mut self.daemons[machine];
+        *service = Service::new(
+            ServiceSettings { workers, ..ServiceSettings::default() },
+            self.rng.u64(..),
+        );
+        service.set_key_policy(mcm_proto::KeyPolicy { keyed: false, allow_unauthenticated: true });
+        service.set_ports(vec![port.clone()]);
+        let thread = |index| {
+            let fabric: Box<dyn Driver> = match &self.pipes {
+                Some(pipes) => Box::new(pipes.network.fabric(
+                    machine as u16 * workers + index,
+                    settings.peer_timeout,
+                    now,
+                )),
+                None => Box::new(SimFabric::new(&self.net, machine)),
+            };
+            let mut worker =
+                Worker::new(now, index, settings.clone(), shared.clone(), fabric, self.rng.u64(..));
+            worker.set_ports(vec![port.clone()]);
+            let (commands, notices) = Default::default();
+            Thread { worker, fabric_due: None, asleep: true, commands, notices, passes: 0 }
+        };
+        *threads = (0..workers).map(thread).collect();
     }
 
     /// Attaches a client that has `window` bytes of ordinary memory.
@@ -322,6 +339,8 @@ impl World {
     }
 
     pub fn shut_down(&mut self, daemon: usize) {
+        self.cancel_upgrade(daemon);
+        self.daemons[daemon].stopping = true;
         for thread in &mut self.daemons[daemon].threads {
             thread.worker.shut_down(self.now);
             thread.asleep = false;
@@ -378,6 +397,9 @@ impl World {
             }
         }
         for (index, daemon) in self.daemons.iter_mut().enumerate() {
+            if daemon.alive && due(daemon.upgrade_due(now)) {
+                steps.push((Step::Upgrade(index), weights[1]));
+            }
             if !daemon.alive || daemon.stopped {
                 continue;
             }
@@ -435,6 +457,7 @@ impl World {
             .find(|(_, weight)| pick.checked_sub(*weight).map(|rest| pick = rest).is_none());
         self.take(chosen.unwrap().0);
         self.steps_taken += 1;
+        self.upgrade_by_chance();
         true
     }
 
@@ -511,6 +534,7 @@ impl World {
                     if channel.in_order { 0 } else { self.rng.usize(..channel.copies.len()) };
                 channel.copy(index, false);
             }
+            Step::Upgrade(daemon) => self.advance_upgrade(daemon),
             Step::Net(step) => self.net.borrow_mut().take(step),
             Step::Deliver(lane) => {
                 let rate = self.link_rate();
@@ -524,7 +548,7 @@ impl World {
         }
     }
 
-    fn act(&mut self, index: usize) {
+    pub(crate) fn act(&mut self, index: usize) {
         while let Some(action) = self.daemons[index].service.poll_action() {
             let daemon = &mut self.daemons[index];
             match action {

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use fastrand::Rng;
 use mpxy_sim::random::{self, Tally};
+use mpxy_sim::upgrade;
 
 type Workload = fn(&mut Rng) -> Tally;
 
@@ -135,4 +136,20 @@ fn datagrams() {
 #[test]
 fn ids() {
     holds(random::ids::run, |all| vec![all.steps]);
+}
+
+/// The same workloads and checks, while daemons are upgraded at random moments.
+mod upgrading {
+    use super::*;
+
+    macro_rules! under_upgrades {
+        ($($name:ident),*) => {$(
+            #[test]
+            fn $name() {
+                holds(|rng| upgrade::at_random(|| random::$name::run(rng)), |all| vec![all.upgrades]);
+            }
+        )*};
+    }
+
+    under_upgrades!(mixed, numbers, ids);
 }

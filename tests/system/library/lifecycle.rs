@@ -181,18 +181,14 @@ fn a_child_does_not_keep_its_dead_parent_attached() {
 }
 
 #[test]
-fn regions_keep_few_of_the_daemons_descriptors_and_give_them_back() {
-    let daemon = Daemon::start();
+fn regions_keep_at_most_an_eighth_of_the_daemons_descriptors_and_give_them_back() {
+    let daemon = Daemon::builder().limit(nix::sys::resource::Resource::RLIMIT_NOFILE, 256).start();
     let domain = domain(&daemon, Landing::Direct);
     let before = daemon.descriptors();
-    let regions = |len| -> Vec<_> {
-        (0..40).map(|_| domain.region(len, MemoryKind::Shared, Access::empty()).unwrap()).collect()
-    };
-    let _small = regions(4096);
-    assert!(daemon.descriptors() <= before);
-    let large = regions(256 << 10);
-    assert!((before + 8..=before + 16).contains(&daemon.descriptors()));
-    drop(large);
+    let region = |_| domain.region(4096, MemoryKind::Shared, Access::empty()).unwrap();
+    let regions: Vec<_> = (0..300).map(region).collect();
+    assert!((before + 16..=before + 32).contains(&daemon.descriptors()));
+    drop(regions);
     wait_until("the memfds to close", || daemon.descriptors() <= before);
 }
 

@@ -50,6 +50,8 @@ pub struct Acceptor {
     reserve: Vec<File>,
     arrivals: Vec<(Newcomer, Hello)>,
     log_limit: LogLimit,
+    /// New connections are left in the backlog, for whichever process serves after an upgrade.
+    pub paused: bool,
     /// Connections dropped for a bad or missing Hello.
     pub bad_hellos: u64,
 }
@@ -79,6 +81,7 @@ impl Acceptor {
             reserve: Vec::new(),
             arrivals: Vec::new(),
             log_limit: LogLimit::default(),
+            paused: false,
             bad_hellos: 0,
         };
         acceptor.refill();
@@ -92,6 +95,15 @@ impl Acceptor {
         registry.register(&mut listener.socket, token, Interest::READABLE)?;
         self.sockets.insert(token, Socket { listener, accept_at: None });
         Ok(())
+    }
+
+    pub fn listeners(&mut self) -> impl Iterator<Item = &mut Listener> {
+        self.sockets.values_mut().map(|socket| &mut socket.listener)
+    }
+
+    /// Whether no connection has yet to send its Hello.
+    pub fn is_idle(&self) -> bool {
+        self.silent.is_empty()
     }
 
     /// The paths of its sockets.
@@ -142,7 +154,8 @@ impl Acceptor {
         while let Some(newcomer) = self.silent.pop_expired(now) {
             self.drop_bad(now, &newcomer, "it said nothing in time (hello_timeout_ms)");
         }
-        let due = self.sockets.iter().filter(|(_, socket)| socket.accept_at.is_some());
+        let due =
+            self.sockets.iter().filter(|(_, socket)| socket.accept_at.is_some() && !self.paused);
         for token in due.map(|(token, _)| *token).collect::<Vec<_>>() {
             self.accept(now, registry, token);
         }
@@ -151,7 +164,8 @@ impl Acceptor {
 
     /// When `poll` is next due.
     pub fn deadline(&self) -> Option<Instant> {
-        let accepts = self.sockets.values().filter_map(|socket| socket.accept_at);
+        let accepts =
+            self.sockets.values().filter_map(|socket| socket.accept_at).filter(|_| !self.paused);
         accepts.chain(self.silent.deadline()).min()
     }
 

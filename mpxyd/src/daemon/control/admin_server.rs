@@ -1,6 +1,7 @@
 //! Connections that ask one question and get one answer: admin requests and metrics scrapes.
 
 use std::io::{self, ErrorKind, Read, Write};
+
 use std::net::SocketAddr;
 use std::time::Instant;
 
@@ -83,19 +84,20 @@ impl Session {
 /// The open sessions, and the metrics port.
 pub struct AdminServer {
     sessions: PendingTable<Session>,
-    metrics: Option<TcpListener>,
+    pub metrics: Option<TcpListener>,
     accept_at: Option<Instant>,
+    /// As [`Acceptor::paused`](super::acceptor::Acceptor::paused).
+    pub paused: bool,
     questions: Vec<Question>,
 }
 
 impl AdminServer {
-    pub fn new(metrics_listen: Option<SocketAddr>, registry: &Registry) -> io::Result<Self> {
-        let mut metrics = metrics_listen.map(TcpListener::bind).transpose()?;
+    pub fn new(mut metrics: Option<TcpListener>, registry: &Registry) -> io::Result<Self> {
         if let Some(listener) = &mut metrics {
             registry.register(listener, tokens::METRICS, Interest::READABLE)?;
         }
         let sessions = PendingTable::new(tokens::SESSIONS.start, MAX_SESSIONS, TIMEOUT);
-        Ok(Self { sessions, metrics, accept_at: None, questions: Vec::new() })
+        Ok(Self { sessions, metrics, accept_at: None, paused: false, questions: Vec::new() })
     }
 
     /// The metrics port, as bound.
@@ -142,7 +144,7 @@ impl AdminServer {
     pub fn poll(&mut self, now: Instant, registry: &Registry) -> Vec<Question> {
         while self.sessions.pop_expired(now).is_some() {}
         for _ in 0..MAX_SESSIONS / 4 {
-            let due = self.accept_at.is_some_and(|at| at <= now);
+            let due = self.accept_at.is_some_and(|at| at <= now) && !self.paused;
             let Some(listener) = self.metrics.as_ref().filter(|_| due) else { break };
             match listener.accept() {
                 Ok((stream, _)) => self.open(now, registry, Asker::Scraper, Box::new(stream)),
@@ -155,7 +157,16 @@ impl AdminServer {
 
     /// When `poll` is next due.
     pub fn deadline(&self) -> Option<Instant> {
-        self.accept_at.into_iter().chain(self.sessions.deadline()).min()
+        self.accept_at.filter(|_| !self.paused).into_iter().chain(self.sessions.deadline()).min()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.sessions.is_empty()
+    }
+
+    /// Gives away a session whose answer may take longer than a session lasts.
+    pub fn take(&mut self, token: Token) -> Option<Box<dyn Stream>> {
+        self.sessions.remove(token).map(|session| session.stream)
     }
 
     /// Whether the session is still there.

@@ -1,10 +1,12 @@
 //! What admin requests and metrics scrapes ask, who may ask it, and the form of the answers.
 
+use std::time::Duration;
+
 use nix::unistd::geteuid;
 use serde::Serialize;
 
 use super::admin_server::{Asker, Question};
-use crate::admin::Answer;
+use crate::admin::{Answer, LONGEST_UPGRADE_STEP};
 use crate::status::metrics::{self, CONTENT_TYPE};
 use crate::status::{Overview, Viewer};
 
@@ -21,6 +23,11 @@ pub enum Request {
     Drain,
     Resume,
     Count,
+    /// With the time that each step may take.
+    Upgrade {
+        force: bool,
+        timeout: Duration,
+    },
 }
 
 fn line<T: Serialize>(answer: &Answer<T>) -> Vec<u8> {
@@ -77,14 +84,18 @@ pub fn understand(question: &Question) -> Result<Request, Vec<u8>> {
     match words[..] {
         ["status"] => Ok(Request::Report),
         // Root in a tenant's container is root here too.
-        ["drain" | "resume" | "count" | "settings"] if !tenant.is_empty() => {
+        ["drain" | "resume" | "count" | "settings" | "upgrade", ..] if !tenant.is_empty() => {
             Err(refusal("that concerns all tenants, so it takes the main socket"))
         }
-        ["drain" | "resume" | "settings"] if !is_operator(*uid) => {
+        ["drain" | "resume" | "settings" | "upgrade", ..] if !is_operator(*uid) => {
             Err(refusal("only root and the daemon's user may do that"))
         }
         ["drain"] => Ok(Request::Drain),
         ["resume"] => Ok(Request::Resume),
+        ["upgrade", how @ ("force" | "gently"), millis] if let Ok(millis) = millis.parse() => {
+            let timeout = Duration::from_millis(millis).min(LONGEST_UPGRADE_STEP);
+            Ok(Request::Upgrade { force: how == "force", timeout })
+        }
         ["count"] => Ok(Request::Count),
         ["settings"] => Ok(Request::Settings),
         _ => Err(refusal("it does not know that request; it may be older")),

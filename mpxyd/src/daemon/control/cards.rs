@@ -16,18 +16,14 @@ use crate::config::Config;
 
 pub struct Cards {
     pub profile: Arc<Profile>,
+    settings: Arc<Settings>,
     listener: Option<Listener>,
     ready: bool,
 }
 
 impl Cards {
-    /// Listens on SCIF, if this host has it. Its other clients do not depend on that.
-    pub fn open(
-        config: &Config,
-        settings: &Arc<Settings>,
-        network: &dyn Network,
-        registry: &Registry,
-    ) -> Self {
+    /// One that does not listen yet.
+    pub fn new(config: &Config, settings: &Arc<Settings>, network: &dyn Network) -> Self {
         let profile = Arc::new(Profile {
             any_device: network.name() == "tcp",
             proxy_in: config.mcm_proxy_in,
@@ -37,20 +33,30 @@ impl Cards {
             reply_timeout: Duration::from_millis(config.mcm_rep_timeout_ms.into()),
             cpu: cpu(),
         });
+        Self { profile, settings: settings.clone(), listener: None, ready: false }
+    }
+
+    /// Listens on SCIF, if this host has it. Its other clients do not depend on that.
+    pub fn listen(&mut self, config: &Config, registry: &Registry) {
         let options = Options {
             port: config.scif_port_id,
             backlog: config.scif_listen_qlen,
             post_ring: config.mcm_op_poll,
             timeout: config.hello_timeout(),
         };
-        let listener =
-            Listener::open(options, settings.clone(), profile.clone(), registry, tokens::SCIF);
+        let listener = Listener::open(
+            options,
+            self.settings.clone(),
+            self.profile.clone(),
+            registry,
+            tokens::SCIF,
+        );
         match &listener {
             Ok(listener) => info!(target: "life", "listening on SCIF port {}", listener.port()),
             Err(OpenError::Absent(why)) => info!(target: "life", "the SCIF link is off: {why}"),
             Err(error) => warn!("the SCIF link is off: {error}"),
         }
-        Self { profile, listener: listener.ok(), ready: false }
+        self.listener = listener.ok();
     }
 
     pub fn ready(&mut self) {

@@ -55,8 +55,9 @@ pub struct ClientRegistry {
     max_clients: u32,
     tenants: BTreeMap<String, Tenant>,
     clients: HashMap<u64, Client>,
-    last_id: u64,
-    attached: u64,
+    pub last_id: u64,
+    /// The clients that ever attached.
+    pub attached: u64,
     per_worker: Vec<usize>,
     leftovers: Leftovers,
     next_sweep: Option<Instant>,
@@ -135,11 +136,6 @@ impl ClientRegistry {
         self.clients.len()
     }
 
-    /// The clients that ever attached.
-    pub fn total(&self) -> u64 {
-        self.attached
-    }
-
     /// Enters a client of `uid`, if there is room. It counts from now until [`Self::remove`].
     pub fn add(&mut self, name: &str, uid: u32) -> Result<Grant, Error> {
         let Some(Tenant { limits: Some(limits), budget, users, clients }) =
@@ -184,6 +180,44 @@ impl ClientRegistry {
         };
         self.clients.insert(self.last_id, client);
         Ok(Grant { id: self.last_id, budget, limits: limits.per_client.clone() })
+    }
+
+    /// Enters a client that an earlier process had on `worker`. No cap applies to what it holds
+    /// already, until the next [`Self::configure`].
+    pub fn restore(
+        &mut self,
+        id: u64,
+        name: &str,
+        uid: u32,
+        worker: usize,
+    ) -> Result<Grant, Error> {
+        let Some(Tenant { limits: Some(limits), budget, users, clients }) =
+            self.tenants.get_mut(name)
+        else {
+            return Err(tenant_removed());
+        };
+        self.budget.set_caps(Caps::NONE);
+        budget.set_caps(Caps::NONE);
+        let user = users
+            .entry(uid)
+            .or_insert_with(|| User { budget: budget.child(Level::User, Caps::NONE), clients: 0 });
+        (*clients, user.clients) = (*clients + 1, user.clients + 1);
+        self.per_worker[worker] += 1;
+        let budget = user.budget.child(Level::Client, Caps::NONE);
+        let client = Client {
+            tenant: name.into(),
+            uid,
+            budget: budget.clone(),
+            worker: Some(worker),
+            receipts: Vec::new(),
+        };
+        self.clients.insert(id, client);
+        Ok(Grant { id, budget, limits: limits.per_client.clone() })
+    }
+
+    /// Whether every client has its worker.
+    pub fn all_assigned(&self) -> bool {
+        self.per_worker.iter().sum::<usize>() == self.clients.len()
     }
 
     /// Gives a client the worker that has the fewest.

@@ -88,6 +88,12 @@ impl Connections {
         Some(now)
     }
 
+    /// Moves actions out, and takes nothing in.
+    pub fn flush(&mut self, now: Instant, workers: &mut Workers) {
+        self.act(now, workers);
+        self.transmit();
+    }
+
     /// A reload can add a `key_file` or take it away.
     fn follow_keys(&mut self) {
         let keyed = self.network.gateway().keyring().current().daemon.origin() == Origin::File;
@@ -119,6 +125,7 @@ impl Connections {
                 NetworkEvent::Refused { route, tenant, cause } => {
                     service.handle_refused(now, route, tenant, &cause);
                 }
+                NetworkEvent::Reset(route) => service.handle_reset(now, route),
                 NetworkEvent::PortsChanged => {
                     self.ports = self.network.ports();
                     workers.tell_all(|| Order::Ports(self.ports.clone()));

@@ -59,6 +59,10 @@ impl<T> PendingTable<T> {
         Some(item)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// When the oldest runs out of time.
     pub fn deadline(&self) -> Option<Instant> {
         self.entries.first_key_value().map(|(_, entry)| entry.deadline)

@@ -13,9 +13,11 @@ pub struct Watchdog {
 impl Watchdog {
     /// The watchdog that systemd asks for, if any.
     pub fn from_environment(now: Instant) -> Option<Self> {
-        let mut micros = 0;
-        sd_notify::watchdog_enabled(false, &mut micros)
-            .then(|| Self::new(now, Duration::from_micros(micros)))
+        let number = |name| std::env::var(name).ok()?.parse::<u64>().ok();
+        // After an upgrade it names no process, which libsystemd too takes for this one.
+        let ours = number("WATCHDOG_PID").is_none_or(|pid| pid == u64::from(std::process::id()));
+        let micros = number("WATCHDOG_USEC").filter(|micros| ours && *micros > 0)?;
+        Some(Self::new(now, Duration::from_micros(micros)))
     }
 
     fn new(now: Instant, period: Duration) -> Self {

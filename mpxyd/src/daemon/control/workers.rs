@@ -48,7 +48,18 @@ impl Workers {
                 affinity::pin(&cpus);
                 let mut core = Core::new(Instant::now(), index, settings, shared, fabric, seed);
                 core.set_ports(ports);
-                if let Err(error) = (Worker { core, poll, orders, reports, always_poll }).run() {
+                if let Err(error) = (Worker {
+                    index,
+                    core,
+                    poll,
+                    orders,
+                    reports,
+                    always_poll,
+                    frozen: false,
+                    inherited: 0,
+                })
+                .run()
+                {
                     panic!("the event loop failed: {error}");
                 }
             })?;
@@ -71,6 +82,11 @@ impl Workers {
     /// Queues an order for each.
     pub fn tell_all(&mut self, order: impl Fn() -> Order) {
         self.outboxes.iter_mut().for_each(|outbox| outbox.push(order()));
+    }
+
+    /// Whether nothing is queued.
+    pub fn is_quiet(&self) -> bool {
+        self.outboxes.iter().all(Outbox::is_empty)
     }
 
     /// Delivers what is queued.

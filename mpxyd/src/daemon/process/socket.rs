@@ -1,5 +1,6 @@
 //! The client sockets' places in the file system.
 
+use std::collections::HashMap;
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
@@ -14,6 +15,7 @@ use nix::sys::socket::{
 };
 use nix::sys::stat::{Mode, fchmod};
 use nix::unistd::{Group, getegid, geteuid, getgroups};
+use proxy_io::handover::Incoming;
 
 use crate::config::{Config, SocketSettings};
 
@@ -25,14 +27,18 @@ pub struct Listener {
     /// Empty for the default tenant.
     pub tenant: String,
     /// That of its file, if the file is ours to remove at the end.
-    inode: Option<u64>,
+    pub inode: Option<u64>,
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if self.path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == self.inode) {
-            let _ = fs::remove_file(&self.path);
-        }
+        remove_own(&self.path, self.inode);
+    }
+}
+
+fn remove_own(path: &Path, inode: Option<u64>) {
+    if path.symlink_metadata().is_ok_and(|found| Some(found.ino()) == inode) {
+        let _ = fs::remove_file(path);
     }
 }
 
@@ -164,6 +170,42 @@ pub fn open_main(config: &Config, inherited: Option<UnixListener>) -> anyhow::Re
         change_access(&[settings])?;
     }
     Ok(listener)
+}
+
+/// Listens on every socket that `config` names, and takes those that an earlier process `kept` as
+/// they are. Their files are not ours to remove yet.
+pub fn reopen_all(
+    config: &Config,
+    kept: &[saved_state::ClientSocket],
+    descriptors: &mut Incoming,
+) -> anyhow::Result<Vec<Listener>> {
+    let reopen = |settings: SocketSettings| {
+        let Some(kept) = kept.iter().find(|kept| kept.path == settings.path) else {
+            return open_for_tenant(&settings);
+        };
+        group_of(&settings)?;
+        let socket = descriptors.take(kept.socket)?.into();
+        Ok(Listener { socket, path: settings.path, tenant: settings.tenant, inode: None })
+    };
+    [config.main_socket()].into_iter().chain(config.tenant_sockets()).map(reopen).collect()
+}
+
+/// Makes the `kept` ones ours: gives them their access, and removes the files of those not `open`.
+pub fn adopt<'a>(
+    config: &Config,
+    kept: Vec<saved_state::ClientSocket>,
+    open: impl Iterator<Item = &'a mut Listener>,
+) -> anyhow::Result<()> {
+    let mut inodes: HashMap<_, _> = kept.into_iter().map(|kept| (kept.path, kept.inode)).collect();
+    let mut ours = config.socket_mode.is_some() || config.socket_group.is_some();
+    for listener in open {
+        listener.inode = listener.inode.or(inodes.remove(&listener.path).flatten());
+        ours |= listener.tenant.is_empty() && listener.inode.is_some();
+    }
+    inodes.iter().for_each(|(path, inode)| remove_own(path, *inode));
+    change_access(
+        &config.tenant_sockets().chain(ours.then(|| config.main_socket())).collect::<Vec<_>>(),
+    )
 }
 
 /// Listens on a tenant's socket, and sets who may attach.

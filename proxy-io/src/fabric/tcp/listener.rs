@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
 use mcm_proto::LogLimit;
@@ -112,6 +112,10 @@ impl Listener {
             log: LogLimit::default(),
             counters: Counters::default(),
         })
+    }
+
+    pub fn fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 
     pub fn ready(&mut self, token: Token) {

@@ -18,6 +18,7 @@ mod transport;
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::RawFd;
 use std::time::Instant;
 
 use mcm_proto::{DeviceLimits, Dialect, LinkLayer, PortId, PortInfo, Route, Target};
@@ -68,6 +69,10 @@ impl Network for TcpNetwork {
 
     fn gateway(&mut self) -> &mut Gateway {
         &mut self.gateway
+    }
+
+    fn stream_listener(&self) -> Option<RawFd> {
+        Some(self.listener.fd())
     }
 
     fn ports(&self) -> Vec<PortInfo> {

@@ -55,8 +55,10 @@ pub enum Received {
     Refusing(Mismatch, Option<Vec<u8>>),
     /// The peer has turned our Hello down.
     Refused(Tenant, Mismatch),
-    /// The channel has opened, or must be opened again: try what waits for it.
+    /// The channel has opened: try what waits for it.
     Changed(Tenant),
+    /// The peer has forgotten a session, and so dropped what came on it. Likewise.
+    Reset(Tenant),
     /// The peer would take a Hello.
     Invited,
     /// A message from a daemon that has this tenant's key.
@@ -86,6 +88,8 @@ struct Session<E> {
     ephemeral: Option<[u8; 32]>,
     /// On the responder until the first Data frame, the answer to a repeated Hello.
     welcome: Option<Vec<u8>>,
+    /// The peer has said that it has forgotten it.
+    reset: bool,
 }
 
 /// The sessions, and every index on them.
@@ -318,15 +322,18 @@ impl<E: Copy + Eq + Hash> Channels<E> {
             (Some(Kind::Data), Some(_)) => self.open(now, peer, &header, body),
             (Some(Kind::Reset), Some(_)) => {
                 // It has no proof, so it ends only our sending, and a forged one costs a handshake.
-                let session =
-                    self.sessions.by_number.get(&to).filter(|session| session.peer == peer);
-                match session.map(|session| (peer, session.tenant)) {
-                    Some(key) if self.sessions.current.get(&key) == Some(&to) => {
-                        self.sessions.current.remove(&key);
-                        Received::Changed(key.1)
-                    }
-                    _ => Received::Nothing,
+                let session = self.sessions.by_number.get_mut(&to);
+                let Some(session) =
+                    session.filter(|session| session.peer == peer && !session.reset)
+                else {
+                    return Received::Nothing;
+                };
+                session.reset = true;
+                let key = (peer, session.tenant);
+                if self.sessions.current.get(&key) == Some(&to) {
+                    self.sessions.current.remove(&key);
                 }
+                Received::Reset(key.1)
             }
             (Some(Kind::Invitation), Some(_)) => Received::Invited,
             _ => Received::Malformed,
@@ -390,7 +397,7 @@ impl<E: Copy + Eq + Hash> Channels<E> {
             (Cipher::new(transport, data), Some(ephemeral), Some(frame.clone()));
         self.sessions.insert(
             number,
-            Session { peer, tenant, secret, cipher, opened: now, ephemeral, welcome },
+            Session { peer, tenant, secret, cipher, opened: now, ephemeral, welcome, reset: false },
         );
         Received::Answer(frame)
     }
@@ -405,8 +412,16 @@ impl<E: Copy + Eq + Hash> Channels<E> {
         let (secret, header) =
             (initiator.secret, Header::new(Kind::Data, self.profile(tenant), number, theirs));
         let cipher = Cipher::new(initiator.finish().ok()?, header);
-        let session =
-            Session { peer, tenant, secret, cipher, opened: now, ephemeral: None, welcome: None };
+        let session = Session {
+            peer,
+            tenant,
+            secret,
+            cipher,
+            opened: now,
+            ephemeral: None,
+            welcome: None,
+            reset: false,
+        };
         self.sessions.insert(number, session);
         self.sessions.current.insert((peer, tenant), number);
         Some(tenant)

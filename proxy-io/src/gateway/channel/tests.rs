@@ -106,7 +106,7 @@ fn a_recorded_exchange_is_of_no_use_against_a_restarted_daemon() {
     let Received::Stale(Some(reset)) = restarted.receive(now, A, &frame) else { panic!() };
     assert_eq!(sealed(&mut restarted, A, now), None);
     // The true sender, told so, starts again.
-    assert_eq!(a.receive(now, B, &reset), Received::Changed(tenant("")));
+    assert_eq!(a.receive(now, B, &reset), Received::Reset(tenant("")));
     assert_eq!(sealed(&mut a, B, now), None);
     connect(&mut a, &mut restarted, "", now).unwrap();
     assert_eq!(restarted.receive(now, A, &sealed(&mut a, B, now).unwrap()), message());

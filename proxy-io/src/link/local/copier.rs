@@ -5,13 +5,15 @@ use std::io::{self, Read};
 
 use mio::event::Event;
 use mio::{Interest, Registry, Token};
-use mix_proto::ext::{Malformed, control, decode_result, encode_job};
+use mix_proto::ext::{Malformed, control, decode_job, decode_result, encode_job};
 use mix_proto::model::{CopyJob, CopyKind};
 use mix_shm::{Area, Consumer, Producer, SleepFlag, ring_bell};
 use proxy_core::Receipt;
+use saved_state as saved;
 
 use super::ClientSocket;
 use crate::Mem;
+use crate::handover::Outgoing;
 
 /// Jobs that the client has at once. Their records fit three quarters of either ring.
 const WINDOW: usize = 256;
@@ -20,6 +22,8 @@ const BELLS_PER_READ: u32 = 16;
 
 /// The token of a job that copies nothing; see [`Copier::prompt`]. No handle has all bits set.
 const PROMPT: u64 = u64::MAX;
+/// The token of a job that an earlier process began.
+const INHERITED: u64 = PROMPT - 1;
 
 /// Staging, the two copy rings and the `tx` socket. Its methods are those of `Link`, and its copies
 /// finish in order.
@@ -56,6 +60,32 @@ impl Copier {
             closed: None,
             _receipts: receipts,
         }
+    }
+
+    /// Adds its part to a saved link.
+    pub(super) fn save(&self, link: &mut saved::Link, descriptors: &mut Outgoing) {
+        link.tx = descriptors.add(&self.tx);
+        link.area = descriptors.add(&self.staging.0.pieces()[0].fd);
+        (link.jobs, link.results) = (self.jobs.indices(), self.results.indices());
+        link.prompted = self.tokens.front() == Some(&PROMPT);
+        link.copies = self.issued() as u32;
+        link.waiting_copies = self.waiting.iter().map(|job| encode_job(job).to_vec()).collect();
+    }
+
+    /// Takes that on, in a new one.
+    pub(super) fn restore(&mut self, area: &Area, link: &saved::Link) {
+        self.jobs = Producer::resume(area.ring(control::JOBS), link.jobs);
+        self.results = Consumer::resume(area.ring(control::RESULTS), link.results);
+        self.waiting = link.waiting_copies.iter().filter_map(|job| decode_job(job)).collect();
+        self.tokens = vec![INHERITED; link.copies as usize + self.waiting.len()].into();
+        if let Some(first) = self.tokens.front_mut().filter(|_| link.prompted) {
+            *first = PROMPT;
+        }
+    }
+
+    /// Whether copies that an earlier process began have yet to end. No later one is behind them.
+    pub(super) fn has_inherited_copies(&self) -> bool {
+        self.tokens.back() == Some(&INHERITED)
     }
 
     /// Registers `tx`, on which the client wakes us.
@@ -111,7 +141,11 @@ impl Copier {
         if self.issued() == 0 {
             self.waiting.pop_front();
         }
-        self.tokens.pop_front().filter(|token| *token != PROMPT).map(|token| (token, result))
+        let token = self.tokens.pop_front()?;
+        if token == INHERITED && result.is_err() {
+            self.close(Some(Malformed("a copy failed during an upgrade of the daemon")));
+        }
+        (token < INHERITED).then_some((token, result))
     }
 
     fn issued(&self) -> usize {

@@ -4,13 +4,14 @@ use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, AsRawFd};
 
 use mio::net::UnixStream;
-use mix_proto::ext::{Hello, Layout, VERSION, Welcome};
+use mix_proto::ext::{Extent, Hello, Layout, VERSION, Welcome};
 use mix_proto::model::{Error, ErrorCode};
 use mix_shm::{Area, sealed_memfd, send_all};
 use nix::sys::socket::{getsockopt, sockopt};
 use proxy_core::{Budget, Receipt, Resource, Settings};
 
 use super::{ClientSocket, Copier, Leftovers, NetworkNamespace};
+use crate::handover::Incoming;
 
 /// Takes what a new client's link will hold. The error is worded for that client.
 pub fn charge_for_link(budget: &Budget, resource: Resource, amount: u64) -> Result<Receipt, Error> {
@@ -18,6 +19,22 @@ pub fn charge_for_link(budget: &Budget, resource: Resource, amount: u64) -> Resu
         let why = format!("it has no room for another client: {refusal}");
         Error::new(ErrorCode::NoResources, why)
     })
+}
+
+/// The receipts for a channel's `op`, and for the rest of it.
+fn charge_for_channel(budget: &Budget, layout: &Layout) -> Result<(Receipt, [Receipt; 3]), Error> {
+    let take = |resource, amount| charge_for_link(budget, resource, amount);
+    let op = take(Resource::Descriptors, 1)?;
+    // `ev`, `tx` and the area's memfd, whose rings and staging are mapped apart.
+    let rings = layout.rings.iter().map(|ring| ring.len).sum();
+    Ok((
+        op,
+        [
+            take(Resource::Descriptors, 3)?,
+            take(Resource::Mappings, 2)?,
+            take(Resource::Memory, rings)?,
+        ],
+    ))
 }
 
 /// An accepted socket whose Hello may not have arrived yet. Nothing here blocks.
@@ -95,27 +112,20 @@ impl Greeting {
         budget: &Budget,
     ) -> Result<Channel, Error> {
         let layout = Layout::new(settings.staging_size());
-        let rings = layout.rings.iter().map(|ring| ring.len).sum();
-        let take = |resource, amount| charge_for_link(budget, resource, amount);
+
         let failed = |error| {
             let why = format!("it is out of descriptors or memory ({error}): try again later");
             Error::new(ErrorCode::NoResources, why)
         };
         let prepare = || {
-            let op = take(Resource::Descriptors, 1)?;
-            // `ev`, `tx` and the area's memfd, whose rings and staging are mapped apart.
-            let rest = [
-                take(Resource::Descriptors, 3)?,
-                take(Resource::Mappings, 2)?,
-                take(Resource::Memory, rings)?,
-            ];
+            let (op, rest) = charge_for_channel(budget, &layout)?;
             let (uid, _) = self.credentials().map_err(failed)?;
             Ok((uid, op, rest, self.equip(layout).map_err(failed)?))
         };
         let (uid, op, rest, (area, ev, tx)) = prepare().inspect_err(|why| self.say_no(why))?;
         self.stream.charge_to(leftovers.clone(), uid, op);
         let (copier, budget) = (Copier::new(&area, tx, rest), budget.clone());
-        Ok(Channel { op: self.stream, ev, copier, area, budget })
+        Ok(Channel { op: self.stream, ev, copier, area, layout, budget })
     }
 
     fn equip(&self, layout: Layout) -> io::Result<(Area, ClientSocket, ClientSocket)> {
@@ -149,6 +159,28 @@ pub struct Channel {
     pub copier: Copier,
     /// The shared memory.
     pub area: Area,
+    pub(super) layout: Layout,
     /// What the client's shared memory is charged to.
     pub(super) budget: Budget,
+}
+
+impl Channel {
+    /// That of a client of `uid`, from the process that this one may replace. It writes nothing.
+    pub(super) fn restore(
+        saved: &saved_state::Link,
+        descriptors: &mut Incoming,
+        (leftovers, uid): (&Leftovers, u32),
+        budget: &Budget,
+    ) -> io::Result<Self> {
+        let extent = |(offset, len)| Extent { offset, len };
+        let layout = Layout { rings: saved.rings.map(extent), staging: extent(saved.staging) };
+        let (receipt, rest) = charge_for_channel(budget, &layout).map_err(io::Error::other)?;
+        let area = Area::map(descriptors.take(saved.area)?, layout, true)?;
+        let mut socket = |name| descriptors.take(name).map(ClientSocket::inherit);
+        let (mut op, ev, tx) = (socket(saved.op)?, socket(saved.ev)?, socket(saved.tx)?);
+        op.charge_to(leftovers.clone(), uid, receipt);
+        let mut copier = Copier::new(&area, tx, rest);
+        copier.restore(&area, saved);
+        Ok(Self { op, ev, copier, area, layout, budget: budget.clone() })
+    }
 }

@@ -20,5 +20,5 @@ pub use greeting::{Channel, Greeting, charge_for_link};
 pub use leftovers::Leftovers;
 pub use mix_proto::ext::{Hello, Role};
 pub use namespace::NetworkNamespace;
-pub use rings::ring_link;
+pub use rings::{import, ring_link};
 pub use socket::ClientSocket;

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use mix_proto::ext::{Header, Malformed, WireRequest, decode_request};
+use mix_proto::ext::{Header, Malformed, decode_request};
 use mix_proto::model::{Error, Request};
 use proxy_core::Budget;
 
@@ -15,9 +15,10 @@ pub(super) struct Requests {
     pub(super) op: ClientSocket,
     /// Whether the socket may hold something.
     pub(super) readable: bool,
-    message: Vec<u8>,
-    passed: Passed,
-    mapper: SharedMemoryMapper,
+    /// What has been read of the next request, and what came with it.
+    pub(super) message: Vec<u8>,
+    pub(super) passed: Passed,
+    pub(super) mapper: SharedMemoryMapper,
 }
 
 /// A whole request, or the answer to one that cannot be served.
@@ -29,17 +30,15 @@ impl Requests {
         Self { op, readable: true, message, passed, mapper: SharedMemoryMapper::new(budget) }
     }
 
-    /// Reads up to the end of one request. An error ends the link: a hang-up, or a fault.
-    pub(super) fn read(&mut self) -> Result<Option<Parsed>, Option<Malformed>> {
+    /// Reads up to the end of one request, and says whether it is whole. An error ends the link: a
+    /// hang-up, or a fault.
+    pub(super) fn read(&mut self) -> Result<bool, Option<Malformed>> {
         loop {
             let filled = self.message.len();
             let header = self.message.first_chunk().map(Header::from_bytes).transpose()?;
             let wanted = Header::LEN + header.map_or(0, |header| header.len);
-            if let Some(header) = header.filter(|_| filled == wanted) {
-                let request = decode_request(header.op, &self.message[Header::LEN..]);
-                self.message.clear();
-                let passed = std::mem::take(&mut self.passed);
-                return Ok(Some(request.and_then(|request| self.map(request, passed))));
+            if header.is_some() && filled == wanted {
+                return Ok(true);
             }
             self.message.resize(wanted, 0);
             match self.op.receive(&mut self.message[filled..], &mut self.passed) {
@@ -51,14 +50,19 @@ impl Requests {
                     if !std::mem::take(&mut self.passed.memfds).is_empty() {
                         self.passed.dropped = Some(Dropped::NoRoom);
                     }
-                    return Ok(None);
+                    return Ok(false);
                 }
                 _ => return Err(None),
             }
         }
     }
 
-    fn map(&self, request: WireRequest, passed: Passed) -> Parsed {
-        request.map_memory(|pieces| self.mapper.map(&pieces, passed))
+    /// Takes the request that is whole.
+    pub(super) fn take(&mut self) -> Parsed {
+        let (header, body) = self.message.split_first_chunk().expect("it is whole");
+        let op = Header::from_bytes(header).expect("it was checked as it was read").op;
+        let (request, passed) = (decode_request(op, body), std::mem::take(&mut self.passed));
+        self.message.clear();
+        request?.map_memory(|pieces| self.mapper.map(&pieces, passed))
     }
 }

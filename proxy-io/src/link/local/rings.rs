@@ -5,15 +5,20 @@ use std::io;
 
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{
-    MAX_NOTICE_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control,
-    encode_completion, encode_datagram, encode_delivery, encode_event, encode_reply, record_words,
+    Extent, Layout, MAX_NOTICE_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission,
+    control, encode_completion, encode_datagram, encode_delivery, encode_event, encode_reply,
+    record_words,
 };
 use mix_proto::model::{Completion, CopyJob, Datagram, Error, Event, Reply};
 use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
-use proxy_core::{Incoming, Link};
+use proxy_core::handover::Imported;
+use proxy_core::{Identity, Incoming, Link};
+use saved_state as saved;
 
-use super::requests::{Parsed, Requests};
-use super::{Channel, ClientSocket, Copier};
+use super::requests::Requests;
+use super::socket::Passed;
+use super::{Channel, ClientSocket, Copier, Leftovers};
+use crate::handover::{self, Outgoing};
 use crate::{LinkDriver, Mem};
 
 /// With this many words of notices waiting for room, 32768 completions, a client is congested.
@@ -27,12 +32,13 @@ struct RingLink {
     submissions: Consumer,
     notices: Producer,
     waiter: SleepFlag,
+    layout: Layout,
     /// Notices that wait for room in their ring.
     backlog: VecDeque<u64>,
     /// Words of the backlog, up to the end of its last delivery. New jobs wait for them.
     undelivered: usize,
-    /// A request that waits for the work posted before it, which ends at this position.
-    held: Option<(u64, Box<Parsed>)>,
+    /// A whole request waits for the work posted before it, which ends at this position.
+    held: Option<u64>,
     answering: bool,
     /// Whether we gave slots of the submission ring back since the last flush.
     released: bool,
@@ -47,8 +53,42 @@ pub fn ring_link(channel: Channel) -> Box<dyn LinkDriver> {
     Box::new(RingLink::new(channel))
 }
 
+/// Restores the link of a client and maps its shared regions, within the budget of `identity`.
+pub fn import(
+    client: &saved::Client,
+    identity: Identity,
+    descriptors: &mut handover::Incoming,
+    leftovers: &Leftovers,
+) -> io::Result<Imported<Mem, dyn LinkDriver>> {
+    let (saved, account) = (&client.link, (leftovers, identity.principal.uid));
+    let channel = Channel::restore(saved, descriptors, account, &identity.budget)?;
+    let mut link = RingLink {
+        submissions: Consumer::resume(channel.area.ring(control::SUBMISSIONS), saved.submissions),
+        notices: Producer::resume(channel.area.ring(control::NOTICES), saved.notices),
+        backlog: saved.backlog.clone().into(),
+        undelivered: saved.backlog.len(),
+        answering: saved.answering,
+        ..RingLink::new(channel)
+    };
+    let mut passed = |names: &mut dyn Iterator<Item = saved::Descriptor>| {
+        let memfds = names.map(|name| descriptors.take(name)).collect::<io::Result<_>>()?;
+        io::Result::Ok(Passed { memfds, dropped: None })
+    };
+    link.requests.message.clone_from(&saved.request);
+    link.requests.passed = passed(&mut saved.memfds.iter().copied())?;
+    let mut memories = Vec::new();
+    for (_, region) in &client.regions.entries {
+        let saved::Store::Shared { pieces, .. } = &region.store else { continue };
+        let extents: Vec<_> =
+            pieces.iter().map(|piece| Extent { offset: piece.offset, len: piece.len }).collect();
+        let memfds = passed(&mut pieces.iter().map(|piece| piece.memfd))?;
+        memories.push(link.requests.mapper.map(&extents, memfds).map_err(io::Error::other)?);
+    }
+    Ok(Imported { identity, link: Box::new(link), memories })
+}
+
 impl RingLink {
-    fn new(Channel { op, ev, copier, area, budget }: Channel) -> Self {
+    fn new(Channel { op, ev, copier, area, layout, budget }: Channel) -> Self {
         Self {
             requests: Requests::new(op, budget),
             ev,
@@ -56,6 +96,7 @@ impl RingLink {
             submissions: Consumer::new(area.ring(control::SUBMISSIONS)),
             notices: Producer::new(area.ring(control::NOTICES)),
             waiter: area.flag(control::WAITER_ASLEEP),
+            layout,
             backlog: VecDeque::new(),
             undelivered: 0,
             held: None,
@@ -73,8 +114,8 @@ impl RingLink {
 
     #[cold]
     fn read_request(&mut self) -> Result<(), Option<Malformed>> {
-        if let Some(request) = self.requests.read()? {
-            self.held = Some((self.submissions.refresh()?, Box::new(request)));
+        if self.requests.read()? {
+            self.held = Some(self.submissions.refresh()?);
         }
         Ok(())
     }
@@ -134,9 +175,9 @@ impl Link for RingLink {
             return closed(&self.copier);
         }
         let position = self.submissions.position();
-        if let Some((_, request)) = self.held.take_if(|(after, _)| *after <= position) {
+        if self.held.take_if(|after| *after <= position).is_some() {
             self.answering = true;
-            match *request {
+            match self.requests.take() {
                 Ok(request) => return Some(Incoming::Request(request)),
                 Err(refusal) => self.reply(Err(refusal)),
             }
@@ -212,6 +253,10 @@ impl Link for RingLink {
         self.copier.copied()
     }
 
+    fn has_inherited_copies(&self) -> bool {
+        self.copier.has_inherited_copies()
+    }
+
     fn copies_in_order(&self) -> bool {
         true
     }
@@ -262,6 +307,25 @@ impl LinkDriver for RingLink {
     fn register(&mut self, registry: &Registry, first: Token) -> io::Result<()> {
         registry.register(&mut self.requests.op, first, Interest::READABLE)?;
         self.copier.register(registry, Token(first.0 + 1))
+    }
+
+    fn save(&self, descriptors: &mut Outgoing) -> saved::Link {
+        let extent = |Extent { offset, len }| (offset, len);
+        let mut link = saved::Link {
+            op: descriptors.add(&self.requests.op),
+            ev: descriptors.add(&self.ev),
+            rings: self.layout.rings.map(extent),
+            staging: extent(self.layout.staging),
+            submissions: self.submissions.indices(),
+            notices: self.notices.indices(),
+            backlog: self.backlog.clone().into(),
+            request: self.requests.message.clone(),
+            memfds: self.requests.passed.memfds.iter().map(|fd| descriptors.add(fd)).collect(),
+            answering: self.answering,
+            ..saved::Link::default()
+        };
+        self.copier.save(&mut link, descriptors);
+        link
     }
 
     fn ready(&mut self, index: usize, event: &mio::event::Event) {

@@ -12,14 +12,11 @@ use proxy_core::{Budget, Caps, Level, Resource};
 use super::socket::{Dropped, Passed};
 use crate::Mem;
 
-/// Regions from this size up keep their memfds open, which lets the tcp fabric use sendfile.
-const LARGE: u64 = 256 << 10;
 /// From this size up, freeing a dead client's pages would hold the others up for milliseconds.
 const HUGE: u64 = 32 << 20;
-/// The memfds that one client's regions keep open.
-const FILES_PER_CLIENT: u64 = 16;
 
-/// Open memfds only make sending faster, so most descriptors are left for connections.
+/// An open memfd lets the tcp fabric use sendfile, and an upgrade hand the region over. A region
+/// works without it, so most descriptors are left for connections.
 static ALL_FILES: LazyLock<Budget> = LazyLock::new(|| {
     let most = getrlimit(Rlimit::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft / 8);
     Budget::new(Caps::NONE.with(Resource::Descriptors, most))
@@ -46,14 +43,13 @@ fn refusal(dropped: Dropped) -> Error {
 #[derive(Debug)]
 pub(super) struct SharedMemoryMapper {
     budget: Budget,
-    /// The part of it that memfds may take.
+    /// Its share of `ALL_FILES`.
     files: Budget,
 }
 
 impl SharedMemoryMapper {
     pub(super) fn new(budget: Budget) -> Self {
-        let caps = Caps::NONE.with(Resource::Descriptors, FILES_PER_CLIENT);
-        Self { files: budget.child(Level::Client, caps), budget }
+        Self { files: ALL_FILES.child(Level::Client, Caps::NONE), budget }
     }
 
     /// Maps `extents` of the `passed` memfds end to end.
@@ -79,9 +75,9 @@ impl SharedMemoryMapper {
                 format!("this memory cannot be mapped for reading and writing: {error}"),
             )
         })?;
-        let large = mapping.size() >= LARGE;
+
         let keep = |budget: &Budget| budget.take(Resource::Descriptors, count as u64).ok();
-        let files = large.then(|| keep(&self.files).zip(keep(&ALL_FILES))).flatten();
+        let files = keep(&self.files).zip(keep(&self.budget));
         if files.is_none() {
             mapping.close_files();
         }

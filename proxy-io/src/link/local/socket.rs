@@ -47,6 +47,8 @@ pub struct ClientSocket {
     account: Option<(Leftovers, u32)>,
     /// For its own descriptor, which may outlive the client.
     receipt: Option<Receipt>,
+    /// Until it is registered, the process that we may replace still serves it.
+    borrowed: bool,
 }
 
 impl ClientSocket {
@@ -54,7 +56,12 @@ impl ClientSocket {
     pub fn new(stream: UnixStream) -> Self {
         // Otherwise a read would drop an urgent byte, and its files, that a peek does not show.
         let _ = setsockopt(&stream, sockopt::OobInline, &true);
-        Self { stream: Some(stream), epoll: None, account: None, receipt: None }
+        Self { stream: Some(stream), epoll: None, account: None, receipt: None, borrowed: false }
+    }
+
+    /// Takes one from the process that this one may replace.
+    pub(super) fn inherit(fd: OwnedFd) -> Self {
+        Self { stream: Some(fd.into()), epoll: None, account: None, receipt: None, borrowed: true }
     }
 
     fn stream(&self) -> &UnixStream {
@@ -117,6 +124,9 @@ impl Unread for ClientSocket {
 
 impl Drop for ClientSocket {
     fn drop(&mut self) {
+        if self.borrowed {
+            return;
+        }
         // From here on nothing more can arrive.
         let _ = self.stream().shutdown(Shutdown::Both);
         if let Some((leftovers, uid)) = self.account.take().filter(|_| self.has_unread_output()) {
@@ -129,7 +139,7 @@ impl Drop for ClientSocket {
                 }
             }
             let (stream, receipt) = (self.stream.take(), self.receipt.take());
-            let kept = Self { stream, epoll: None, account: None, receipt };
+            let kept = Self { stream, epoll: None, account: None, receipt, borrowed: false };
             leftovers.keep_unread(uid, Box::new(kept));
         } else if self.queued(libc::FIONREAD) {
             without_lingering(|| self.stream = None);
@@ -170,7 +180,7 @@ impl AsRawFd for ClientSocket {
 
 impl Source for ClientSocket {
     fn register(&mut self, registry: &Registry, token: Token, what: Interest) -> io::Result<()> {
-        self.epoll = Some(registry.as_raw_fd());
+        (self.epoll, self.borrowed) = (Some(registry.as_raw_fd()), false);
         SourceFd(&self.as_raw_fd()).register(registry, token, what)
     }
 

@@ -1,7 +1,7 @@
 //! Random runs. A seed makes one run of each workload, and each panics if the daemons break a
 //! promise. All end with a check that nothing has leaked.
 
-mod cluster;
+pub(crate) mod cluster;
 mod connection;
 pub mod datagrams;
 pub mod endings;

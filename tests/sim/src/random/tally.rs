@@ -12,6 +12,7 @@ pub struct Tally {
     pub failed: u64,
     pub paused: u64,
     pub stalls: u64,
+    pub upgrades: u64,
 }
 
 impl Tally {
@@ -19,6 +20,7 @@ impl Tally {
     pub(super) fn close(world: &mut World) -> Self {
         let soft_runs = world.is_soft().into();
         let mut tally = Self { runs: 1, soft_runs, steps: world.steps_taken, ..Self::default() };
+        tally.upgrades = world.upgrades.done;
         for counters in (0..world.daemons.len()).map(|daemon| world.counters(daemon)) {
             tally.succeeded += counters.requests;
             tally.failed += counters.failed_requests + counters.flushed_requests;
@@ -39,5 +41,6 @@ impl std::ops::AddAssign for Tally {
         self.failed += other.failed;
         self.paused += other.paused;
         self.stalls += other.stalls;
+        self.upgrades += other.upgrades;
     }
 }

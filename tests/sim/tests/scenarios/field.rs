@@ -23,7 +23,7 @@ fn f01_data_before_the_rtu() {
     let mut card = Card::awaiting_rtu(1);
     card.host.post(opcode::WRITE, card.area.remote(0), &pattern(1, 70_000));
     card.world.run_for(Duration::from_secs(3));
-    assert_eq!(card.answers(), []);
+    assert_eq!(card.answers(), [0; 0]);
     card.rtu();
     assert_eq!(card.answers(), [0]);
     assert!(card.host.is_healthy(&card.world) && card.area.holds(0, &pattern(1, 70_000)));

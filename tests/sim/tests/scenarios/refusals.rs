@@ -65,7 +65,7 @@ fn a_hosts_long_send_of_several_entries_fills_one_receive() {
         entry.flags = (entry.flags() - other_end).bits().into();
         card.host.write(entry);
     }
-    assert_eq!(card.answers(), []);
+    assert_eq!(card.answers(), [0; 0]);
     card.receive(1, 0, 3 * MIB);
     assert_eq!(card.client.completion(&mut card.world).len, 2 * MIB);
     assert!(card.area.holds(0, &data));
