@@ -14,7 +14,7 @@ use verbs_sys::*;
 use super::event::complete;
 use super::id::{Id, Locked, Phase};
 use super::manager::{Binding, Manager};
-use super::route::News;
+use super::route::PendingEvent;
 use super::sockaddr::{self, is_own, is_taken};
 use crate::export::{Errno, Result, minus_one, require};
 
@@ -89,7 +89,7 @@ fn resolve(
     id.set_source(SocketAddr::new(ip, port.unwrap_or_else(passing_port)));
     id.set_destination(destination, ibv_gid { raw: Gid::from(daemon).0 });
     id.state.phase = Phase::AddressResolved;
-    id.route.tell(News::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
+    id.route.tell(PendingEvent::Plain(RDMA_CM_EVENT_ADDR_RESOLVED, 0));
     Ok(())
 }
 
@@ -134,7 +134,7 @@ export! {
             require(locked.state.phase == Phase::AddressResolved)?;
             locked.set_path();
             locked.state.phase = Phase::RouteResolved;
-            locked.route.tell(News::Plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
+            locked.route.tell(PendingEvent::Plain(RDMA_CM_EVENT_ROUTE_RESOLVED, 0));
             drop(locked);
             complete(id)
         })

@@ -9,7 +9,7 @@ use super::handshake::{fail, handle_reply, learn};
 use super::header::{Header, Request, Room};
 use super::id::{Id, Locked, Phase};
 use super::manager::refuse;
-use super::route::{CmEvent, EventChannel, News};
+use super::route::{CmEvent, EventChannel, PendingEvent};
 use crate::address::address_of;
 
 use crate::export::{Errno, Failure, Result, minus_one, pointer, require, uncancelled};
@@ -57,30 +57,34 @@ fn admit(event: &mut CmEvent, listener: &Locked<'_>, request: &Request) -> Resul
     Ok(())
 }
 
-/// Acts on the news, and describes it. False if it is none for the program.
-fn absorb(event: &mut CmEvent, id: &mut Locked<'_>, news: News) -> bool {
+/// Acts on an event, and describes it. False if it is none for the program.
+fn absorb(event: &mut CmEvent, id: &mut Locked<'_>, pending: PendingEvent) -> bool {
     let (phase, room) = (id.state.phase, Room::of(id.c.ps));
     let under_way = matches!(phase, Phase::Connecting | Phase::Responded | Phase::Accepting);
-    match news {
-        News::Plain(kind, status) => set(event, kind, status),
-        News::Request(request) => {
+    match pending {
+        PendingEvent::Plain(kind, status) => set(event, kind, status),
+        PendingEvent::Request(request) => {
             let made = admit(event, id, &request);
             return made.inspect_err(|_| refuse(id.manager.client(), request.handle)).is_ok();
         }
-        News::Reply(header, private) if phase == Phase::Connecting => {
+        PendingEvent::Reply(header, private) if phase == Phase::Connecting => {
             carry(event, id, Some(header), &private, room.reply);
             match handle_reply(id, header) {
                 Ok(kind) => set(event, kind, 0),
                 Err(Failure(errno)) => {
-                    return absorb(event, id, News::Failed(RDMA_CM_EVENT_CONNECT_ERROR, errno));
+                    return absorb(
+                        event,
+                        id,
+                        PendingEvent::Failed(RDMA_CM_EVENT_CONNECT_ERROR, errno),
+                    );
                 }
             }
         }
-        News::Established if phase == Phase::Accepting => {
+        PendingEvent::Established if phase == Phase::Accepting => {
             id.state.phase = Phase::Connected;
             set(event, RDMA_CM_EVENT_ESTABLISHED, 0);
         }
-        News::Rejected(reason, private) if under_way => {
+        PendingEvent::Rejected(reason, private) if under_way => {
             fail(id);
             carry(event, id, None, &private, room.reject);
             match (id.is_datagram(), reason) {
@@ -90,15 +94,21 @@ fn absorb(event: &mut CmEvent, id: &mut Locked<'_>, news: News) -> bool {
                 (true, _) => set(event, RDMA_CM_EVENT_UNREACHABLE, 2),
             }
         }
-        News::Failed(kind, errno) if under_way => {
+        PendingEvent::Failed(kind, errno) if under_way => {
             fail(id);
             set(event, kind, -(errno as c_int));
         }
-        News::Disconnected if under_way => {
-            return absorb(event, id, News::Failed(RDMA_CM_EVENT_CONNECT_ERROR, Errno::ECONNRESET));
+        PendingEvent::Disconnected if under_way => {
+            return absorb(
+                event,
+                id,
+                PendingEvent::Failed(RDMA_CM_EVENT_CONNECT_ERROR, Errno::ECONNRESET),
+            );
         }
         // It went through, and then ended before the peer's last word came.
-        News::Disconnected | News::Failed(..) | News::Rejected(..) if phase == Phase::Connected => {
+        PendingEvent::Disconnected | PendingEvent::Failed(..) | PendingEvent::Rejected(..)
+            if phase == Phase::Connected =>
+        {
             id.state.phase = Phase::Disconnected;
             set(event, RDMA_CM_EVENT_DISCONNECTED, 0);
         }
@@ -114,16 +124,16 @@ fn absorb(event: &mut CmEvent, id: &mut Locked<'_>, news: News) -> bool {
 pub unsafe fn next_event(channel: *mut EventChannel) -> Result<*mut CmEvent> {
     loop {
         // SAFETY: as the caller promises.
-        let (mut event, news) = unsafe { (*channel).take() }?;
+        let (mut event, pending) = unsafe { (*channel).take() }?;
         let id = event.c.id.cast();
         // SAFETY: the id is not freed while this event exists.
-        if uncancelled(|| absorb(&mut event, &mut unsafe { Id::lock(id) }, news)) {
+        if uncancelled(|| absorb(&mut event, &mut unsafe { Id::lock(id) }, pending)) {
             return Ok(Box::into_raw(event));
         }
     }
 }
 
-/// Ends a call that leads to an event. A synchronous id waits for it, and fails if it is bad news.
+/// Ends a call that leads to an event. A synchronous id waits for it, and fails if it is an error.
 ///
 /// # Safety
 /// The id is one of ours, and not locked.

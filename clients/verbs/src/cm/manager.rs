@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use verbs_sys::*;
 
 use super::header::{Header, Request};
-use super::route::{News, Route};
+use super::route::{PendingEvent, Route};
 use crate::context::Context;
 use crate::export::{Errno, Result};
 use crate::memory::{Domain, ibv_alloc_pd};
@@ -112,7 +112,9 @@ impl Port {
         let ranked =
             self.bindings.iter().filter_map(|binding| Some((binding.rank(&request)?, binding)));
         match ranked.max_by_key(|(rank, _)| *rank) {
-            Some((_, binding)) if binding.listening => binding.route.tell(News::Request(request)),
+            Some((_, binding)) if binding.listening => {
+                binding.route.tell(PendingEvent::Request(request))
+            }
             Some(_) if self.early.len() < BACKLOG as usize => self.early.push(request),
             _ => refuse(client, request.handle),
         }
@@ -150,22 +152,24 @@ impl Routes {
     }
 
     fn dispatch(&mut self, client: &Client, event: &Event) {
-        let (id, news) = match event {
+        let (id, pending) = match event {
             Event::Request { listener, request, peer } => {
                 return self.request(client, *listener, *request, peer);
             }
             Event::Replied { qp, peer } => match Header::split(&peer.private) {
-                Some((header, private)) => (qp, News::Reply(header, private.into())),
-                None => (qp, News::Failed(RDMA_CM_EVENT_CONNECT_ERROR, Errno::EPROTO)),
+                Some((header, private)) => (qp, PendingEvent::Reply(header, private.into())),
+                None => (qp, PendingEvent::Failed(RDMA_CM_EVENT_CONNECT_ERROR, Errno::EPROTO)),
             },
-            Event::Established { qp, .. } => (qp, News::Established),
+            Event::Established { qp, .. } => (qp, PendingEvent::Established),
             Event::Failed { qp, error, .. } => match error.outcome {
-                Outcome::PeerRejected => (qp, News::Rejected(CONSUMER, error.private.to_vec())),
+                Outcome::PeerRejected => {
+                    (qp, PendingEvent::Rejected(CONSUMER, error.private.to_vec()))
+                }
                 Outcome::NonPeerRejected if self.redial(client, *qp) => return,
-                Outcome::NonPeerRejected => (qp, News::Rejected(NO_LISTENER, Vec::new())),
+                Outcome::NonPeerRejected => (qp, PendingEvent::Rejected(NO_LISTENER, Vec::new())),
                 Outcome::TimedOut | Outcome::Unreachable | Outcome::Broken => {
                     crate::export::tell(error);
-                    (qp, News::Failed(RDMA_CM_EVENT_UNREACHABLE, Errno::ETIMEDOUT))
+                    (qp, PendingEvent::Failed(RDMA_CM_EVENT_UNREACHABLE, Errno::ETIMEDOUT))
                 }
             },
             Event::Disconnected { qp, error } => {
@@ -173,25 +177,25 @@ impl Routes {
                 if error.as_ref().is_some_and(is_loss_of_peer)
                     && let Some(owner) = self.connections.values().find(|its| its.qp == Some(*qp))
                 {
-                    owner.route.tell(News::Disconnected);
+                    owner.route.tell(PendingEvent::Disconnected);
                 }
                 // The peer's goodbye can overtake its last acknowledgements. A program that heard it
                 // first would flush sends that have arrived.
                 if let Some(owned) = self.connections.get(qp).and_then(|connection| connection.qp) {
                     let _ = client.wait_disconnected(owned, Some(LAST_COMPLETIONS));
                 }
-                (qp, News::Disconnected)
+                (qp, PendingEvent::Disconnected)
             }
             Event::Closing(_) => {
                 for binding in self.ports.values_mut().flat_map(|port| port.bindings.drain(..)) {
-                    binding.route.tell(News::Plain(RDMA_CM_EVENT_DEVICE_REMOVAL, 0));
+                    binding.route.tell(PendingEvent::Plain(RDMA_CM_EVENT_DEVICE_REMOVAL, 0));
                 }
                 return;
             }
             Event::Port { .. } | Event::Draining => return,
         };
         if let Some(connection) = self.connections.get(id) {
-            connection.route.tell(news);
+            connection.route.tell(pending);
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::channel::{Channel, Unacknowledged};
 use crate::export::{Errno, Result};
 
 /// Something that has happened to an id.
-pub enum News {
+pub enum PendingEvent {
     /// An event and its status, which change nothing.
     Plain(u32, c_int),
     Request(Request),
@@ -24,7 +24,7 @@ pub enum News {
 
 struct Notice {
     route: Arc<Route>,
-    news: News,
+    pending: PendingEvent,
 }
 
 #[repr(C)]
@@ -34,14 +34,14 @@ pub struct EventChannel {
 }
 
 impl EventChannel {
-    /// Waits for news, unless the program has made the channel non-blocking. The event is blank, and
+    /// Waits for an event, unless the program has made the channel non-blocking. The event is blank, and
     /// keeps its id from being freed.
-    pub fn take(&self) -> Result<(Box<CmEvent>, News)> {
-        let Notice { route, news } =
+    pub fn take(&self) -> Result<(Box<CmEvent>, PendingEvent)> {
+        let Notice { route, pending } =
             self.notices.take(|notice| notice.route.unacknowledged.add())?;
         let id = std::ptr::with_exposed_provenance_mut(route.id);
         let c = rdma_cm_event { id, ..Default::default() };
-        Ok((Box::new(CmEvent { c, route, private: [0; _] }), news))
+        Ok((Box::new(CmEvent { c, route, private: [0; _] }), pending))
     }
 
     pub fn create() -> Result<*mut Self> {
@@ -67,9 +67,9 @@ impl Route {
         Arc::new(Self { id: id.expose_provenance(), channel, unacknowledged: Default::default() })
     }
 
-    pub fn tell(self: &Arc<Self>, news: News) {
+    pub fn tell(self: &Arc<Self>, pending: PendingEvent) {
         if let Some(channel) = &*self.channel.lock() {
-            channel.push(Notice { route: self.clone(), news });
+            channel.push(Notice { route: self.clone(), pending });
         }
     }
 
@@ -88,8 +88,8 @@ impl Route {
 
     /// Drops the events that wait, and all later ones. Returns the requests among them.
     pub fn close(&self) -> impl Iterator<Item = u32> + use<> {
-        self.withdraw(self.channel.lock().take()).filter_map(|notice| match notice.news {
-            News::Request(request) => Some(request.handle),
+        self.withdraw(self.channel.lock().take()).filter_map(|notice| match notice.pending {
+            PendingEvent::Request(request) => Some(request.handle),
             _ => None,
         })
     }
