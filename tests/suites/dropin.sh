@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # `mpxyd run`, and rdma-core's programs, qperf and our own under it. ONLY=REGEX picks pairs.
-# needs: iproute2 jq util-linux gcc binutils libibverbs-dev librdmacm-dev ibverbs-utils rdmacm-utils qperf
+# needs: iproute2 jq util-linux gcc binutils libibverbs-dev librdmacm-dev ibverbs-utils rdmacm-utils qperf runsc
 # shellcheck disable=SC2016 source=dropin-lib.sh
 source "$(dirname "$0")/dropin-lib.sh"
-need_programs cc nm unshare ibv_devinfo rping qperf
+need_programs cc nm unshare ibv_devinfo rping qperf runsc
 start_hosts
 
 # ends_with STATUS PATTERN COMMAND...
@@ -72,6 +72,24 @@ pair 20000 'rdma-ping-9' "${contained[@]}" rping -s -C 10 -V -S 1000 -- \
 # These two meet by TCP first, so they keep the host's network.
 contained=("${contained[@]/--net/--cgroup}")
 pair 1600000 '200 iters' "${contained[@]}" ibv_rc_pingpong -g 0 -c -n 200 -- + "$H"
+
+if wanted "a client under gVisor"; then
+    serve rping -s -C 10 -V -S 60000
+    sandboxed() {
+        within "$work/on" a runsc --rootless --ignore-cgroups --network=none --host-uds=open --overlay2=none \
+            'do' "$@" 2>&1 | cat >"$work/client.log"
+    }
+    moving 1200000 sandboxed mpxyd run --socket "$(socket_of a)" -- rping -c -a "$H" -C 10 -V -S 60000
+    reap server || fail "the server"
+    spawn server "$work/on" b mpxyd recv --service 4791 copy
+    wait_for_text server listening
+    send=(mpxyd send --socket "$(socket_of a)" --to "$H" --service 4791 /bin/sh --memory)
+    sandboxed "${send[@]}" ordinary || fail "sending ordinary memory"
+    reap server
+    cmp /bin/sh "$work/home/copy"
+    ! sandboxed "${send[@]}" shared || fail "it sent shared memory"
+    shows client 'as under gVisor: use ordinary memory'
+fi
 
 if wanted "adapter.c"; then
     compile adapter
