@@ -319,9 +319,10 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             self.clients.all.insert(Box::new(client));
         }
         for unsent in saved.unsent_datagrams {
-            let mut identities =
-                self.clients.all.iter().map(|(_, client)| &client.resources.identity);
-            if let Some(sender) = identities.find(|identity| identity.id == unsent.client) {
+            let identities = self.clients.all.iter().map(|(_, client)| &client.resources.identity);
+            let colleagues =
+                identities.filter(|identity| identity.principal.tenant == unsent.tenant);
+            if let Some(sender) = colleagues.max_by_key(|identity| identity.id == unsent.client) {
                 self.carriers.restore(sender, unsent);
             }
         }

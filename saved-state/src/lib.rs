@@ -5,7 +5,7 @@
 //! Enumerations that a protocol numbers are kept as those numbers.
 //!
 //! Each release reads the state of the one before. So a new field needs `#[serde(default)]`, and any
-//! other change a new [`VERSION`] and a conversion. A test reads `tests/system/upgrade/state-1.json`.
+//! other change a new [`VERSION`] and a conversion. A test reads `tests/sim/tests/state-1.json`.
 #![forbid(unsafe_code)]
 #![allow(missing_docs)]
 
@@ -109,8 +109,9 @@ model! {
     }
 
     pub struct UnsentDatagrams {
-        /// The client that pays for them.
+        /// The client that pays for them, unless it has gone, and then another of the tenant does.
         pub client: u64,
+        pub tenant: String,
         pub port: u16,
         pub destination: Address,
         pub messages: Vec<Vec<u8>>,

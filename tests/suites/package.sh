@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The Debian package: it installs, serves another user's transfer as the service user, is upgraded
-# without a restart, and is removed cleanly. The host sees none of it: the suite has a mount
+# under a client, and is removed cleanly. The host sees none of it: the suite has a mount
 # namespace of its own, with overlays on the system's directories.
 # needs: adduser binutils dpkg-dev gcc man-db pkg-config systemd util-linux
 if [ "$(id -u)" -eq 0 ] && [ "${1:-}" != --unshared ]; then exec unshare --mount "$0" --unshared; fi
@@ -92,9 +92,18 @@ serve_transfer() {
 }
 serve_transfer shared
 
-step "upgrade"
+step "upgrade, under a program that listens"
 : >"$work/systemctl.log"
+serving_pid() { "${as_nobody[@]}" status --json | sed -nE 's/^  "pid": ([0-9]+).*/\1/p'; }
+old=$(serving_pid)
+spawn recv "${as_nobody[@]}" recv --service 2 "$work/nobody/kept"
+wait_for_text recv listening
 run_dpkg -i "$deb"
+[ "$(serving_pid)" != "$old" ] || fail "the daemon was not replaced"
+[ "/proc/$(serving_pid)/exe" -ef /usr/bin/mpxyd ] || fail "the daemon is not the new program"
+within "${as_nobody[@]}" send --to "$listen" --service 2 "$work/source"
+reap recv || fail "recv"
+cmp "$work/source" "$work/nobody/kept"
 ! asked_to 'stop|restart|try-restart' || fail "the upgrade restarted the service"
 serve_transfer ordinary
 

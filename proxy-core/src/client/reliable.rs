@@ -208,10 +208,11 @@ impl<P: Platform> Reliable<P> {
         match ending {
             _ if !self.rendezvous.is_named() => self.qp.flush(cx),
             // Waiting will not mend this, and a program that only receives would never hear of it.
-            Ending::SetupFailed(error) => {
+            Ending::SetupFailed(error) if we_called => {
                 self.break_off(cx, Error::new(ErrorCode::Broken, error.to_string()))
             }
-            Ending::Refused(error, _) => {
+            // The side that answers also loses its fabric when the caller has long gone.
+            Ending::Refused(error, _) | Ending::SetupFailed(error) => {
                 self.rendezvous.handshake_failed(cx.env.now, we_called, error.to_string())
             }
             Ending::PeerLeft(error) => {
@@ -396,7 +397,10 @@ impl<P: Platform> Reliable<P> {
             bytes_in: traffic.bytes_in + unaided.0,
             bytes_out: traffic.bytes_out + unaided.1,
             stalls: traffic.stalls,
-            stall_reason: stream_stall
+            stall_reason: connection
+                .is_paused()
+                .then_some("an upgrade, here or at the peer")
+                .or(stream_stall)
                 .or(stalled.then(|| path.why_stalled()))
                 .or(last_stall)
                 .unwrap_or("")

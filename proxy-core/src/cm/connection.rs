@@ -473,6 +473,14 @@ impl Connection {
         self.end(cx, qp, Ending::SetupFailed(error), DisconnectReason::Broken);
     }
 
+    /// Leaves the rest to the connection service.
+    fn release<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>, reason: DisconnectReason) {
+        if let Some(mut relink) = self.relink.take() {
+            relink.conclude(cx, qp, self.side());
+        }
+        cx.env.release(self.owner, reason);
+    }
+
     /// Tells the peer `reason`, unless it has been told, and stops the fabric.
     fn end<P: Platform>(
         &mut self,
@@ -485,7 +493,7 @@ impl Connection {
         if matches!(std::mem::replace(&mut self.state, State::Stopping), State::Stopping) {
             return;
         }
-        cx.env.release(self.owner, reason);
+        self.release(cx, qp, reason);
         qp.queues.receives.leave_line(&mut cx.client.srqs);
         // By number another handshake may follow, and what is posted meanwhile waits for that.
         qp.draining |= !self.by_number || qp.path.as_ref().is_some_and(|path| path.is_open());
@@ -753,12 +761,12 @@ impl Connection {
 
     /// Frees everything at once, for a client that is gone.
     pub fn destroy<P: Platform>(
-        self,
+        mut self,
         cx: &mut Context<P>,
         qp: &mut Qp<P>,
         reason: DisconnectReason,
     ) {
-        cx.env.release(self.owner, reason);
+        self.release(cx, qp, reason);
         qp.release(cx);
         cx.client.connections -= 1;
     }

@@ -200,6 +200,22 @@ impl Relink {
         (self.repeat, self.heard_at) = ((now, REPEAT.0), now);
     }
 
+    /// The connection is ending. The peer may have cut its side and lost our answers, so the DREQ
+    /// must say how far we got.
+    pub fn conclude<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>, side: Side) {
+        if let Some(path) = qp.path.as_ref().filter(|_| !self.is_linked() && !side.to_itself) {
+            let (executed, refusal) = path.executed(cx.env, &qp.config);
+            self.record(Outcome {
+                executed,
+                refusal,
+                placing: Placing::default(),
+                request_ends: None,
+            });
+            self.phase = Phase::Cut;
+            self.announce(cx, side);
+        }
+    }
+
     /// Gives up the transport that it has, made or half made.
     fn begin_epoch(&mut self, now: Instant) {
         (self.epoch, self.peer, self.heard_at) = (self.epoch + 1, None, now);

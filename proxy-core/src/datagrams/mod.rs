@@ -388,9 +388,10 @@ impl<P: Platform> Carriers<P> {
     }
 
     pub fn save(&self) -> Vec<saved_state::UnsentDatagrams> {
-        let save = |Unsent { destination: (_, port, peer), sender, queue }: &Unsent| {
+        let save = |Unsent { destination: (tenant, port, peer), sender, queue }: &Unsent| {
             saved_state::UnsentDatagrams {
                 client: sender.id,
+                tenant: tenant.clone(),
                 port: port.0,
                 destination: (*peer).into(),
                 messages: queue.clone().into(),
@@ -400,8 +401,7 @@ impl<P: Platform> Carriers<P> {
     }
 
     pub fn restore(&mut self, sender: &Identity, saved: saved_state::UnsentDatagrams) {
-        let destination =
-            (sender.principal.tenant.clone(), PortId(saved.port), saved.destination.into());
+        let destination = (saved.tenant, PortId(saved.port), saved.destination.into());
         self.unsent.push(Unsent {
             destination,
             sender: sender.clone().into(),

@@ -56,7 +56,6 @@ pub enum Failure {
 }
 
 /// How far both directions had got when the fabric stopped.
-#[derive(Default)]
 pub struct Outcome {
     pub executed: Executed,
     /// The status with which we refused the peer's next fragment.
@@ -485,19 +484,27 @@ impl<M: Memory> DataPath<M> {
         }
     }
 
-    /// After that. While copies still run, it is known only if they need nothing of this process.
-    pub fn outcome<P: Platform>(&self, cx: &Context<P>, config: &QpConfig) -> Option<Outcome> {
-        let request_ends = self.engines().map(|engines| engines.outbound.request_ends());
-        let mut outcome = Outcome { request_ends, ..Outcome::default() };
-        if let Some(inbound) = self.proxy_in() {
-            ((outcome.executed, outcome.refusal), outcome.placing) =
-                (inbound.executed(), inbound.placing(cx)?);
-        } else if let (Landing::Direct, Some(qp)) =
-            (config.domain.landing, &self.transport.qps[Role::Rx as usize])
-        {
-            outcome.executed = cx.env.fabric.executed(qp.id);
+    /// How far we have got with the peer's fragments, and the status with which we refused the next.
+    pub fn executed<P: Platform>(
+        &self,
+        env: &Env<P>,
+        config: &QpConfig,
+    ) -> (Executed, Option<Status>) {
+        match (self.proxy_in(), config.domain.landing, &self.transport.qps[Role::Rx as usize]) {
+            (Some(inbound), ..) => inbound.executed(),
+            (None, Landing::Direct, Some(qp)) => (env.fabric.executed(qp.id), None),
+            _ => Default::default(),
         }
-        self.is_stopped().then_some(outcome)
+    }
+
+    /// Once the fabric has stopped. While copies still run, it is known only if they need nothing of
+    /// this process.
+    pub fn outcome<P: Platform>(&self, cx: &Context<P>, config: &QpConfig) -> Option<Outcome> {
+        let (executed, refusal) = self.executed(cx.env, config);
+        let placing =
+            self.proxy_in().map_or(Some(Placing::default()), |inbound| inbound.placing(cx))?;
+        let request_ends = self.engines().map(|engines| engines.outbound.request_ends());
+        self.is_stopped().then_some(Outcome { executed, refusal, placing, request_ends })
     }
 
     /// Frees its transport and its engines, and keeps its figures for the next.

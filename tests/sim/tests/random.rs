@@ -151,5 +151,5 @@ mod upgrading {
         )*};
     }
 
-    under_upgrades!(mixed, numbers, ids);
+    under_upgrades!(mixed, numbers, datagrams, ids);
 }

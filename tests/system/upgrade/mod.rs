@@ -191,6 +191,7 @@ fn a_client_that_is_stopped_in_the_middle_of_its_copies_holds_up_neither_daemon(
     [1, 0, 1].into_iter().for_each(|which| upgrade(&daemons[which]));
 
     assert!(connection.poll().unwrap().is_none());
+    assert_eq!(daemons[0].connections()[0]["stall_reason"], "an upgrade, here or at the peer");
     target.signal(Signal::SIGCONT);
     assert_eq!([(); 4].map(|()| next(&connection).value), [0, 0, 1, 0]);
     connection.disconnect().unwrap();

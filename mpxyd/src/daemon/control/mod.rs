@@ -476,7 +476,9 @@ impl Control {
         let successor = self.upgrade.as_mut().and_then(|upgrade| upgrade.successor.take());
         let mut successor = successor.context("the new process is gone")?;
         successor.hand_over(&state, &descriptors)?;
-        ensure!(!self.take_signals(Instant::now()), "a signal came meanwhile");
+        // It would be lost with this process.
+        let signalled = self.take_signals(Instant::now()) || self.process.reloader.is_due();
+        ensure!(!signalled, "a signal came meanwhile; try again");
 
         let pid = successor.pid();
         info!(target: "life", "handing {} clients over to mpxyd {}, process {pid}", self.clients(), successor.release);

@@ -7,6 +7,7 @@ mod limits;
 mod numbers;
 mod pairings;
 mod refusals;
+mod upgrades;
 mod vectors;
 
 use std::sync::{Arc, Mutex};
