@@ -59,7 +59,8 @@ fn f02_copies_that_finish_out_of_order_never_show_stale_data() {
 
 #[test]
 fn f03_small_and_empty_writes_keep_their_turn() {
-    let (mut world, a, b) = cards(&Settings::default());
+    // A pool this small keeps every fragment at the segment size.
+    let (mut world, a, b) = cards(&Settings { pool_size: MIB.into(), ..Settings::default() });
     let mut expected = a.post(&world, 0, Verb::Write(b.area.remote(0)), 0, MIB);
     for (id, len) in (1..).zip([97, 96, 95, 1, 0]) {
         let data =
