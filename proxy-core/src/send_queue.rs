@@ -40,6 +40,12 @@ pub struct WorkRequest {
 }
 
 impl WorkRequest {
+    /// Its data, if that was carried and is short enough to be kept here.
+    #[inline]
+    pub fn small_data(&self) -> Option<&[u8]> {
+        self.small.get(..self.len as usize).filter(|_| self.carried)
+    }
+
     /// Whether data comes back for it.
     #[inline]
     pub fn reads(&self) -> bool {
@@ -139,7 +145,8 @@ impl SendQueue {
         late: bool,
     ) {
         let &Post { id, op, signaled, fence, solicited, .. } = post;
-        let mut request = WorkRequest {
+        // Filled in place: moving it just after these small stores would stall the processor.
+        let request = self.requests.push_back_mut(WorkRequest {
             id,
             op,
             spans: Spans::new(),
@@ -153,7 +160,7 @@ impl SendQueue {
             executed: None,
             status: Status::SUCCESS,
             value: 0,
-        };
+        });
         let len = match post.data {
             _ if late => Err(Status::FLUSHED),
             Data::Inline([]) => Ok(0),
@@ -185,7 +192,6 @@ impl SendQueue {
             (_, Ok(len)) if len <= max_message.into() => request.len = len as u32,
             _ => request.status = Status::LOCAL_LENGTH,
         }
-        self.requests.push_back(request);
     }
 
     /// Hands `take` the next `len` carried bytes, those from `offset` of the request at `index`, in
@@ -198,9 +204,9 @@ impl SendQueue {
         len: u32,
         mut take: impl FnMut(&[u8]),
     ) {
-        let (request, len) = (&self.requests[index], len as usize);
-        if request.len as usize <= SMALL {
-            return take(&request.small[offset as usize..][..len]);
+        let len = len as usize;
+        if let Some(bytes) = self.requests[index].small_data() {
+            return take(&bytes[offset as usize..][..len]);
         }
         let (front, back) = self.carried.as_slices();
         let (start, end) = (self.taken, self.taken + len);

@@ -3,8 +3,6 @@
 //! A payload that is written there ahead of its entry saves the round trip of a read. Space is taken
 //! and given back in order, as in a ring, but a payload never wraps around.
 
-use mix_proto::model::MAX_CARRIED;
-
 pub struct EagerBuffer {
     size: u32,
     /// Where the newest payload ends, and where the last one that was given back did.
@@ -26,11 +24,10 @@ impl EagerBuffer {
     /// equal only when the buffer is empty.
     #[inline]
     pub fn room(&self) -> u32 {
-        let room = match self.head >= self.tail {
+        match self.head >= self.tail {
             true => (self.size - self.head).max(self.tail.saturating_sub(64)),
             false => self.tail - self.head - 64,
-        };
-        room.min(MAX_CARRIED as u32)
+        }
     }
 
     /// Takes space for at most [`Self::room`] bytes, and returns its offset.

@@ -100,15 +100,18 @@ impl Fragment {
         let request = &queue.requests[queue.index(self.request)];
         let lazy = poster == Poster::Prelude;
         let solicited = request.solicited && self.last && !lazy;
-        let (mut sges, mut carried) = (Sges::new(), [0; MAX_INLINE]);
+        let (mut sges, mut carried) = (Sges::new(), None);
         let payload = if self.len == 0 {
             Payload::Inline(&[])
         } else if let Some(lease) = self.lease {
             sges.push(cx.client.staging.sge(lease));
             Payload::Sges(&sges)
+        } else if let Some(bytes) = request.small_data() {
+            Payload::Inline(&bytes[self.offset as usize..][..self.len as usize])
         } else if request.carried {
-            self.gather(cx, queue, &mut carried[..self.len as usize]);
-            Payload::Inline(&carried[..self.len as usize])
+            let bytes = &mut carried.insert([0; MAX_INLINE])[..self.len as usize];
+            self.gather(cx, queue, bytes);
+            Payload::Inline(bytes)
         } else {
             sges.extend(parts(&request.spans, self.offset, self.len).filter_map(|span| span.sge()));
             Payload::Sges(&sges)

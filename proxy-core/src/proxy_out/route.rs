@@ -105,16 +105,19 @@ impl Route {
         }
         let now = now();
         let zero_copy = now.streaming && now.cheap_windows && shared && !request.carried;
-        if offset == 0
-            && rest <= now.eager_room.min(now.segment_size)
-            && !request.reads()
-            && !zero_copy
-        {
+        // A long payload is copied once more this way, which pays only for a lone message.
+        let lone = !now.backlog && !now.paced;
+        let most = if lone { now.segment_size } else { now.segment_size.min(MAX_CARRIED as u32) };
+        if offset == 0 && rest <= now.eager_room.min(most) && !request.reads() && !zero_copy {
             let as_it_is = match request.carried {
                 true => rest as usize <= MAX_INLINE,
                 false => shared && request.spans.len() <= MAX_SGES,
             };
-            return whole(Transfer::Eager, !as_it_is);
+            // Where staging is short, the rest of a long one follows in further fragments.
+            return Plan {
+                whole: rest as usize <= MAX_CARRIED,
+                ..whole(Transfer::Eager, !as_it_is)
+            };
         }
         // Only our own proxy-in joins the fragments of a send.
         if request.op == Op::Send && !self.extended {
