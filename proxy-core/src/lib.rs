@@ -8,7 +8,7 @@
 //!
 //! | Modules | Job |
 //! | --- | --- |
-//! | `worker` | Takes clients in turn, and routes events to them |
+//! | `worker`, `handover` | Takes clients in turn, routes events to them, and saves them for an upgrade |
 //! | `client` | One client's requests and objects |
 //! | `datagrams` | Carries datagrams over reliable connections |
 //! | `cm` | Drives queue pairs through handshakes, by listener or by number |

@@ -35,6 +35,8 @@ fn at_every_step(scenario: impl Fn(&mut World, [Client; 2], (u32, u32), &dyn Fn(
             let upgrade = |world: &mut World| {
                 world.run_steps(cut as usize / 2);
                 assert!(world.upgrade(cut as usize % 2));
+                let (now, daemon) = (world.now, &mut world.daemons[cut as usize % 2]);
+                daemon.threads.iter_mut().for_each(|thread| _ = thread.worker.run(now));
             };
             scenario(&mut world, clients, qps, &upgrade);
             world.run_for(Duration::from_secs(10));
@@ -61,6 +63,24 @@ fn atomics_happen_once_and_their_results_arrive() {
             assert_eq!((done.id, done.status, done.value), (id, Status::SUCCESS, id));
         }
         assert!(counter.holds(0, &100u64.to_ne_bytes()));
+    });
+}
+
+#[test]
+fn a_last_message_succeeds_though_its_receiver_exits_during_the_pause() {
+    at_every_step(|world, [near, far], qps, upgrade| {
+        let inbox = far.register(world, true, 8);
+        far.receive(world, qps.1, 1, &[inbox.segment(0, 8)]);
+        near.post(world, qps.0, Work::inline(2, Op::Send, b"farewell"));
+        upgrade(world);
+        assert_eq!(far.completion(world).status, Status::SUCCESS);
+        // Outside a pause, an exit may overtake the answer as it may at any time.
+        if world.daemons[far.daemon].upgrade.is_none() || world.upgrades.done > 0 {
+            world.run_steps(100);
+        }
+        world.kill_client(far.id);
+        let done = near.completion(world);
+        assert_eq!((done.id, done.status), (2, Status::SUCCESS));
     });
 }
 
