@@ -31,6 +31,9 @@ use crate::traffic::{Fault, Stage};
 
 /// The first wait before a statement is repeated, and the longest.
 const REPEAT: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(1));
+/// Both grow by as much again for every so many connections of the worker, and at most so many times:
+/// repeats that come faster than a slow peer answers would only slow it further.
+const CROWD: (usize, usize) = (100, 8);
 /// How long a peer may be silent, whatever `peer_timeout_ms` says: longer than a handover may take.
 pub const LEAST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long an upgrade waits for a client's copies, before it leaves them to the next process.
@@ -262,7 +265,8 @@ impl Relink {
         let (due, wait) = self.repeat;
         if due <= now {
             self.announce(cx, side);
-            self.repeat = (now + wait, REPEAT.1.min(wait * 2));
+            let crowding = CROWD.1.min(1 + cx.env.owners.len() / CROWD.0) as u32;
+            self.repeat = (now + wait * crowding, REPEAT.1.min(wait * 2));
         }
         // A handshake has timers of its own, and its next message takes the statement along.
         if self.is_linked() || (self.warned && !side.established) {

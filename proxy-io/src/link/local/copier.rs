@@ -74,6 +74,8 @@ impl Copier {
 
     /// Takes that on, in a new one.
     pub(super) fn restore(&mut self, area: &Area, link: &saved::Link) {
+        // The bells that each process leaves unread would in time fill the socket, and silence it.
+        self.bells = BELLS_PER_READ;
         self.jobs = Producer::resume(area.ring(control::JOBS), link.jobs);
         self.results = Consumer::resume(area.ring(control::RESULTS), link.results);
         self.waiting = link.waiting_copies.iter().filter_map(|job| decode_job(job)).collect();
