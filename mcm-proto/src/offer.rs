@@ -73,7 +73,7 @@ bitflags::bitflags! {
         const SEND_IMM = 16;
         /// It may cut a write with immediate that lands directly, so it wants a place to state the
         /// whole length.
-        const CUTS_WRITES = 32;
+        const FRAGMENTS_WRITES = 32;
         /// An eager buffer lies behind its WR ring.
         const EAGER = 64;
         /// The connection can outlive its transport; see [`Statement`](crate::Statement).

@@ -267,7 +267,6 @@ impl<M: Memory> DataPath<M> {
     ) {
         let mut whole = len;
         if status.is_ok() {
-            self.traffic.moved(&mut cx.client.channel.counters, cx.env.now, true, len.into());
             let serves_mailbox = self.routes().is_some_and(|routes| routes.serves_mailbox);
             if let Some(rings) = self.transport.rings.as_ref().filter(|_| serves_mailbox) {
                 match self.mailbox.arrived(rings, len) {
@@ -275,6 +274,8 @@ impl<M: Memory> DataPath<M> {
                     Err(fault) => status = self.fault.insert(fault).status,
                 }
             }
+            // The adapter has not shown us the earlier fragments of a write with immediate.
+            self.traffic.moved(&mut cx.client.channel.counters, cx.env.now, true, whole.into());
         } else if status != Status::FLUSHED {
             self.fault = Some(Fault::new(Stage::Receiving, status, format!("{len} bytes came")));
         }

@@ -90,7 +90,7 @@ impl Needs {
 fn mailboxes<P: Platform>(env: &Env<P>, landing: Landing, peer: &Offer) -> (bool, bool) {
     let has_one =
         Landing::of(peer.kind) == Landing::Direct && peer.features.contains(Features::SEND_IMM);
-    let wants_one = peer.features.contains(Features::CUTS_WRITES);
+    let wants_one = peer.features.contains(Features::FRAGMENTS_WRITES);
     (has_one && env.settings.staging_budget.is_some(), landing == Landing::Direct && wants_one)
 }
 
@@ -219,7 +219,7 @@ impl<M: Memory> Transport<M> {
         let mut features = Features::EXTENDED_RINGS | Features::ONE_QP;
         // Plain MIX conveys no access rights, so its clients' memory is open to writes alone.
         features.set(Features::READ | Features::ATOMICS | Features::SEND_IMM, !cx.client.plain);
-        features.set(Features::CUTS_WRITES, cx.env.settings.staging_budget.is_some());
+        features.set(Features::FRAGMENTS_WRITES, cx.env.settings.staging_budget.is_some());
         features.set(Features::RELINKS, config.can_relink(cx, dialect));
         features.set(Features::EAGER, self.rings.as_ref().is_some_and(|rings| rings.has_eager));
         Offer {

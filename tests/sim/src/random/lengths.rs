@@ -44,5 +44,9 @@ pub fn run(rng: &mut Rng) -> Tally {
         && sender.statuses.len() == sender.plan.transfers.len()
         && matches!(sender.ended, Some(Err(_)));
     assert!(connection.has_succeeded() || refused, "with {lockable} bytes to lock:\n{connection}");
+    // Plain writes pass an adapter unseen.
+    let messages = sender.plan.transfers.iter().filter(|transfer| transfer.uses_receive());
+    let bytes: u64 = messages.map(|message| u64::from(message.len)).sum();
+    assert!(refused || world.counters(1).bytes_in >= bytes, "bytes_in is short:\n{connection}");
     Tally::close(world)
 }

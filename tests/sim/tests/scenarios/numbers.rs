@@ -409,3 +409,11 @@ fn numbers_are_unique_in_a_daemon() {
         assert_eq!(qp.end.client.heard(world), Vec::<Heard>::new());
     }
 }
+
+/// In these random runs a queue pair accepts a request whose caller has been reset since.
+#[test]
+fn an_old_request_does_not_fail_the_queue_pair_that_answers_it() {
+    for seed in [512, 3045, 3607, 5192, 6792, 7585, 9422] {
+        mpxy_sim::random::numbers::run(&mut fastrand::Rng::with_seed(seed));
+    }
+}
