@@ -72,7 +72,9 @@ static int access_once(int opcode, struct ibv_mr *mr, uintptr_t at, size_t len)
     if (opcode == IBV_WR_SEND)
         post_receive(mr, at, len);
     post(&a, opcode, local_bytes(len), at, mr->rkey, 0);
-    return await(a.sent).status;
+    int status = await(a.sent).status;
+    /* A short send is acknowledged before the receiver's library stores it. */
+    return opcode == IBV_WR_SEND && status == IBV_WC_SUCCESS ? (int)await(b.received).status : status;
 }
 
 static int holds_only(const char *memory, size_t len, char byte)
@@ -400,15 +402,15 @@ static void progress_without_calls(void)
     CHECK(!fcntl(b.channel->fd, F_SETFL, 0) && !ibv_dereg_mr(mr));
 }
 
-/* Receives that are posted before any queue pair uses the queue, with a bad one among them. */
+/* Receives that are posted before any queue pair uses the queue, with bad ones among them. */
 static void shared_receives(enum ibv_qp_type type)
 {
     static char into[PAGE];
     struct ibv_mr *mr = expose(into, PAGE);
     struct ibv_srq *srq = ibv_create_srq(b.pd, &(struct ibv_srq_init_attr){.attr = {DEPTH, 1, 0}});
     CHECK(srq);
-    for (int id = 0; id < 4; id++) {
-        struct ibv_sge sge = {(uintptr_t)into, PAGE, mr->lkey ^ (id == 1 ? 0x5500 : 0)};
+    for (int id = 0; id < 5; id++) {
+        struct ibv_sge sge = {(uintptr_t)into, PAGE, mr->lkey ^ (id % 2 ? 0x5500 : 0)};
         struct ibv_recv_wr *bad, wr = {.wr_id = id, .sg_list = &sge, .num_sge = 1};
         CHECK(!ibv_post_srq_recv(srq, &wr, &bad));
     }
@@ -427,6 +429,12 @@ static void shared_receives(enum ibv_qp_type type)
         CHECK(wc.wr_id == id && wc.qp_num == b.qp->qp_num && !ibv_destroy_ah(wr.wr.ud.ah));
         CHECK(wc.status == (id == 1 ? IBV_WC_LOC_PROT_ERR : IBV_WC_SUCCESS));
         CHECK(id == 1 || holds_only(into + wc.byte_len - 8, 8, 'a' + id));
+    }
+    if (type == IBV_QPT_RC) {
+        /* A message of no bytes needs no memory. */
+        post(&a, IBV_WR_SEND, local_bytes(0), 0, 0, 0);
+        struct ibv_wc wc = await(b.received);
+        CHECK(wc.wr_id == 3 && wc.status == IBV_WC_SUCCESS && await(a.sent).status == IBV_WC_SUCCESS);
     }
     struct ibv_qp_init_attr other = {.send_cq = b.sent, .recv_cq = b.received, .srq = srq,
                                      .qp_type = type == IBV_QPT_RC ? IBV_QPT_UD : IBV_QPT_RC};
@@ -535,6 +543,12 @@ int main(int count, char **arguments)
     a = open_end(sockets[0], 0);
     b = open_end(sockets[1], 0);
     CHECK(local_mr = ibv_reg_mr(a.pd, local = map(NULL, SIZE, 0), SIZE, ALL));
+    if (getenv("PMI_RANK")) {
+        /* As a rank does that ignores every error. */
+        CHECK(!kill(atoi(arguments[3]), SIGKILL));
+        for (struct ibv_wc wc;; usleep(1000))
+            ibv_poll_cq(b.sent, 1, &wc);
+    }
     RUN(symbols());
     RUN(progress_without_calls());
     RUN(cancelling());

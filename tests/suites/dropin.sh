@@ -101,6 +101,9 @@ if wanted "adapter.c"; then
     shows client '^passed'
     reap b 2>/dev/null || true
     start_host b
+    ends_with 1 'ending this MPI rank' env PMI_RANK=0 mpxyd run -- adapter "$(socket_of a)" "$(socket_of b)" "${pids[b]}"
+    reap b 2>/dev/null || true
+    start_host b
 fi
 
 if wanted "a client's daemon is killed, and the server hears of it"; then

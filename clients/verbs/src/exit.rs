@@ -5,8 +5,8 @@
 //! pairs connected, and their peers expect to hear nothing of it.
 
 use std::collections::HashSet;
-use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::sync::{Arc, OnceLock, Weak, mpsc};
+use std::time::{Duration, Instant};
 
 use mix_client::raw::Client;
 use mix_proto::model::{QpAttributes, QpState};
@@ -39,6 +39,25 @@ impl LiveQps {
             let _ = self.client.discard_completions(handle);
             let _ = self.client.modify_qp(handle, QpState::Error, &QpAttributes::default());
         }
+    }
+}
+
+/// Notes that the program has polled a queue whose daemon is gone.
+///
+/// libfabric can take that for a passing fault and try for ever, and the job would hold its nodes.
+/// No MPI recovers from it, so a rank that keeps polling is ended. Other programs may have more to
+/// serve than this device.
+#[cold]
+pub fn end_stuck_rank() {
+    const GRACE: Duration = Duration::from_secs(5);
+    static SINCE: OnceLock<Instant> = OnceLock::new();
+    let is_rank = || ["PMIX_RANK", "PMI_RANK"].iter().any(|name| std::env::var_os(name).is_some());
+    if SINCE.get_or_init(Instant::now).elapsed() > GRACE && is_rank() {
+        crate::export::tell(
+            &"ending this MPI rank, which goes on waiting for a daemon that is gone",
+        );
+        // SAFETY: it has no preconditions. Exit handlers would wait for the device too.
+        unsafe { libc::_exit(1) };
     }
 }
 

@@ -224,7 +224,8 @@ impl Checker {
         receive.immediate = (code != opcode::SEND).then(|| entry.wr.immediate());
         if !send {
             receive.len = total;
-        } else if receive.unusable {
+        } else if receive.unusable && extent > 0 {
+            // An adapter looks at the key only to store a byte, and programs lean on that.
             receive.status = Status::LOCAL_PROTECTION;
             return refuse(
                 Status::REMOTE_OPERATION,

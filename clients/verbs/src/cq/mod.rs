@@ -139,6 +139,9 @@ impl Cq {
         });
         // Once the daemon is gone and all is flushed, this fails. A program that waits for a peer
         // would otherwise spin for ever.
+        if outcome.is_err() && !context.is_inherited() {
+            crate::exit::end_stuck_rank();
+        }
         outcome?;
         Ok(count)
     }
