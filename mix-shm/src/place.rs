@@ -11,6 +11,11 @@ use mix_proto::model::Atomic;
 /// Both ranges must be mapped, and `to` writable. They may overlap.
 #[inline]
 pub unsafe fn copy_racy(to: *mut u8, from: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if stalls_string_copy(to.addr(), from.addr(), len) {
+        // SAFETY: the caller vouches for the ranges, which are long enough and apart.
+        return unsafe { copy_by_vectors(to, from, len) };
+    }
     // Rust has no atomic `memmove`. The compiler cannot see into a call from assembly, so it can
     // assume no more of it than of the loop below.
     #[cfg(target_arch = "x86_64")]
@@ -38,6 +43,42 @@ pub unsafe fn copy_racy(to: *mut u8, from: *const u8, len: usize) {
             let byte = AtomicU8::from_ptr(from.add(at).cast_mut()).load(Ordering::Relaxed);
             AtomicU8::from_ptr(to.add(at)).store(byte, Ordering::Relaxed);
         }
+    }
+}
+
+/// Whether these separate ranges are ones that `memmove` may copy at a quarter of its speed. It uses
+/// `rep movsb` from about 2 KiB on, which AMD's Zen runs slowly if the target is 1 to 31 bytes further
+/// into its page than the source. Staging starts a page, and `malloc`'s large blocks 16 bytes in.
+#[cfg(target_arch = "x86_64")]
+#[inline]
+fn stalls_string_copy(to: usize, from: usize, len: usize) -> bool {
+    len >= 2048 && (1..32).contains(&(to.wrapping_sub(from) % 4096)) && to.abs_diff(from) >= len
+}
+
+/// [`copy_racy`] for ranges of at least 64 bytes that do not overlap. It stores each byte once.
+#[cfg(target_arch = "x86_64")]
+unsafe fn copy_by_vectors(to: *mut u8, from: *const u8, len: usize) {
+    let (whole, rest) = (len / 64 * 64, len % 64);
+    // SAFETY: the loop stays within the first `whole` bytes of each range, and the call within the rest.
+    unsafe {
+        std::arch::asm!(
+            "2:",
+            "movups {a}, [{from} + {at}]",
+            "movups {b}, [{from} + {at} + 16]",
+            "movups {c}, [{from} + {at} + 32]",
+            "movups {d}, [{from} + {at} + 48]",
+            "movups [{to} + {at}], {a}",
+            "movups [{to} + {at} + 16], {b}",
+            "movups [{to} + {at} + 32], {c}",
+            "movups [{to} + {at} + 48], {d}",
+            "add {at}, 64",
+            "cmp {at}, {whole}",
+            "jb 2b",
+            to = in(reg) to, from = in(reg) from, whole = in(reg) whole, at = inout(reg) 0_usize => _,
+            a = out(xmm_reg) _, b = out(xmm_reg) _, c = out(xmm_reg) _, d = out(xmm_reg) _,
+            options(nostack),
+        );
+        copy_racy(to.add(whole), from.add(whole), rest);
     }
 }
 
@@ -86,5 +127,27 @@ pub fn apply_atomic(word: &AtomicU64, atomic: Atomic) -> u64 {
         Atomic::CompareSwap { expected, new } => word
             .compare_exchange(expected, new, Ordering::SeqCst, Ordering::SeqCst)
             .unwrap_or_else(|found| found),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_is_exact_at_any_distance_in_a_page_with_or_without_overlap() {
+        let before: Vec<u8> = (0..32_000).map(|at| (at % 251) as u8).collect();
+        for to in
+            [0, 8_192, 16_384].into_iter().flat_map(|page| [0, 1, 16, 31, 32].map(|at| page + at))
+        {
+            for len in [2047, 2048, 2049, 2111, 8_176, 9_000] {
+                let (mut found, mut expected) = (before.clone(), before.clone());
+                expected.copy_within(8_192..8_192 + len, to);
+                let start = found.as_mut_ptr();
+                // SAFETY: both ranges are inside `found`.
+                unsafe { copy_racy(start.add(to), start.add(8_192), len) };
+                assert!(found == expected, "{len} bytes to {to}");
+            }
+        }
     }
 }
