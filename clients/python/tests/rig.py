@@ -1,4 +1,4 @@
-"""Real daemons on loopback, and other helpers of the tests."""
+"""Real daemons on this host, and other helpers of the tests."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ from numpy.typing import NDArray
 import mpxy
 
 PATIENCE = float(os.environ.get("MPXYD_TEST_PATIENCE", "90"))
+FABRIC = os.environ.get("MPXYD_TEST_FABRIC", "tcp")
+IP = os.environ.get("MPXYD_TEST_IP", "127.0.0.1")
 ROOT = Path(__file__).resolve().parents[3]
 MPXYD = ROOT / os.environ.get("MPXYD_BIN_DIR", "target/release") / "mpxyd"
 LONG = (128 << 10) + 1
@@ -54,7 +56,12 @@ class Daemon:
         folder.mkdir(exist_ok=True)
         (folder / "empty.conf").touch()
         command = [str(MPXYD), "-P", "-O", str(folder / "empty.conf")]
-        ours = (f"socket_path={self.socket}", "listen=127.0.0.1:0", "fabric=tcp", "mcm_affinity=0")
+        ours = (
+            f"socket_path={self.socket}",
+            f"listen={IP}:0",
+            f"fabric={FABRIC}",
+            "mcm_affinity=0",
+        )
         for setting in (*ours, "allow_unauthenticated=1", "log_file=stderr", *settings):
             command += ["--set", setting]
         self.process = subprocess.Popen(command)
