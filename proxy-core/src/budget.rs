@@ -254,6 +254,11 @@ impl Budget {
         self.chain().any(|node| node.has_rates.load(Ordering::Relaxed))
     }
 
+    /// Whether a rate of bytes does.
+    pub fn has_byte_rate(&self) -> bool {
+        self.chain().any(|node| node.account.lock().caps.bytes_per_second > 0)
+    }
+
     /// Counts work against its rates, and says when more may start, if not now.
     pub fn spend(&self, now: Instant, bytes: u64, operations: u64) -> Option<Instant> {
         let mut latest = now;

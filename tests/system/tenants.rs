@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use mix_client::{
     Access, Client, ConnectOptions, Connection, ConnectionOptions, Domain, ErrorKind, Landing,
-    MemoryKind, Region, Work,
+    MemoryKind, OpenOptions, Region, Work,
 };
 use serde_json::Value;
 
@@ -266,7 +266,7 @@ fn a_rate_covers_what_peers_read_from_a_tenants_memory() {
         far.wait_for_clients(0);
         report["bytes_per_second"].as_f64().unwrap()
     };
-    // An adapter serves a direct domain by itself.
+    // On an adapter, red cannot have a direct domain read.
     let landings: &[_] = if fabric() == "tcp" { &["--staged", ""] } else { &["--staged"] };
     for landing in landings {
         let rate = read_rate("red", landing);
@@ -348,4 +348,48 @@ fn a_tenant_with_one_client_gets_as_much_bandwidth_as_one_with_64() {
     // Within one tenant it is one of 65.
     let (share, _) = share_beside("red", Landing::Direct);
     assert!(share < 0.15, "{share}");
+}
+
+#[test]
+fn a_rate_on_an_adapter_keeps_readable_memory_out_of_direct_domains() {
+    let daemon =
+        start("tenant.red.max_bytes_per_second 1M\ntenant.blue.max_operations_per_second 99");
+    let register = |socket, landing, access| {
+        let domain = attach(&daemon, socket).unwrap().domain(landing).unwrap();
+        domain.region(4096, MemoryKind::Shared, access).map(drop)
+    };
+    register("blue", Landing::Direct, Access::REMOTE_READ).unwrap();
+    register("red", Landing::Staged, Access::REMOTE_READ).unwrap();
+    register("red", Landing::Direct, Access::REMOTE_WRITE).unwrap();
+    let readable = register("red", Landing::Direct, Access::REMOTE_READ);
+    if fabric() == "tcp" {
+        return readable.unwrap();
+    }
+    let refusal = readable.unwrap_err().to_string();
+    assert!(refusal.contains("max_bytes_per_second") && refusal.contains("staged"), "{refusal}");
+}
+
+#[test]
+fn a_rate_covers_what_peers_read_from_an_exposure() {
+    use mix_client::transfer::{Block, Endpoint, Memory, PeerUser};
+    const LEN: usize = 1 << 20;
+    let daemons = [start(""), start("tenant.red.max_bytes_per_second 512K")];
+    let [reader, owner] = daemons.each_ref().map(|daemon| {
+        Endpoint::open(&OpenOptions::default().socket(daemon.folder().path("red"))).unwrap()
+    });
+    let listener = owner.listen(1, &PeerUser::Same).unwrap();
+    let active = reader.connect(daemons[1].listen(), 1, &PeerUser::Same, patience()).unwrap();
+    active.established().wait(patience()).unwrap();
+    let _passive = listener.accept(patience()).unwrap();
+    let [source, copy] = [(); 2].map(|()| Memory::shared(LEN).unwrap());
+    source.write(0, &pattern(1, LEN));
+    let exposure = owner.expose(&source, false).unwrap();
+
+    // Last block first, so that they are not joined into one request.
+    let starts = (0..LEN as u64).step_by(1 << 16).collect::<Vec<_>>().into_iter().rev();
+    let blocks: Vec<_> = starts.map(|at| Block { local: at, remote: at, len: 1 << 16 }).collect();
+    let began = Instant::now();
+    active.read(copy.clone(), &exposure.token(), &blocks, None).unwrap().wait(patience()).unwrap();
+    assert!(began.elapsed() > Duration::from_millis(1500), "{:?}", began.elapsed());
+    assert!(copy.to_vec() == source.to_vec());
 }

@@ -193,7 +193,15 @@ impl NewRegion {
         if offset > memory.size() || len > memory.size() - offset || offset % PAGE != addr % PAGE {
             return invalid("the region does not lie in its shared memory as its address says");
         }
-        let pinned = cx.client.identity.budget.take(Resource::Pinned, len)?;
+        let budget = &cx.client.identity.budget;
+        let read_unseen =
+            direct && access.contains(Access::REMOTE_READ) && !cx.env.fabric.paces_reads();
+        if read_unseen && budget.has_byte_rate() {
+            let text = "use a staged domain for memory that peers read: `max_bytes_per_second` \
+                        applies, and the adapter would serve a direct one past it";
+            return Err(Error::new(ErrorCode::Unsupported, text));
+        }
+        let pinned = budget.take(Resource::Pinned, len)?;
         let what = registration(cx, domain, (addr, len), access, (&memory, offset));
         cx.env.fabric.begin_register(cx.client.slot as u64, what);
         Ok(Backed::Pending(Box::new(Registering { region: self, memory, offset, pinned })))

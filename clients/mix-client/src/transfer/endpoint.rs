@@ -94,9 +94,11 @@ impl Endpoint {
             memory.check_writable()?;
             access |= Access::LOCAL_WRITE | Access::REMOTE_WRITE;
         }
-        let region = (memory.size() > 0).then(|| memory.expose(attachment, access)).transpose()?;
+        let exposed = (memory.size() > 0).then(|| memory.expose(attachment, access)).transpose()?;
+        let (region, lane) = exposed.unzip();
         let start = region.as_ref().map_or(Remote::default(), |region| region.remote);
-        let token = Token { start, size: memory.size() as u64, kind: memory.kind(), writable };
+        let kind = lane.unwrap_or(memory.kind());
+        let token = Token { start, size: memory.size() as u64, kind, writable };
         Ok(Exposure { user: self.0.clone(), token, region: Mutex::new(region) })
     }
 }

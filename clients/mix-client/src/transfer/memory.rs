@@ -9,7 +9,7 @@ use mix_shm::{Mapping, PAGE, Piece, copy_racy, prefer_huge_pages};
 use super::attachment::{Attachment, random};
 use super::error::{Error, Result};
 use crate::raw::{self, Segment, SharedPiece};
-use crate::{Access, MemoryKind, Remote};
+use crate::{Access, ErrorKind, MemoryKind, Remote};
 
 enum Backing {
     Shared(Mapping),
@@ -205,10 +205,25 @@ impl Memory {
         Ok(region)
     }
 
-    /// Registers exactly these bytes for peers. It may block.
-    pub(super) fn expose(&self, attachment: &Arc<Attachment>, access: Access) -> Result<Region> {
-        let (domain, range) = (attachment.domain(self.kind()), self.offset..self.offset + self.len);
-        Region::new(attachment, domain, &self.whole.storage, range, access)
+    /// Registers exactly these bytes for peers, and says on which lane they reach them. It may block.
+    pub(super) fn expose(
+        &self,
+        attachment: &Arc<Attachment>,
+        access: Access,
+    ) -> Result<(Region, MemoryKind)> {
+        let on = |lane| {
+            let (domain, range) = (attachment.domain(lane), self.offset..self.offset + self.len);
+            Ok((Region::new(attachment, domain, &self.whole.storage, range, access)?, lane))
+        };
+        match on(self.kind()) {
+            // Under a rate limit, a daemon on an adapter lets peers read only a staged domain.
+            Err(Error::Client(error))
+                if error.kind() == ErrorKind::Unsupported && self.kind() == MemoryKind::Shared =>
+            {
+                on(MemoryKind::Ordinary)
+            }
+            exposed => exposed,
+        }
     }
 }
 

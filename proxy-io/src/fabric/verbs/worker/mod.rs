@@ -367,6 +367,10 @@ impl Fabric for VerbsFabric {
         false
     }
 
+    fn paces_reads(&self) -> bool {
+        false
+    }
+
     fn create_domain(&mut self, port: PortId) -> Result<DomainId, Error> {
         self.open_domain(port).map_err(refusal)
     }
