@@ -33,7 +33,7 @@ use crate::traffic::{Fault, Stage};
 const REPEAT: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(1));
 /// Both grow by as much again for every so many connections of the worker, and at most so many times:
 /// repeats that come faster than a slow peer answers would only slow it further.
-const CROWD: (usize, usize) = (100, 8);
+const CROWD: (usize, usize) = (25, 8);
 /// How long a peer may be silent, whatever `peer_timeout_ms` says: longer than a handover may take.
 pub const LEAST_PATIENCE: Duration = Duration::from_secs(30);
 /// How long an upgrade waits for a client's copies, before it leaves them to the next process.

@@ -108,7 +108,7 @@ fn so_it_is_with_a_key_and_encrypted_streams() {
 
 #[test]
 fn handshakes_and_sends_that_wait_for_a_program_go_on_waiting() {
-    let daemons = cluster(Daemon::builder);
+    let daemons = cluster(|| Daemon::builder().set("peer_timeout_ms", patience().as_millis()));
     let [near, far] = daemons.each_ref().map(|daemon| domain(daemon, Landing::Staged));
     let new = |domain: &Domain| domain.connection(&Default::default()).unwrap();
     let (listener, service) = listen(&far);
