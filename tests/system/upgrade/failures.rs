@@ -49,7 +49,7 @@ fn the_new_process_is_killed_at_each_step() {
         ("sendmsg", 1, "checking the settings"),
         ("recvmsg", 4, "taking over the state"),
         ("epoll_create1", 2, "taking over the state"),
-        ("fstatfs", 9, "taking over the state"),
+        ("fstatfs", 3, "taking over the state"),
         ("sendmsg", 2, "taking over the state"),
     ];
     survives(|old, fails| {
