@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The whole-system tests of the client library, of keys and of rates, on the verbs fabric.
+# The whole-system tests of the client library, keys, rates and upgrades, on the verbs fabric.
 # needs: qemu-system-x86 busybox-static cpio kmod iproute2 rdma-core ibverbs-providers jq
 
 # Finds the test program, which `cargo test --workspace` has usually built already.
@@ -16,7 +16,7 @@ source "$(dirname "$0")/verbs-lib.sh"
 
 cp "$RXE_OUT/system" "$work/"
 for tests in library::{model,protection,one_sided}:: hosts::keys::{a_raw_address,a_tenants_key} \
-    tenants::a_rate_{on_an_adapter,covers_what_peers_read_from_an_exposure}; do
+    tenants::a_rate_{on_an_adapter,covers_what_peers_read_from_an_exposure} upgrade::upgrades_at_random; do
     step "$tests"
     MPXYD_BIN_DIR=$work "$work/system" "$tests" | tee "$work/tests.out"
     grep -qE '^test result: ok\. [1-9]' "$work/tests.out" || fail "no test ran"

@@ -45,8 +45,11 @@ impl Daemon {
 
     fn resolve(&mut self, to: SocketAddr, other: &mut Self) -> Result<Route, String> {
         self.gateway.resolve(7, PortId(0), Dialect::Mcm, Target::Ip(to));
-        run(self, other, |asker, _| !asker.events.is_empty());
-        match self.events.drain(..).next() {
+        // A reset comes ahead of the answer, and stays for the test to see.
+        run(self, other, |asker, _| {
+            !matches!(asker.events.last(), None | Some(NetworkEvent::Reset(_)))
+        });
+        match self.events.pop() {
             Some(NetworkEvent::Resolved { token: 7, result }) => result,
             other => panic!("{other:?}"),
         }
@@ -149,6 +152,7 @@ fn a_restarted_peer_is_learnt_again() {
     b.gateway.channels = Channels::new(b.gateway.keyring.clone(), Carrier::Tcp, true);
     assert_eq!(a.resolve(b.gateway.listen(), &mut b), Ok(route));
     assert!(b.gateway.counters.replayed > 0);
+    assert!(matches!(a.events[..], [NetworkEvent::Reset(_), ..]));
 }
 
 #[test]

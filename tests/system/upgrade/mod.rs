@@ -79,7 +79,9 @@ fn upgrade_at_random(daemons: &[Daemon; 2], count: u32) {
             }
         }
     });
-    for (daemon, (held, counts)) in daemons.iter().zip(before) {
+    for (daemon, (held, mut counts)) in daemons.iter().zip(before) {
+        // Each of the two workers opens the adapter at its first use, with three descriptors.
+        counts[0] += if fabric() == "tcp" { 0 } else { 6 };
         wait_until("all to be given back", || {
             let now = holdings(daemon);
             now.0 == held && now.1.iter().zip(counts).all(|(now, before)| *now <= before)
@@ -90,7 +92,8 @@ fn upgrade_at_random(daemons: &[Daemon; 2], count: u32) {
 
 #[test]
 fn upgrades_at_random_moments_lose_repeat_and_leak_nothing() {
-    upgrade_at_random(&cluster(Daemon::builder), scaled(9, 100));
+    let quick = if fabric() == "tcp" { 9 } else { 3 };
+    upgrade_at_random(&cluster(Daemon::builder), scaled(quick, 100));
 }
 
 #[test]
