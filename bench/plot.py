@@ -9,7 +9,7 @@ Series = dict[str, list[tuple[int, float]]]
 
 COLOURS = ("#0072b2", "#56b4e9", "#d55e00", "#777777")
 WIDTH, HEIGHT = 380, 260
-LEFT, TOP, GAP = 60, 40, 80
+LEFT, TOP, GAP, LABEL = 60, 40, 80, 60
 
 
 def size_label(size: int) -> str:
@@ -41,9 +41,12 @@ def panel(left: int, title: str, series: Series, colours: dict[str, str]) -> lis
     for value in (10.0**power for power in range(low, high + 1)):
         parts.append(f'<path d="M{left} {y(value):.1f}h{WIDTH}" stroke="#ddd"/>')
         parts.append(text(left - 8, y(value) + 4, f"{value:,g}", "end"))
+    labelled = -math.inf
     for size in sizes:
         parts.append(f'<path d="M{x(size):.1f} {TOP}v{HEIGHT}" stroke="#eee"/>')
-        parts.append(text(x(size), TOP + HEIGHT + 18, size_label(size)))
+        if x(size) >= labelled + LABEL:
+            labelled = x(size)
+            parts.append(text(labelled, TOP + HEIGHT + 18, size_label(size)))
     for name, points in series.items():
         places = [(f"{x(size):.1f}", f"{y(value):.1f}") for size, value in points]
         line = " ".join(f"{a},{b}" for a, b in places)

@@ -109,7 +109,10 @@ def ordinary_rows(iperf: tuple[Measure, ...], ucx: tuple[Measure, ...]) -> Itera
         yield Row(f"{key}-shared", "tcp", work, ours, "p50_us", (shared,), 1.15)
     same = stream("write", MIB, "ordinary", "--same-host")
     local = tuple(Ucx(test, MIB, "UCX_TLS=sm,self UCX_NET_DEVICES=all") for test in UCX_BULK)
-    yield Row("same-ordinary", "tcp", "Same daemon, 1 MiB, ordinary", same, BYTES, local, 1.1)
+    work = "Same daemon, 1 MiB, ordinary"
+    yield Row("same-ordinary", "tcp", work, same, BYTES, local, 1.1)
+    # UCX's puts go to memory that it has shared. Only its messages can reach any other.
+    yield Row("same-messages", "tcp", work, same, BYTES, local[:1], None)
 
 
 def rows() -> list[Row]:
