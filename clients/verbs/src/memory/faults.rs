@@ -22,7 +22,24 @@ std::arch::global_asm!(
     ".hidden mpxy_copy, mpxy_fetch_add, mpxy_compare_swap, mpxy_faulted",
     "mpxy_copy:",
     "    lea rcx, [rdx - 1]",
-    "    rep movsb",
+    // AMD's Zen runs `rep movsb` at a seventh of its speed if the target is 1 to 31 bytes further
+    // into its page than the source, as `malloc`'s large blocks are than staging.
+    "    lea eax, [rdi - 1]",
+    "    sub eax, esi",
+    "    and eax, 4095",
+    "    cmp eax, 31",
+    "    jae 3f",
+    "2:  cmp rcx, 32",
+    "    jb 3f",
+    "    movups xmm0, [rsi]",
+    "    movups xmm1, [rsi + 16]",
+    "    movups [rdi], xmm0",
+    "    movups [rdi + 16], xmm1",
+    "    add rsi, 32",
+    "    add rdi, 32",
+    "    sub rcx, 32",
+    "    jmp 2b",
+    "3:  rep movsb",
     // A store is never seen before those of an earlier string instruction.
     "    mov al, [rsi]",
     "    mov [rdi], al",
@@ -241,5 +258,23 @@ interpose! {
             return next(signal, handler);
         }
         exchange(signal, Some(plain(handler, SA_RESETHAND | libc::SA_NODEFER))).sa_sigaction
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_copy_is_exact_at_any_distance_in_a_page() {
+        let before: Vec<u8> = (0..16_000).map(|at| (at % 251) as u8).collect();
+        for to in [0, 1, 16, 31, 32].map(|at| 8192 + at) {
+            for len in [1, 32, 33, 34, 65, 4097] {
+                let (mut found, mut expected) = (before.clone(), before.clone());
+                expected.copy_within(..len, to);
+                let start = found.as_mut_ptr();
+                // SAFETY: both ranges are inside `found`, and apart.
+                assert!(unsafe { super::copy(start.add(to), start, len) }.is_some());
+                assert!(found == expected, "{len} bytes to {to}");
+            }
+        }
     }
 }
