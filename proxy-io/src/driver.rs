@@ -7,7 +7,9 @@ use std::time::Instant;
 use mcm_proto::{Dialect, PortId, PortInfo, Route, Target};
 use mio::event::Event;
 use mio::{Registry, Token};
+use proxy_core::handover::Export;
 use proxy_core::{Fabric, Link};
+use saved_state as saved;
 
 use crate::Mem;
 use crate::gateway::Gateway;
@@ -74,4 +76,21 @@ pub trait Network {
     fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant>;
     /// Its counters: name, meaning and value.
     fn counters(&self) -> Vec<(&'static str, &'static str, u64)>;
+}
+
+impl Export<Mem, dyn LinkDriver> for Outgoing {
+    fn link(&mut self, link: &(dyn LinkDriver + 'static)) -> saved::Link {
+        link.save(self)
+    }
+
+    fn memory(&mut self, memory: &Mem) -> Vec<saved::Piece> {
+        let pieces = memory.0.pieces().iter();
+        pieces
+            .map(|piece| saved::Piece {
+                memfd: self.add(&piece.fd),
+                offset: piece.offset,
+                len: piece.len,
+            })
+            .collect()
+    }
 }

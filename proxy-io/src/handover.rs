@@ -4,10 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use proxy_core::handover::Export;
-use saved_state::{self as saved, Descriptor};
-
-use crate::{LinkDriver, Mem};
+use saved_state::Descriptor;
 
 /// Those that a state names. Their owners keep them open until they have been sent.
 #[derive(Debug, Default)]
@@ -18,23 +15,6 @@ impl Outgoing {
     pub fn add(&mut self, fd: &impl AsRawFd) -> Descriptor {
         self.0.insert(fd.as_raw_fd());
         fd.as_raw_fd()
-    }
-}
-
-impl Export<Mem, dyn LinkDriver> for Outgoing {
-    fn link(&mut self, link: &(dyn LinkDriver + 'static)) -> saved::Link {
-        link.save(self)
-    }
-
-    fn memory(&mut self, memory: &Mem) -> Vec<saved::Piece> {
-        let pieces = memory.0.pieces().iter();
-        pieces
-            .map(|piece| saved::Piece {
-                memfd: self.add(&piece.fd),
-                offset: piece.offset,
-                len: piece.len,
-            })
-            .collect()
     }
 }
 

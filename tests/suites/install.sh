@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
 # `cargo install --locked --git URL mpxyd` gives a program whose demo works for an ordinary user.
 # It installs the last commit, unoptimised and on top of the tests' build, to save time.
-# needs: binutils
+# needs: binutils ibverbs-utils
 # shellcheck source=tests/suites/lib.sh
 source "$(dirname "$0")/lib.sh"
-need_programs cargo git objdump
+need_programs cargo git objdump ibv_devinfo
 
 name=$(basename "$work" | tr '[:upper:]' '[:lower:]')
 repository=$work/$name
@@ -35,4 +35,8 @@ within "${as_user[@]}" env -i TMPDIR="$work/tmp" "$work/prefix/bin/mpxyd" run --
 grep -q "$work/tmp/lib/libibverbs.so.1" "$work/env.sh" || fail "it does not preload the library"
 objdump -T "$work/tmp/lib/libibverbs.so.1" >"$work/symbols"
 grep -q 'IBVERBS_1.1 *ibv_open_device' "$work/symbols" || fail "the library lacks its symbols"
+mpxyd=$work/prefix/bin/mpxyd
+start_daemon installed
+within "$mpxyd" run --socket "$(socket_of installed)" --lib-dir "$work/lib" -- ibv_devinfo >"$work/devinfo"
+grep -q 'hca_id:.*mpxy0' "$work/devinfo" || fail "a verbs program finds no device"
 step "passed"
