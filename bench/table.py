@@ -57,10 +57,14 @@ def on_verbs(more: str) -> Ours:
 def python_rows() -> Iterator[Row]:
     """Each kind of work and memory from Python, against `mpxyd bench`, pyzmq and a socket."""
     works = {"array": "a 64 MiB array", "blocks": "2,048 blocks of 32 KiB"}
+    # With these, `mpxyd bench` too moves pieces of that size, through more than the cache holds.
+    depths = {"array": "--depth 1", "blocks": "--depth 2048"}
     for (work, words), memory in product(works.items(), ("shared", "ordinary")):
         key, title = f"{work}-{memory}", f"Python, {words}, {memory} memory"
         ours = Arrays(f"mpxy {work} --memory {memory}")
         yield Row(key, "python", title, ours, BYTES, (stream("write", MIB, memory),), 0.9)
+        alike = stream("write", 64 * MIB if work == "array" else 32 << 10, memory, depths[work])
+        yield Row(f"{key}-alike", "python", title, ours, BYTES, (alike,), None)
         for way in ("zmq", "socket"):
             yield Row(
                 f"{key}-{way}", "python", title, ours, BYTES, (Arrays(f"{way} {work}"),), None
