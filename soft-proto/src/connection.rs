@@ -115,7 +115,7 @@ impl Connection {
     }
 
     /// Frames a request at once if nothing is in its way, and queues it otherwise.
-    #[inline]
+    #[inline(always)]
     pub fn post<M: Memory>(&mut self, cx: &mut Context<M>, work: &Work<'_>) {
         self.release_answer(cx);
         let request = self.requester.admit(work);

@@ -191,7 +191,7 @@ impl Requester {
     }
 
     /// Frames a request for which the way is clear, if one frame will do. Returns whether it did.
-    #[inline]
+    #[inline(always)]
     pub fn put_at_once<M: Memory>(
         &mut self,
         cx: &mut Context<M>,

@@ -119,7 +119,7 @@ impl Responder {
     }
 
     /// Frames whatever is owed to the peer.
-    #[inline]
+    #[inline(always)]
     pub fn put_ack(&mut self, output: &mut Output) {
         let mut ack = Ack::default();
         self.credits.grant(&mut ack);

@@ -43,6 +43,13 @@ pub struct EntryHeader {
 }
 
 impl Fragment {
+    /// One that holds nothing yet.
+    #[inline]
+    pub fn new(request: u32, offset: u32, len: u32, transfer: Transfer) -> Self {
+        let (last, copies, eager_offset, lease, window) = Default::default();
+        Self { request, offset, len, last, copies, transfer, eager_offset, lease, window }
+    }
+
     /// Its part of `op`.
     #[inline]
     fn op(&self, op: Op) -> Op {

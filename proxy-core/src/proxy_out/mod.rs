@@ -21,8 +21,8 @@ pub use self::route::Route;
 use self::route::{Conditions, Plan, Transfer};
 use crate::context::{Context, CopyToken};
 use crate::env::Platform;
-use crate::fabric::Fabric;
-use crate::fabric_qp::FabricQp;
+use crate::fabric::{Fabric, Payload, Work};
+use crate::fabric_qp::{FabricQp, Poster};
 use crate::link::Link;
 use crate::mailbox::MailboxSender;
 use crate::memory::Memory;
@@ -143,6 +143,7 @@ impl ProxyOut {
             return Ok(());
         }
         self.settle(cx, at.queue, at.traffic);
+        self.post_small_writes(cx, at);
         while self.splitting < at.queue.requests.len() && self.fault.is_none() {
             if let Err(blocked) = self.make_fragment(cx, at) {
                 self.block(cx, at, self.splitting, blocked);
@@ -153,6 +154,32 @@ impl ProxyOut {
         match &self.fault {
             Some((number, fault)) if at.queue.index(*number) == 0 => Err(fault.clone()),
             _ => Ok(()),
+        }
+    }
+
+    /// The short way for writes whose few bytes are in the request, to a peer where they land
+    /// directly: they need no plan, staging or credit. It stops at anything else.
+    #[inline]
+    fn post_small_writes<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Outbound<P>) {
+        let plain =
+            self.route.ring.is_none() && !cx.client.paced && !cx.env.settings.eager_completion;
+        let caught_up = self.transmitted == self.fragments.len() && self.split_bytes == 0;
+        if !plain || !caught_up || self.fault.is_some() {
+            return;
+        }
+        while self.fragments.len() < cx.env.settings.tx_depth as usize
+            && at.qp.has_room(2)
+            && let Some(request) = at.queue.requests.get(self.splitting)
+            && let (op @ Op::Write(_), Some(bytes)) = (request.op, request.small_data())
+            && request.status.is_ok()
+            && !request.fence
+        {
+            let work = Work { op, payload: Payload::Inline(bytes), solicited: false, lazy: false };
+            at.qp.post(&mut *cx.env.fabric, Poster::Direct, &work);
+            let whole =
+                Fragment::new(at.queue.number(self.splitting), 0, request.len, Transfer::Verb);
+            self.fragments.push_back(Fragment { last: true, ..whole });
+            (self.splitting, self.transmitted) = (self.splitting + 1, self.transmitted + 1);
         }
     }
 
@@ -228,17 +255,8 @@ impl ProxyOut {
             self.await_credit(cx, at.qp, at.rings)?;
         }
         self.pacer.admit_outbound(cx, plan.len, offset == 0)?;
-        let mut fragment = Fragment {
-            request: at.queue.number(self.splitting),
-            offset,
-            len: plan.len,
-            last: false,
-            copies: 0,
-            transfer: plan.transfer,
-            eager_offset: 0,
-            lease: None,
-            window: None,
-        };
+        let mut fragment =
+            Fragment::new(at.queue.number(self.splitting), offset, plan.len, plan.transfer);
         if plan.staged || plan.transfer == Transfer::ByPeer {
             self.provide(cx, request, plan, &mut fragment)?;
         }
@@ -517,7 +535,7 @@ impl ProxyOut {
     }
 
     /// Gives back what a fragment holds.
-    #[inline]
+    #[inline(always)]
     fn release<P: Platform>(&mut self, cx: &mut Context<P>, fragment: &Fragment) {
         if let Some(window) = fragment.window {
             cx.env.fabric.deregister(window.id);
