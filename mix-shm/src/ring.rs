@@ -163,7 +163,7 @@ impl Consumer {
     }
 
     /// Copies out the next of the records known so far. Each shared word is read once.
-    #[inline]
+    #[inline(always)]
     pub fn pop<'a>(&mut self, into: &'a mut [u64]) -> Result<Option<&'a [u64]>, Malformed> {
         if self.head == self.tail {
             return Ok(None);

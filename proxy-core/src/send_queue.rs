@@ -228,7 +228,7 @@ impl SendQueue {
     }
 
     /// The front request has succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn retire<P: Platform>(&mut self, client: &mut ClientResources<P>) {
         match self.reported.checked_sub(1) {
             Some(rest) => self.reported = rest,

@@ -189,7 +189,7 @@ impl<P: Platform> Client<P> {
     }
 
     /// When to read from the client again, if not now.
-    #[inline]
+    #[inline(always)]
     fn held_back(&mut self, env: &Env<P>, carriers: &Carriers<P>) -> Option<Instant> {
         let endpoints = &self.objects.endpoints;
         self.overfull.take_if(|qp| {

@@ -143,7 +143,6 @@ impl ProxyOut {
             return Ok(());
         }
         self.settle(cx, at.queue, at.traffic);
-        self.post_small_writes(cx, at);
         while self.splitting < at.queue.requests.len() && self.fault.is_none() {
             if let Err(blocked) = self.make_fragment(cx, at) {
                 self.block(cx, at, self.splitting, blocked);
@@ -157,30 +156,38 @@ impl ProxyOut {
         }
     }
 
-    /// The short way for writes whose few bytes are in the request, to a peer where they land
-    /// directly: they need no plan, staging or credit. It stops at anything else.
-    #[inline]
-    fn post_small_writes<P: Platform>(&mut self, cx: &mut Context<P>, at: &mut Outbound<P>) {
+    /// The short way for a write whose few bytes are in the request, to a peer where it lands
+    /// directly: it needs no plan, staging or credit. False if the next request is anything else.
+    #[inline(always)]
+    fn post_small_write<P: Platform>(
+        &mut self,
+        cx: &mut Context<P>,
+        at: &mut Outbound<P>,
+    ) -> Result<bool, Blocked> {
+        let request = &at.queue.requests[self.splitting];
+        let (op @ Op::Write(_), Some(bytes)) = (request.op, request.small_data()) else {
+            return Ok(false);
+        };
         let plain =
             self.route.ring.is_none() && !cx.client.paced && !cx.env.settings.eager_completion;
         let caught_up = self.transmitted == self.fragments.len() && self.split_bytes == 0;
-        if !plain || !caught_up || self.fault.is_some() {
-            return;
+        if !plain || !caught_up || request.fence || !request.status.is_ok() {
+            return Ok(false);
         }
-        while self.fragments.len() < cx.env.settings.tx_depth as usize
-            && at.qp.has_room(2)
-            && let Some(request) = at.queue.requests.get(self.splitting)
-            && let (op @ Op::Write(_), Some(bytes)) = (request.op, request.small_data())
-            && request.status.is_ok()
-            && !request.fence
-        {
-            let work = Work { op, payload: Payload::Inline(bytes), solicited: false, lazy: false };
-            at.qp.post(&mut *cx.env.fabric, Poster::Direct, &work);
-            let whole =
-                Fragment::new(at.queue.number(self.splitting), 0, request.len, Transfer::Verb);
-            self.fragments.push_back(Fragment { last: true, ..whole });
-            (self.splitting, self.transmitted) = (self.splitting + 1, self.transmitted + 1);
+        if self.is_full(cx) || !at.qp.has_room(2) {
+            return Err(Blocked::Stalled(Stall::SendQueue, None));
         }
+        let work = Work { op, payload: Payload::Inline(bytes), solicited: false, lazy: false };
+        at.qp.post(&mut *cx.env.fabric, Poster::Direct, &work);
+        let whole = Fragment::new(at.queue.number(self.splitting), 0, request.len, Transfer::Verb);
+        self.fragments.push_back(Fragment { last: true, ..whole });
+        (self.splitting, self.transmitted) = (self.splitting + 1, self.transmitted + 1);
+        Ok(true)
+    }
+
+    #[inline]
+    fn is_full<P: Platform>(&self, cx: &Context<P>) -> bool {
+        self.fragments.len() >= cx.env.settings.tx_depth.max(1) as usize
     }
 
     /// The request at `index` cannot go on.
@@ -227,11 +234,14 @@ impl ProxyOut {
         cx: &mut Context<P>,
         at: &mut Outbound<P>,
     ) -> Result<(), Blocked> {
+        if self.post_small_write(cx, at)? {
+            return Ok(());
+        }
         let (request, offset) = (&at.queue.requests[self.splitting], self.split_bytes);
         if offset == 0 {
             self.check(request)?;
         }
-        if self.fragments.len() >= cx.env.settings.tx_depth.max(1) as usize {
+        if self.is_full(cx) {
             return Err(Blocked::Stalled(Stall::SendQueue, None));
         }
         let plan = self.route.plan(request, offset, || Conditions {

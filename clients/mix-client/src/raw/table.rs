@@ -79,7 +79,7 @@ impl<T> Table<T> {
         .ok()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lock(&self, handle: u32) -> Option<Locked<'_, T>> {
         RwLockWriteGuard::try_map(self.slot(handle)?.place.get()?.0.write(), |entry| {
             entry.as_mut().filter(|entry| entry.0 == handle).map(|entry| &mut entry.1)
