@@ -289,6 +289,11 @@ pub trait Fabric {
     fn destroy_srq(&mut self, srq: SrqId);
     /// Posts a receive to it, within its depth.
     fn post_srq(&mut self, srq: SrqId, id: u64, sges: &[Sge]) -> Result<(), Error>;
+    /// The same for one that it has had, which is to be used next. Only a fabric that
+    /// [can hand over](Self::can_hand_over) is asked.
+    fn return_to_srq(&mut self, _srq: SrqId, _id: u64, _sges: &[Sge]) -> Result<(), Error> {
+        Err(Error::new(ErrorCode::Unsupported, "the fabric takes no receive back"))
+    }
 
     /// Creates a queue pair that can take receives, and returns its number too.
     fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, u32), Error>;

@@ -22,6 +22,9 @@ pub struct Srq {
     pub receives: Slab<PostedReceive>,
     /// The indices in posting order, in a staged domain.
     order: VecDeque<usize>,
+    /// In a direct domain, each index's place in that order, and the lowest and highest given.
+    ranks: Vec<i64>,
+    ends: (i64, i64),
     /// Queue pairs that wait for a receive. The first gets the next one, and then goes to the back
     /// if it wants another, so senders take turns.
     line: VecDeque<u32>,
@@ -42,7 +45,7 @@ impl Srq {
         memory: Receipt,
         _adapter: Receipt,
     ) -> Self {
-        let (receives, order, line) = Default::default();
+        let (receives, order, ranks, ends, line) = Default::default();
         Self {
             domain,
             depth,
@@ -51,6 +54,8 @@ impl Srq {
             fabric,
             receives,
             order,
+            ranks,
+            ends,
             line,
             each: 0,
             memory,
@@ -69,7 +74,7 @@ impl Srq {
             .is_ok()
     }
 
-    /// Takes back, as the last, a receive that it has had before. Returns one that the fabric refuses.
+    /// Takes back, as the next, a receive that it has had before. Returns one that the fabric refuses.
     pub fn repost<F: Fabric + ?Sized>(
         &mut self,
         fabric: &mut F,
@@ -77,22 +82,33 @@ impl Srq {
     ) -> Result<(), Box<PostedReceive>> {
         let index = self.receives.vacant_key();
         match self.fabric {
-            Some(id) if fabric.post_srq(id, index as u64, &receive.sges()).is_err() => {
+            Some(id) if fabric.return_to_srq(id, index as u64, &receive.sges()).is_err() => {
                 return Err(Box::new(receive));
             }
-            Some(_) => {}
-            None => self.order.push_back(index),
+            Some(_) => {
+                self.ends.0 -= 1;
+                self.rank(index, self.ends.0);
+            }
+            None => self.order.push_front(index),
         }
         self.receives.insert(receive);
         Ok(())
     }
 
+    #[inline]
+    fn rank(&mut self, index: usize, rank: i64) {
+        self.ranks.resize(self.ranks.len().max(index + 1), 0);
+        self.ranks[index] = rank;
+    }
+
     pub fn save(&self) -> saved_state::Srq {
         let Self { domain, depth, users, follows_verbs, .. } = *self;
-        let receives = match self.fabric {
-            Some(_) => self.receives.iter().map(|(_, receive)| receive.save()).collect(),
-            None => self.order.iter().map(|index| self.receives[*index].save()).collect(),
-        };
+        let mut order = Vec::from(self.order.clone());
+        if self.fabric.is_some() {
+            order.extend(self.receives.iter().map(|(index, _)| index));
+            order.sort_by_key(|index| self.ranks[*index]);
+        }
+        let receives = order.into_iter().map(|index| self.receives[index].save()).collect();
         saved_state::Srq { domain, depth, users, follows_verbs, receives }
     }
 
@@ -117,6 +133,8 @@ impl SharedQueues {
         let Some(srq) = self.table.get_mut(handle) else { return };
         let index = srq.receives.insert(receive);
         if srq.fabric.is_some() {
+            srq.ends.1 += 1;
+            srq.rank(index, srq.ends.1);
             self.due.extend(&srq.line);
         } else {
             srq.order.push_back(index);

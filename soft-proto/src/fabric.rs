@@ -373,6 +373,12 @@ impl<T: Transport> Fabric for SoftFabric<T> {
         queue.post(Receive { id, sges: Sges::from_slice(sges) })
     }
 
+    fn return_to_srq(&mut self, srq: SrqId, id: u64, sges: &[Sge]) -> Result<(), Error> {
+        let queue = self.env.cx.shared_queues.change(srq).ok_or_else(no_shared_queue)?;
+        queue.put_back(Receive { id, sges: Sges::from_slice(sges) });
+        Ok(())
+    }
+
     fn create_qp(&mut self, spec: &QpSpec) -> Result<(QpId, u32), Error> {
         if let Receives::Shared(srq) = spec.receives {
             self.env.cx.shared_queues.change(srq).ok_or_else(no_shared_queue)?;

@@ -78,7 +78,7 @@ fn restore_srq<P: Platform>(
 ) -> Result<Srq, Error> {
     let mut srq = new_srq(cx, domains.get(saved.domain)?, saved.depth)?;
     (srq.users, srq.follows_verbs) = (saved.users, saved.follows_verbs);
-    for receive in saved.receives {
+    for receive in saved.receives.into_iter().rev() {
         let receive = PostedReceive::restore(&mut cx.client.regions, receive);
         if !srq.charge(&receive) || srq.repost(&mut *cx.env.fabric, receive).is_err() {
             return Err(Error::new(

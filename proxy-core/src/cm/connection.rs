@@ -326,6 +326,7 @@ impl Connection {
         tracing::info!("client {} is connected to {}", cx.client.identity.id, path.peer);
         let (peer, leave) = (PeerInfo::clone(peer), *leave);
         (self.state, self.peer_principal) = (State::Established, peer.principal.clone());
+        path.established = true;
         if !self.by_number {
             qp.state = QpState::ReadyToSend;
         }
@@ -821,6 +822,7 @@ impl Connection {
         let path = qp.path.insert(DataPath::between_transports(saved.peer, cx.env.now).into());
         (path.traffic.bytes_in, path.traffic.bytes_out) = (saved.bytes_in, saved.bytes_out);
         let state = State::restore(saved.state, ProgressWatch::new(cx.env, path));
+        path.established = state.is_established();
         let owner =
             cx.env.restore_owner(saved.owner, Owned::Connection(cx.object(qp.config.handle)));
         if to_itself {

@@ -68,6 +68,8 @@ pub struct Outcome {
 pub struct DataPath<M> {
     pub transport: Transport<M>,
     pub gate: Gate,
+    /// The client has been told of the connection. Between two transports the gate does not show that.
+    pub established: bool,
     /// How logs name the peer.
     pub peer: String,
     pub traffic: Traffic,
@@ -84,9 +86,9 @@ pub struct DataPath<M> {
 
 impl<M: Memory> DataPath<M> {
     pub fn new(transport: Transport<M>, peer: String, now: Instant) -> Self {
-        let (arrived, mailbox, paused, fault, lost) = Default::default();
+        let (established, arrived, mailbox, paused, fault, lost) = Default::default();
         let (gate, traffic) = (Gate::Offered, Traffic::new(now));
-        Self { transport, gate, peer, traffic, arrived, mailbox, paused, fault, lost }
+        Self { transport, gate, established, peer, traffic, arrived, mailbox, paused, fault, lost }
     }
 
     pub fn routes(&self) -> Option<&Routes> {
@@ -514,6 +516,7 @@ impl<M: Memory> DataPath<M> {
         let mut old =
             std::mem::replace(self, Self::between_transports(self.peer.clone(), cx.env.now));
         std::mem::swap(&mut self.traffic, &mut old.traffic);
+        self.established = old.established;
         self.traffic.bytes_in += bytes_in;
         self.traffic.bytes_out += bytes_out;
         old.close(cx, config);

@@ -222,7 +222,7 @@ impl<M: Memory> QueuePair<M> {
         let receives = &mut self.queues.receives;
         // The peer has been told that these arrived.
         while self.config.domain.landing == Landing::Direct
-            && path.is_open()
+            && (path.is_open() || path.established)
             && !receives.claimed.is_empty()
         {
             receives.complete_oldest(cx.client);

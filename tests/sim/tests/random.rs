@@ -152,4 +152,17 @@ mod upgrading {
     }
 
     under_upgrades!(mixed, numbers, datagrams, ids);
+
+    /// In these a direct domain has a shared queue whose receives differ, or messages that overtook
+    /// the RTU of a connection that then ends in its pause.
+    #[test]
+    fn a_direct_domains_receives_keep_their_order_and_their_messages() {
+        for seed in [
+            2933, 5678, 7622, 16408, 18096, 18535, 21474, 23366, 30705, 30916, 39829, 40476, 44433,
+            44818, 45361, 45481, 47326, 47729, 48555, 50824, 51838, 54596, 55775, 60575, 61068,
+            64938, 68377, 74238, 75116, 76984, 77293, 78105, 79714,
+        ] {
+            upgrade::at_random(|| random::mixed::run(&mut Rng::with_seed(seed)));
+        }
+    }
 }

@@ -120,7 +120,8 @@ fn receive(side: &mut Side, done: &Completion) {
     let (id, segments) = side.receives.pop_front().expect("a receive ended twice");
     assert_eq!(id, done.id, "receives ended out of order");
     assert!(!done.status.is_ok() || !side.receive_failed, "a receive succeeded after a failure");
-    side.receive_failed = !done.status.is_ok();
+    // One that is refused before there is a connection has none to end.
+    side.receive_failed = !done.status.is_ok() && side.established;
     if done.status.is_ok() {
         let message = side.messages.pop_front().expect("a message that nobody sent");
         assert_eq!((done.len, done.opcode == Opcode::ReceiveImm), (message.len, message.write));
