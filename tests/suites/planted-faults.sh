@@ -36,7 +36,7 @@ plant() {
 }
 
 plant "no RTU gate" cm/connection.rs \
-    'match qp.run(cx) {' 'if FAULT && !self.active { self.establish(cx, qp, None); } @' \
+    'qp.run(cx)' '{ if FAULT && !self.active { self.establish(cx, qp, None); } @ }' \
     mixed '(established|data moved) before the RTU'
 plant "copies overtake each other" proxy_in/mod.rs \
     'self.copies > 0 && !may_overlap' '@ && !FAULT' \
