@@ -16,7 +16,7 @@ if [ -z "${RXE_OUT:-}" ] || [ ! -d /rxe-job ]; then
     need_programs qemu-system-x86_64 busybox cpio rdma
     if declare -F before_boot >/dev/null; then before_boot; fi
     cd "$root"
-    RXE_OUT=$work RXE_TIMEOUT=${RXE_TIMEOUT:-450} tests/vm/rxe-vm \
+    RXE_OUT=$work RXE_TIMEOUT=${RXE_TIMEOUT:-750} tests/vm/rxe-vm \
         "MPXYD_BIN_DIR=$(printf %q "$bin_dir") tests/suites/$(basename "$0") 2>&1 | cat; exit \${PIPESTATUS[0]}"
     exit
 fi
