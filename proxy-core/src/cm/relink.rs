@@ -408,6 +408,11 @@ impl Relink {
             qp.pair_with_itself(cx).map_err(failed)?;
             self.open(cx, qp, None)?;
         } else if side.active {
+            // A peer that is still stopping may hand over first. Its next process would then say
+            // something new, and we would not take that for a sign that it has missed our offer.
+            if self.their_step() == Some(RelinkStep::Stopping) {
+                return Ok(false);
+            }
             let Some(offer) = self.prepare(cx, qp)? else { return Ok(false) };
             self.enter(now, Phase::Offered(offer));
         } else {
