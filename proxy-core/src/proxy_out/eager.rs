@@ -3,6 +3,9 @@
 //! A payload that is written there ahead of its entry saves the round trip of a read. Space is taken
 //! and given back in order, as in a ring, but a payload never wraps around.
 
+/// Longer payloads move faster by reads, which the buffer's size does not limit.
+const WAITS_UP_TO: u32 = 1 << 10;
+
 pub struct EagerBuffer {
     size: u32,
     /// Where the newest payload ends, and where the last one that was given back did.
@@ -28,6 +31,13 @@ impl EagerBuffer {
             true => (self.size - self.head).max(self.tail.saturating_sub(64)),
             false => self.tail - self.head - 64,
         }
+    }
+
+    /// Whether a payload of `len` bytes had better wait until earlier ones have made room. A read
+    /// for each costs a stream of short ones two thirds of its rate.
+    #[inline]
+    pub fn is_worth_a_wait(&self, len: u32) -> bool {
+        len <= WAITS_UP_TO.min(self.size / 8) && self.payloads > 0 && len > self.room()
     }
 
     /// Takes space for at most [`Self::room`] bytes, and returns its offset.

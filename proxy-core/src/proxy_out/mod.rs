@@ -255,6 +255,10 @@ impl ProxyOut {
             streaming: self.fragments.len() >= 4,
             backlog: at.queue.requests.len() > 1,
         });
+        let outgrown = plan.transfer == Transfer::ByPeer && plan.staged && !request.reads();
+        if outgrown && self.by_peer == 0 && self.eager.is_worth_a_wait(request.len) {
+            return Err(Blocked::Busy);
+        }
         if !plan.staged && self.staged_reads > 0 && matches!(request.op, Op::Read(_)) {
             // It would land ahead of an earlier read that is still in staging.
             return Err(Blocked::Busy);
