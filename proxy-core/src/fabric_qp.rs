@@ -47,8 +47,6 @@ pub enum Poster {
     /// Proxy-out, to read how many receives the peer has.
     CreditQuery,
     ProxyIn,
-    /// The same, for an answer that the client's reply is likely to follow.
-    Answer,
 }
 
 pub struct FabricQp {
@@ -105,16 +103,23 @@ impl FabricQp {
 
     #[inline]
     pub fn post<F: Fabric + ?Sized>(&mut self, fabric: &mut F, poster: Poster, work: &Work) {
+        self.count(poster);
+        fabric.post(self.id, work);
+    }
+
+    /// The same for an answer of proxy-in's that the client's reply is likely to follow.
+    #[inline]
+    pub fn post_answer<F: Fabric + ?Sized>(&mut self, fabric: &mut F, work: &Work) {
+        self.count(Poster::ProxyIn);
+        fabric.post_answer(self.id, work);
+    }
+
+    #[inline]
+    fn count(&mut self, poster: Poster) {
         self.outstanding += 1;
-        let owner = if poster == Poster::Answer { Poster::ProxyIn } else { poster };
         match self.runs.back_mut() {
-            Some((last, count)) if *last == owner => *count += 1,
-            _ => self.runs.push_back((owner, 1)),
-        }
-        if poster == Poster::Answer {
-            fabric.post_answer(self.id, work)
-        } else {
-            fabric.post(self.id, work)
+            Some((last, count)) if *last == poster => *count += 1,
+            _ => self.runs.push_back((poster, 1)),
         }
     }
 

@@ -555,7 +555,7 @@ impl ProxyIn {
             } else if due {
                 run = None;
                 answer.status = u32::from(status.0).into();
-                self.answer(cx, at.qp, Poster::ProxyIn, &answer);
+                self.answer(cx, at.qp, &answer, false);
                 if !status.is_ok() && self.answered_fault.is_none() {
                     self.answered_fault = self.fault.take();
                 }
@@ -564,8 +564,7 @@ impl ProxyIn {
         if let Some((answer, inbound)) = run {
             let lone = self.retired == at.arrived && self.retired.wrapping_sub(retired) <= FEW;
             let reply_likely = inbound && lone && !at.awaits_peer;
-            let poster = if reply_likely { Poster::Answer } else { Poster::ProxyIn };
-            self.answer(cx, at.qp, poster, &answer);
+            self.answer(cx, at.qp, &answer, reply_likely);
         }
         self.first_fragment != before
     }
@@ -593,12 +592,17 @@ impl ProxyIn {
         &mut self,
         cx: &mut Context<P>,
         qp: &mut FabricQp,
-        poster: Poster,
         entry: &WcEntry,
+        reply_likely: bool,
     ) {
         let op = self.answers.next_slot();
         let (payload, lazy) = (Payload::Inline(entry.as_bytes()), self.extended);
-        qp.post(&mut *cx.env.fabric, poster, &Work { op, payload, solicited: false, lazy });
+        let (fabric, work) = (&mut *cx.env.fabric, Work { op, payload, solicited: false, lazy });
+        if reply_likely {
+            qp.post_answer(fabric, &work);
+        } else {
+            qp.post(fabric, Poster::ProxyIn, &work);
+        }
         self.posted += 1;
     }
 

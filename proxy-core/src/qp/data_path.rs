@@ -249,7 +249,7 @@ impl<M: Memory> DataPath<M> {
                     mailbox.answered(rings);
                 }
             }
-            Poster::ProxyIn | Poster::Answer => {
+            Poster::ProxyIn => {
                 if let Some(inbound) = inbound {
                     inbound.fabric_done(count);
                 }
