@@ -84,6 +84,9 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         access: Access::all(),
     };
     let registered = fabric.register(what).unwrap();
+    if input.len() % 2 == 1 {
+        fabric.relax_order(registered.id);
+    }
     let sge = |offset, len| Sge { region: registered.id, offset, len };
     let srq = (input.len() % 3 == 1).then(|| fabric.create_srq(domain, 8).unwrap());
     let (receives, options) =
@@ -124,7 +127,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             9 => worker.post(qp, Op::Send, Payload::Sges(&sges)),
             10 => worker.post(qp, Op::Write(theirs), Payload::Sges(&sges)),
             11 => worker.post(qp, Op::Atomic(theirs, Atomic::FetchAdd(1)), Payload::Inline(&[])),
-            12 => _ = stream.receive(None, &mut vec![0; len as usize]),
+            12 => _ = stream.receive(&[], &mut vec![0; len as usize]),
             _ => pause = Duration::from_millis(len.into()),
         }
         worker.run(pause);

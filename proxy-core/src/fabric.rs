@@ -259,6 +259,10 @@ pub trait Fabric {
         false
     }
 
+    /// Says that nobody looks at a region's bytes before a completion tells of them. They may then
+    /// show in any order, which lets many requests land in one step.
+    fn relax_order(&mut self, _region: RegionId) {}
+
     /// Registers memory under the key that peers know from an earlier process.
     fn register_as(
         &mut self,

@@ -16,6 +16,8 @@ pub enum Store<M> {
         offset: u64,
         fabric: RegionId,
         pinned: Receipt,
+        /// See [`crate::Fabric::relax_order`].
+        relaxed: bool,
     },
     /// Ordinary memory, from this address in the client's window space.
     Ordinary(u64),
@@ -35,7 +37,17 @@ pub struct Region<M> {
     pub visited: u32,
     /// It is being deregistered.
     pub revoked: bool,
-    pub _footprint: Receipt,
+    _footprint: Receipt,
+}
+
+/// What a client says of a region, or is told.
+#[derive(Clone, Copy)]
+pub struct RegionInfo {
+    pub domain: u32,
+    pub addr: u64,
+    pub len: u64,
+    pub access: Access,
+    pub key: u32,
 }
 
 /// Checked client memory; never empty.
@@ -97,6 +109,13 @@ impl<M> Default for RegionTable<M> {
 }
 
 impl<M> Region<M> {
+    /// One that no request names yet.
+    pub fn new(info: RegionInfo, store: Store<M>, _footprint: Receipt) -> Self {
+        let RegionInfo { domain, addr, len, access, key } = info;
+        let (posted, receiving, visited, revoked) = Default::default();
+        Self { domain, addr, len, access, key, store, posted, receiving, visited, revoked, _footprint }
+    }
+
     #[inline]
     fn span(&self, region: u32, offset: u64, len: u32) -> Span {
         match &self.store {

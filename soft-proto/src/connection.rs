@@ -10,13 +10,13 @@ use proxy_core::fabric::{QpSpec, RegionId, Work};
 use crate::acks::Urgency;
 use crate::context::Context;
 use crate::frame::{Frame, Header, Request};
-use crate::input::{self, FrameSink, Input};
+use crate::input::{self, FrameSink, Input, Targets};
 use crate::output::Output;
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::schedule::Turn;
 use crate::stop::{Step, Stop};
-use crate::transport::{Span, Stream};
+use crate::transport::{MAX_TARGETS, Span, Stream};
 
 /// How the sending direction stands.
 #[derive(Default)]
@@ -238,13 +238,12 @@ impl Connection {
             if !matches!(self.flow, Flow::Writable) {
                 break;
             }
-            let result = if self.output.is_empty() {
+            let unfinished = !self.output.is_empty();
+            let result = if !unfinished || moved >= turn {
                 match stream.flush() {
-                    Ok(()) => break,
+                    Ok(()) => return Ok(Turn { moved, unfinished }),
                     Err(error) => Err(error),
                 }
-            } else if moved >= turn {
-                return Ok(Turn { moved, unfinished: true });
             } else {
                 self.output.write_to(stream, &cx.regions, turn)
             };
@@ -307,6 +306,7 @@ impl Connection {
     pub fn trim(&mut self) {
         self.requester.trim();
         self.responder.trim();
+        self.input.trim();
         self.output.trim();
     }
 }
@@ -346,6 +346,7 @@ impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
             Frame::Want { count, rewound } => self.responder.handle_want(self.cx, count, rewound),
             Frame::Rewind => self.requester.handle_rewind(),
             Frame::Close(status) => Err(Stop::closed_by_peer(status)),
+            Frame::Train => Err(Stop::broken_protocol("a train inside another")),
         }
     }
 
@@ -355,6 +356,17 @@ impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
             return self.requester.response_target(self.cx).map(Some);
         }
         Ok(self.responder.target(self.cx))
+    }
+
+    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>) -> Targets<'_, M> {
+        // These change nothing that the targets depend on.
+        let upcoming =
+            upcoming.filter(|header| !matches!(header.frame, Frame::Ack(_) | Frame::Want { .. }));
+        let (regions, most) = (&self.cx.regions, MAX_TARGETS);
+        match *self.in_response {
+            true => self.requester.relaxed_targets(regions, left, upcoming).take(most).collect(),
+            false => self.responder.relaxed_targets(regions, left, upcoming).take(most).collect(),
+        }
     }
 
     #[inline]

@@ -325,6 +325,10 @@ impl<T: Transport> Fabric for SoftFabric<T> {
         self.env.cx.regions.register(what, || self.transport.random())
     }
 
+    fn relax_order(&mut self, region: RegionId) {
+        self.env.cx.regions.relax_order(region);
+    }
+
     fn can_hand_over(&self) -> bool {
         true
     }

@@ -13,6 +13,8 @@ pub const MAX_PAYLOAD: u32 = (1 << 24) - 1;
 pub const MAX_READS: usize = 256;
 /// Lent frames that a side may have out at once.
 pub const MAX_LOANS: usize = 1024;
+/// The most bytes of frames in a [`Frame::Train`].
+pub const MAX_TRAIN: u32 = 64 << 10;
 
 const SEND: u8 = 1;
 const WRITE: u8 = 2;
@@ -28,6 +30,7 @@ const WANT: u8 = 11;
 const CLOSE: u8 = 12;
 const SEND_IMM: u8 = 13;
 const REWIND: u8 = 14;
+const TRAIN: u8 = 15;
 
 const KIND: u8 = 0x0f;
 const QUIET: u8 = 0x10;
@@ -89,6 +92,8 @@ pub enum Frame {
     Rewind,
     /// The last frame. Unless it is a success, the status belongs to the oldest request.
     Close(Status),
+    /// Its payload is whole frames, without their lent payloads. Those follow it, in order.
+    Train,
 }
 
 impl Frame {
@@ -97,7 +102,7 @@ impl Frame {
     pub fn may_have_payload(&self) -> bool {
         match self {
             Self::Request(request) => !matches!(request.op, Op::Read(_) | Op::Atomic(..)),
-            Self::More | Self::Response => true,
+            Self::More | Self::Response | Self::Train => true,
             _ => false,
         }
     }
@@ -169,6 +174,7 @@ impl Fields<'_> {
             }
             WANT => return Some(Frame::Want { count: self.u32()?, rewound: first & REWOUND != 0 }),
             REWIND => return Some(Frame::Rewind),
+            TRAIN => return Some(Frame::Train),
             _ => return Some(Frame::Close(Status(self.array::<1>()?[0]))),
         };
         let total = if first & TOTAL != 0 { self.u32()? } else { len };
@@ -239,6 +245,7 @@ impl FieldWriter<'_> {
             }
             Frame::Want { count, rewound } => (WANT | flag(rewound, REWOUND), self.u32(count)),
             Frame::Rewind => (REWIND, self),
+            Frame::Train => (TRAIN, self),
             Frame::Close(status) => (CLOSE, self.array([status.0])),
         };
         first
@@ -256,6 +263,8 @@ fn check(first: u8, len: u32) -> Result<(), BadFrame> {
         SEND | SEND_IMM | WRITE_IMM => (QUIET | TOTAL | LENT | SOLICITED, true),
         WRITE => (QUIET | TOTAL | LENT, true),
         MORE | RESPONSE => (LENT, true),
+        TRAIN if len > MAX_TRAIN => return Err(BadFrame("a train that is too long")),
+        TRAIN => (0, true),
         READ => (TOTAL, false),
         ACK => (ASK, false),
         WANT => (REWOUND, false),
@@ -361,6 +370,7 @@ mod tests {
             (Frame::Request(solicited), 1, false, "8d01000061626364".into()),
             (Frame::Rewind, 0, false, "0e000000".into()),
             (Frame::Close(Status::REMOTE_ACCESS), 0, false, "0c0000000a".into()),
+            (Frame::Train, 32, false, "0f200000".into()),
         ];
         for (frame, len, lent, digits) in cases {
             let header = Header { frame, len, lent };
@@ -386,6 +396,6 @@ mod tests {
             assert_eq!(Header::parse(&bytes_of(header)).unwrap().unwrap().0, header);
             kinds.insert(bytes[0] & KIND);
         }
-        assert_eq!(kinds.len(), usize::from(REWIND));
+        assert_eq!(kinds.len(), usize::from(TRAIN));
     }
 }

@@ -5,17 +5,21 @@ use std::io;
 use arrayvec::ArrayVec;
 use proxy_core::Memory;
 
-use crate::frame::{Header, MAX_HEADER};
+use crate::frame::{Frame, Header, MAX_HEADER};
 use crate::schedule::Turn;
 use crate::stop::{Step, Stop};
-use crate::transport::{Span, Stream};
+use crate::train::Train;
+use crate::transport::{MAX_TARGETS, Span, Stream};
 
 /// The least payload that is worth reading straight into its target.
 const DIRECT_FROM: u32 = 256;
 /// After a frame of this size, the next is likely to be large too.
 const LARGE: u32 = 16 << 10;
 /// Then only this much is read ahead, since it will have to be copied.
-const READ_AHEAD: usize = 512;
+const READ_AHEAD: usize = 1 << 10;
+
+/// Where the next payloads of a stream go, in order.
+pub type Targets<'a, M> = ArrayVec<Span<'a, M>, MAX_TARGETS>;
 
 /// What the frames of a stream are given to.
 pub trait FrameSink<M> {
@@ -26,6 +30,9 @@ pub trait FrameSink<M> {
     fn begin_frame(&mut self, header: &Header) -> Step;
     /// Where the next bytes of the present frame go. Without a target, they are dropped.
     fn target(&mut self) -> Step<Option<Span<'_, M>>>;
+    /// Where the `left` bytes of the present frame go, and then the lent payloads of the `upcoming`
+    /// ones, for as long as that is certain and the memory has relaxed order.
+    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>) -> Targets<'_, M>;
     /// Notes that `len` bytes have been placed or dropped, and whether they end a lent frame.
     fn landed(&mut self, len: u32, ends_loan: bool);
 }
@@ -35,13 +42,28 @@ pub trait FrameSink<M> {
 pub struct Input {
     /// The start of a header.
     carry: ArrayVec<u8, MAX_HEADER>,
-    /// Bytes of the present frame's payload that are still to come.
-    left: u32,
-    lent: bool,
+    payload: Payload,
+    train: Train,
     /// Large frames are coming.
     large: bool,
     /// The stream may have more.
     pub readable: bool,
+}
+
+/// The present frame's payload.
+#[derive(Default)]
+struct Payload {
+    /// Bytes that are still to come.
+    left: u32,
+    lent: bool,
+}
+
+/// What one read gave.
+#[derive(Default)]
+struct Received {
+    /// Bytes that went straight to their targets, and then those in the scratch buffer.
+    landed: usize,
+    buffered: usize,
 }
 
 fn withdrawn() -> Box<Stop> {
@@ -66,48 +88,110 @@ impl Input {
         while self.readable && work < turn {
             let carried = self.carry.len();
             scratch[..carried].copy_from_slice(&self.carry);
-            let direct = if self.left > DIRECT_FROM { sink.target()? } else { None };
-            // The last byte goes through the scratch buffer, so that it is stored last.
-            let body = self.left.saturating_sub(1) as usize;
-            let direct = direct.map(|span| span.first(body.min(turn)));
-            let direct_len = direct.map_or(0, |span| span.len);
-            let room = match direct {
-                Some(span) if span.len < body => 0,
-                // A payload that is being dropped needs no care.
-                None if self.left > DIRECT_FROM => scratch.len(),
-                _ if self.large => READ_AHEAD,
-                _ => scratch.len(),
+            let Received { landed, buffered } = match self.payload.left > DIRECT_FROM {
+                true => self.receive_payload(stream, sink, scratch, turn)?,
+                false if self.large => {
+                    let room = scratch.len().min(READ_AHEAD + self.train.missing());
+                    self.receive(stream, &[], &mut scratch[carried..room])?
+                }
+                false => self.receive(stream, &[], &mut scratch[carried..])?,
             };
-            if direct.is_some() && self.lent && stream.is_known_reset() {
-                return Err(withdrawn());
-            }
-            let (len, drained) = match stream.receive(direct, &mut scratch[carried..room]) {
-                Ok((0, _)) => return Err(Stop::lost("the peer closed the stream without a word")),
-                Ok(received) => received,
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => (0, true),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
-                Err(error) => return Err(broken(&error)),
-            };
-            self.readable = !drained;
-            let landed = len.min(direct_len);
             if landed > 0 {
-                self.advance(sink, landed as u32);
+                self.count_landed(stream, sink, landed)?;
             }
-            if len > landed {
-                self.large &= self.left > 0;
-                self.parse(stream, sink, &scratch[..carried + len - landed])?;
+            if buffered > 0 {
+                self.parse(stream, sink, &scratch[..carried + buffered])?;
             }
-            moved += len;
+            moved += landed + buffered;
             // Parsing small frames takes longer than copying large ones.
-            work += landed + 4 * (len - landed);
+            work += landed + 4 * buffered;
         }
         Ok(Turn { moved, unfinished: self.readable })
     }
 
+    /// Reads the present payload straight into place, and those behind it if they need no order.
+    fn receive_payload<S: Stream>(
+        &mut self,
+        stream: &mut S,
+        sink: &mut impl FrameSink<S::Memory>,
+        scratch: &mut [u8],
+        turn: usize,
+    ) -> Step<Received> {
+        let left = self.payload.left;
+        if stream.scatters() {
+            let mut targets = sink.relaxed_targets(left, self.train.upcoming());
+            let mut room = turn;
+            targets.retain(|span| {
+                *span = span.first(room);
+                room -= span.len;
+                span.len > 0
+            });
+            if !targets.is_empty() {
+                return self.receive(stream, &targets, &mut scratch[..READ_AHEAD]);
+            }
+        }
+        // A payload that is being dropped needs no care.
+        let Some(span) = sink.target()? else { return self.receive(stream, &[], scratch) };
+        // The last byte goes through the scratch buffer, so that it is stored last.
+        let body = left as usize - 1;
+        let span = span.first(body.min(turn));
+        let room = match span.len < body {
+            true => 0,
+            false if self.large => READ_AHEAD,
+            false => scratch.len(),
+        };
+        self.receive(stream, &[span], &mut scratch[..room])
+    }
+
     #[inline]
-    fn advance<M>(&mut self, sink: &mut impl FrameSink<M>, len: u32) {
-        self.left -= len;
-        sink.landed(len, self.left == 0 && self.lent);
+    fn receive<S: Stream>(
+        &mut self,
+        stream: &mut S,
+        targets: &[Span<'_, S::Memory>],
+        scratch: &mut [u8],
+    ) -> Step<Received> {
+        if !targets.is_empty() && self.payload.lent && stream.is_known_reset() {
+            return Err(withdrawn());
+        }
+        let (len, drained) = match stream.receive(targets, scratch) {
+            Ok((0, _)) => return Err(Stop::lost("the peer closed the stream without a word")),
+            Ok(received) => received,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => (0, true),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => (0, false),
+            Err(error) => return Err(broken(&error)),
+        };
+        self.readable = !drained;
+        let landed = len.min(targets.iter().map(|span| span.len).sum());
+        Ok(Received { landed, buffered: len - landed })
+    }
+
+    /// Goes through the frames whose payloads a read has put in place.
+    fn count_landed<S: Stream>(
+        &mut self,
+        stream: &S,
+        sink: &mut impl FrameSink<S::Memory>,
+        mut len: usize,
+    ) -> Step {
+        if self.payload.is_stale(stream, len) {
+            return Err(withdrawn());
+        }
+        while len > 0 {
+            let part = len.min(self.payload.left as usize);
+            self.payload.advance(sink, part as u32);
+            len -= part;
+            self.run_train(stream, sink)?;
+        }
+        Ok(())
+    }
+
+    /// Deals with the train's frames, up to one whose payload is still to come.
+    fn run_train<S: Stream>(&mut self, stream: &S, sink: &mut impl FrameSink<S::Memory>) -> Step {
+        while self.payload.left == 0
+            && let Some((header, mut copied)) = self.train.next_frame()?
+        {
+            self.payload.begin(stream, sink, &header, &mut copied)?;
+        }
+        Ok(())
     }
 
     /// Deals with the next bytes of the stream, which begin with the carried ones.
@@ -119,10 +203,14 @@ impl Input {
     ) -> Step {
         self.carry.clear();
         while !bytes.is_empty() {
-            if self.left > 0 {
-                let (payload, rest) = bytes.split_at(bytes.len().min(self.left as usize));
-                self.place(stream, sink, payload)?;
-                bytes = rest;
+            if self.payload.left > 0 {
+                self.payload.place(stream, sink, &mut bytes)?;
+                self.run_train(stream, sink)?;
+                continue;
+            }
+            if self.train.missing() > 0 {
+                self.train.gather(&mut bytes);
+                self.run_train(stream, sink)?;
                 continue;
             }
             let parsed = Header::parse(bytes).map_err(|bad| Stop::broken_protocol(bad.0))?;
@@ -131,48 +219,86 @@ impl Input {
                 break;
             };
             bytes = &bytes[size..];
-            if let Some((payload, rest)) = bytes.split_at_checked(header.len as usize)
-                && !header.lent
-                && sink.whole_frame(&header, payload)
-            {
-                self.large = false;
-                bytes = rest;
-                continue;
-            }
-            sink.begin_frame(&header)?;
-            if header.frame.may_have_payload() {
-                (self.left, self.lent) = (header.len, header.lent);
+            if matches!(header.frame, Frame::Train) {
+                self.large = true;
+                self.train.expect(header.len);
+            } else {
                 self.large = header.len >= LARGE;
-                if header.len == 0 {
-                    self.advance(sink, 0);
-                }
+                self.payload.begin(stream, sink, &header, &mut bytes)?;
             }
         }
         Ok(())
     }
 
-    /// Copies bytes of the present frame to their target.
+    pub fn trim(&mut self) {
+        self.train.trim();
+    }
+}
+
+impl Payload {
+    /// Begins a frame, and takes what there is of its payload from the front of `bytes`.
+    #[inline(always)]
+    fn begin<S: Stream>(
+        &mut self,
+        stream: &S,
+        sink: &mut impl FrameSink<S::Memory>,
+        header: &Header,
+        bytes: &mut &[u8],
+    ) -> Step {
+        if let Some((payload, rest)) = bytes.split_at_checked(header.len as usize)
+            && !header.lent
+            && sink.whole_frame(header, payload)
+        {
+            *bytes = rest;
+            return Ok(());
+        }
+        sink.begin_frame(header)?;
+        if header.frame.may_have_payload() {
+            *self = Self { left: header.len, lent: header.lent };
+            if header.len == 0 {
+                self.advance(sink, 0);
+            } else if !bytes.is_empty() {
+                self.place(stream, sink, bytes)?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn advance<M>(&mut self, sink: &mut impl FrameSink<M>, len: u32) {
+        self.left -= len;
+        sink.landed(len, self.left == 0 && self.lent);
+    }
+
+    /// Whether `len` bytes that were just read may be wrong. A sender that has broken off may have
+    /// reused its memory, so a lent payload counts only if the stream was whole after its end.
+    #[inline]
+    fn is_stale(&self, stream: &impl Stream, len: usize) -> bool {
+        let last = len >= self.left as usize;
+        self.lent && if last { stream.is_reset() } else { stream.is_known_reset() }
+    }
+
+    /// Copies what belongs to it from the front of `bytes` to its target.
     fn place<S: Stream>(
         &mut self,
         stream: &S,
         sink: &mut impl FrameSink<S::Memory>,
-        mut bytes: &[u8],
+        bytes: &mut &[u8],
     ) -> Step {
-        // A sender that has broken off may have reused its memory, so what was read from there
-        // counts only if the stream was whole afterwards.
-        let last = bytes.len() == self.left as usize;
-        let stale = self.lent && if last { stream.is_reset() } else { stream.is_known_reset() };
-        while !bytes.is_empty() {
-            let mut len = bytes.len();
+        let mut ours;
+        (ours, *bytes) = bytes.split_at(bytes.len().min(self.left as usize));
+        let stale = self.is_stale(stream, ours.len());
+        while !ours.is_empty() {
+            let mut len = ours.len();
             if let Some(span) = sink.target()? {
                 if stale {
                     return Err(withdrawn());
                 }
                 len = len.min(span.len);
-                span.memory.place(span.offset, &bytes[..len]);
+                span.memory.place(span.offset, &ours[..len]);
             }
             self.advance(sink, len as u32);
-            bytes = &bytes[len..];
+            ours = &ours[len..];
         }
         Ok(())
     }

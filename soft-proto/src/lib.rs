@@ -42,7 +42,8 @@ mod schedule;
 mod shared_queue;
 mod stop;
 mod timers;
+mod train;
 mod transport;
 
 pub use fabric::{Config, MAX_QPS, MAX_WORKERS, SoftFabric, worker_of};
-pub use transport::{Offer, Readiness, Span, Stream, Transport, TransportEvent};
+pub use transport::{MAX_TARGETS, Offer, Readiness, Span, Stream, Transport, TransportEvent};

@@ -1,4 +1,7 @@
 //! The way out: small frames gathered into one buffer, large payloads straight from their memory.
+//!
+//! A lent payload begins a train. Later frames join that until the stream is offered it, and all
+//! their lent payloads then follow the buffer.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,16 +10,30 @@ use proxy_core::Memory;
 use proxy_core::fabric::{RegionId, Sge};
 
 use crate::context::Context;
-use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS};
+use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS, MAX_TRAIN};
 use crate::idle;
 use crate::regions::RegionTable;
 use crate::stop::{Step, Stop};
-use crate::transport::{Span, Stream};
+use crate::transport::{MAX_TARGETS, Span, Stream};
 
 /// Bytes of small frames that are gathered for one system call.
 pub const BATCH: usize = 64 << 10;
 /// The most payload that we put in a frame. Acknowledgements and responses pass between frames.
 pub const CHUNK: u32 = 1 << 20;
+
+/// A train of this many bytes takes no more frames. With the one that it took last, and that one's
+/// copied payload, it stays within [`MAX_TRAIN`].
+const FULL_TRAIN: usize = MAX_TRAIN as usize / 8;
+
+/// The train that frames are joining.
+#[derive(Clone, Copy)]
+struct OpenTrain {
+    /// Where its header is in the buffer, and where its frames begin.
+    header: usize,
+    frames: usize,
+    /// Bytes of its lent payloads.
+    lent: u32,
+}
 
 /// Frames on their way to the stream.
 #[derive(Default)]
@@ -26,8 +43,9 @@ pub struct Output {
     /// How much of it holds frames, and how much of that the stream has taken.
     filled: usize,
     written: usize,
-    /// What is left of a lent payload, which follows the buffer.
-    tail: Option<Sge>,
+    /// What is left of the lent payloads that follow the buffer.
+    tails: VecDeque<Sge>,
+    train: Option<OpenTrain>,
     /// The region of each lent frame that the peer has not returned, oldest first.
     loans: VecDeque<RegionId>,
     /// The least payload that is lent. 0 until there is a stream.
@@ -42,7 +60,7 @@ impl Output {
     /// Whether another frame with a payload may be made now.
     #[inline]
     pub fn has_room(&self) -> bool {
-        self.tail.is_none()
+        (self.tails.is_empty() || self.train_takes_payload())
             && self.filled < BATCH
             && self.loans.len() < MAX_LOANS
             && self.lend_threshold != 0
@@ -51,12 +69,20 @@ impl Output {
     /// Whether one without may. Those pass the limit on loans, since they return the peer's.
     #[inline]
     pub fn has_room_for_header(&self, writable: bool) -> bool {
-        self.tail.is_none() && (self.filled < BATCH || writable)
+        (self.tails.is_empty() || self.roomy_train().is_some()) && (self.filled < BATCH || writable)
+    }
+
+    fn roomy_train(&self) -> Option<OpenTrain> {
+        self.train.filter(|train| self.filled - train.frames < FULL_TRAIN)
+    }
+
+    fn train_takes_payload(&self) -> bool {
+        self.tails.len() < MAX_TARGETS && self.roomy_train().is_some_and(|train| train.lent < CHUNK)
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.filled == 0 && self.tail.is_none()
+        self.filled == 0 && self.tails.is_empty()
     }
 
     pub fn has_loans(&self) -> bool {
@@ -99,13 +125,30 @@ impl Output {
     pub fn put<M: Memory>(&mut self, frame: Frame, sge: Sge, span: Span<'_, M>) -> bool {
         let lent = sge.len >= self.lend_threshold;
         if lent {
-            self.append(Header { frame, len: sge.len, lent }, 0);
-            self.tail = Some(sge);
-            self.loans.push_back(sge.region);
+            self.put_lent(frame, sge);
         } else {
             span.memory.read(span.offset, self.put_copied(frame, sge.len));
         }
         lent
+    }
+
+    fn put_lent(&mut self, frame: Frame, sge: Sge) {
+        let train = self.train.unwrap_or_else(|| {
+            let header = self.filled;
+            self.put_bare(Frame::Train);
+            OpenTrain { header, frames: self.filled, lent: 0 }
+        });
+        self.train = Some(OpenTrain { lent: train.lent + sge.len, ..train });
+        self.append(Header { frame, len: sge.len, lent: true }, 0);
+        self.tails.push_back(sge);
+        self.loans.push_back(sge.region);
+    }
+
+    /// Writes a train's length into its header, now that it is known.
+    fn close_train(&mut self, OpenTrain { header, frames, .. }: OpenTrain) {
+        let (len, mut bytes) = ((self.filled - frames) as u32, [0; MAX_HEADER]);
+        let size = Header { frame: Frame::Train, len, lent: false }.write(&mut bytes);
+        self.buffer[header..frames].copy_from_slice(&bytes[..size]);
     }
 
     /// Offers the stream the buffer, and at most `limit` bytes of a lent payload. Returns how much
@@ -117,25 +160,28 @@ impl Output {
         regions: &RegionTable<S::Memory>,
         limit: usize,
     ) -> io::Result<usize> {
-        let tail = self.tail.map(|sge| regions.lent(sge).first(limit));
+        if let Some(train) = self.train.take() {
+            self.close_train(train);
+        }
+        let tail = self.tails.front().map(|sge| regions.lent(*sge).first(limit));
         let len = stream.send(&self.buffer[self.written..self.filled], tail)?;
         let gathered = len.min(self.filled - self.written);
         self.written += gathered;
         if self.written == self.filled {
             (self.written, self.filled) = (0, 0);
         }
-        if let Some(tail) = &mut self.tail {
+        if let Some(tail) = self.tails.front_mut() {
             tail.offset += (len - gathered) as u64;
             tail.len -= (len - gathered) as u32;
         }
-        self.tail.take_if(|tail| tail.len == 0);
+        self.tails.pop_front_if(|tail| tail.len == 0);
         Ok(len)
     }
 
     /// The peer has finished with its oldest `count` loans.
     pub fn take_back<M: Memory>(&mut self, cx: &mut Context<M>, count: u32) -> Step {
-        // It cannot have finished with the one that we are still sending.
-        if count as usize > self.loans.len() - usize::from(self.tail.is_some()) {
+        // It cannot have finished with those that we are still sending.
+        if count as usize > self.loans.len() - self.tails.len() {
             return Err(Stop::broken_protocol("back more than it was lent"));
         }
         for region in self.loans.drain(..count as usize) {
@@ -154,6 +200,7 @@ impl Output {
     pub fn trim(&mut self) {
         self.buffer.truncate(self.filled);
         self.buffer.shrink_to(idle::ROOM);
+        idle::trim(&mut self.tails);
         idle::trim(&mut self.loans);
     }
 }

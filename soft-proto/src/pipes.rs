@@ -373,9 +373,13 @@ impl<M: Memory> Stream for Pipe<M> {
         Ok(taken)
     }
 
+    fn scatters(&self) -> bool {
+        true
+    }
+
     fn receive(
         &mut self,
-        direct: Option<Span<'_, M>>,
+        direct: &[Span<'_, M>],
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)> {
         let shared = &mut *self.network.0.borrow_mut();
@@ -388,11 +392,11 @@ impl<M: Memory> Stream for Pipe<M> {
             End::None | End::InFlight => return Err(io::ErrorKind::WouldBlock.into()),
         }
         let mut len = 0;
-        if let Some(span) = direct {
-            let mut bytes = vec![0; span.len.min(unread)];
+        for span in direct {
+            let mut bytes = vec![0; span.len.min(unread - len)];
             lane.read(&mut bytes);
             span.memory.place(span.offset, &bytes);
-            len = bytes.len();
+            len += bytes.len();
         }
         let rest = scratch.len().min(unread - len);
         lane.read(&mut scratch[..rest]);

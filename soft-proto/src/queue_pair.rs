@@ -218,7 +218,7 @@ impl<S: Stream> QueuePair<S> {
             if moved >= SHORT_TURN {
                 return Turn { moved, unfinished: true };
             }
-            match stream.receive(None, &mut *env.scratch) {
+            match stream.receive(&[], &mut *env.scratch) {
                 Ok((len @ 1.., _)) => moved += len,
                 Err(error)
                     if error.kind() == io::ErrorKind::WouldBlock

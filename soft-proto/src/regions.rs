@@ -27,6 +27,8 @@ struct Region<M> {
     /// Frames whose payload a stream may still read from it.
     loans: u32,
     state: State,
+    /// See [`proxy_core::Fabric::relax_order`].
+    relaxed: bool,
 }
 
 impl<M> Region<M> {
@@ -64,8 +66,18 @@ impl<M: Memory> RegionTable<M> {
         while key == 0 || self.by_key.contains_key(&key) {
             key = random()?;
         }
-        self.by_key.insert(key, Region { what, loans: 0, state: State::Registered });
+        self.by_key.insert(key, Region { what, loans: 0, state: State::Registered, relaxed: false });
         Ok(Registered { id: RegionId(key), key })
+    }
+
+    pub fn relax_order(&mut self, id: RegionId) {
+        if let Some(region) = self.by_key.get_mut(&id.0) {
+            region.relaxed = true;
+        }
+    }
+
+    pub fn is_relaxed(&self, id: RegionId) -> bool {
+        self.by_key.get(&id.0).is_some_and(|region| region.relaxed)
     }
 
     /// Makes every new use fail at once. The event waits for the region's loans.

@@ -4,17 +4,18 @@
 //! the peer's receives are shared. Such a peer may ask for requests again.
 
 use std::collections::VecDeque;
+use std::iter::once;
 
 use mix_proto::model::{Access, Op, Status};
 use proxy_core::Memory;
-use proxy_core::fabric::{DomainId, Event, Payload, QpSpec, Work};
+use proxy_core::fabric::{DomainId, Event, Payload, QpSpec, Sge, Work};
 
 use crate::context::Context;
 use crate::credits::{SendCredits, needs_credit};
-use crate::frame::{Ack, Frame, MAX_READS, Request};
+use crate::frame::{Ack, Frame, Header, MAX_READS, Request};
 use crate::idle;
 use crate::output::{CHUNK, Output};
-use crate::regions::{Sges, sge_at, total_len};
+use crate::regions::{RegionTable, Sges, sge_at, total_len};
 use crate::stop::{Step, Stop};
 use crate::transport::Span;
 
@@ -356,6 +357,25 @@ impl Requester {
         sge_at(&read.sges, read.landed)
             .and_then(|sge| cx.regions.local(self.domain, sge, Access::LOCAL_WRITE))
             .ok_or_else(|| Stop::local(Status::LOCAL_PROTECTION, BAD_BUFFER))
+    }
+
+    /// See [`crate::input::FrameSink::relaxed_targets`]. Each is all that its read lacks.
+    pub fn relaxed_targets<'a, M: Memory>(
+        &self,
+        regions: &'a RegionTable<M>,
+        left: u32,
+        upcoming: impl Iterator<Item = Header>,
+    ) -> impl Iterator<Item = Span<'a, M>> {
+        // The peer's own requests have no order with our reads.
+        let responses = upcoming
+            .filter(|next| next.lent || !matches!(next.frame, Frame::Request(_)))
+            .map_while(|next| (next.lent && next.frame == Frame::Response).then_some(next.len));
+        once(left).chain(responses).zip(&self.awaited).map_while(|(len, read)| {
+            let rest = |sge: &Sge| sge.len == len && read.total - read.landed == len;
+            let sge = sge_at(&read.sges, read.landed).filter(rest)?;
+            let span = regions.local(self.domain, sge, Access::LOCAL_WRITE)?;
+            regions.is_relaxed(sge.region).then_some(span)
+        })
     }
 
     /// Notes that `len` bytes of an expected response have landed.

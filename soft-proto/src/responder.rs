@@ -1,6 +1,7 @@
 //! The peer's requests: checking them, carrying them out and answering them.
 
 use std::collections::VecDeque;
+use std::iter::once;
 use std::time::Instant;
 
 use mix_proto::model::{Access, Atomic, CompletionFlags, Op, Remote, Status};
@@ -11,10 +12,10 @@ use proxy_core::fabric::{DomainId, Event, Executed, QpSpec};
 use crate::acks::Acks;
 use crate::context::Context;
 use crate::credits::{ReceiveCredits, Taken, needs_credit};
-use crate::frame::{Ack, Frame, MAX_READS, Request};
+use crate::frame::{Ack, Frame, Header, MAX_READS, Request};
 use crate::idle;
 use crate::output::{CHUNK, Output};
-use crate::regions::{sge_at, total_len};
+use crate::regions::{RegionTable, sge_at, total_len};
 use crate::shared_queue::Receive;
 use crate::stop::{Close, Step, Stop};
 use crate::transport::Span;
@@ -345,6 +346,33 @@ impl Responder {
                 cx.regions.local(self.domain, sge, Access::LOCAL_WRITE)
             }
         }
+    }
+
+    /// See [`crate::input::FrameSink::relaxed_targets`]. Each is all that a plain write lacks, so
+    /// none can fail and keep the next from being carried out.
+    pub fn relaxed_targets<'a, M: Memory>(
+        &self,
+        regions: &'a RegionTable<M>,
+        left: u32,
+        upcoming: impl Iterator<Item = Header>,
+    ) -> impl Iterator<Item = Span<'a, M>> {
+        let rest_of = |request: Request, landed: u32, len: u32| match request.op {
+            Op::Write(at) if request.total - landed == len => Some((at.plus(landed.into()), len)),
+            _ => None,
+        };
+        let present = match &self.state {
+            State::Arriving(message) => rest_of(message.request, message.landed, left),
+            _ => None,
+        };
+        let later = upcoming.map(move |next| match next.frame {
+            Frame::Request(request) if next.lent => rest_of(request, 0, next.len),
+            _ => None,
+        });
+        once(present).chain(later).map_while(|write| {
+            let (remote, len) = write?;
+            let (sge, span) = regions.remote(self.domain, remote, len, Access::REMOTE_WRITE)?;
+            regions.is_relaxed(sge.region).then_some(span)
+        })
     }
 
     #[cold]

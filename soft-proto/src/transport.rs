@@ -7,6 +7,9 @@ use mix_proto::model::Error;
 use proxy_core::Memory;
 use proxy_core::fabric::{Path, QpCost, QpId, StreamStatus};
 
+/// The most spans that one [`Stream::receive`] is given.
+pub const MAX_TARGETS: usize = 32;
+
 /// Checked bytes of a region.
 #[derive(Debug)]
 pub struct Span<'a, M> {
@@ -57,7 +60,7 @@ pub trait Stream {
     /// The memory that it sends from and receives into.
     type Memory: Memory;
 
-    /// The least payload that is cheaper to lend than to copy; not 0.
+    /// The least payload that is cheaper to lend than to copy: 1 byte to 32 KiB, or `u32::MAX` for none.
     fn lend_threshold(&self) -> u32;
 
     /// Sends `bytes` and then `lent`, which it may go on reading until the peer has taken it.
@@ -69,11 +72,16 @@ pub trait Stream {
         Ok(())
     }
 
-    /// Fills `direct` and then `scratch`. Returns how much came, which is 0 at the end of the
-    /// stream, and whether that was all until it is next ready.
+    /// Whether each `receive` costs so much that it should be given more than one span.
+    fn scatters(&self) -> bool {
+        false
+    }
+
+    /// Fills the spans of `direct` and then `scratch`. Returns how much came, which is 0 at the end
+    /// of the stream, and whether that was all until it is next ready.
     fn receive(
         &mut self,
-        direct: Option<Span<'_, Self::Memory>>,
+        direct: &[Span<'_, Self::Memory>],
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)>;
 

@@ -37,6 +37,7 @@ const LISTEN_FOR_IDS: u8 = 84;
 const READY: u8 = 85;
 const TAKE_DELIVERIES: u8 = 86;
 const CREATE_VERBS_SRQ: u8 = 87;
+const RELAX_ORDER: u8 = 88;
 
 /// What comes before a request's body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +85,7 @@ pub fn encode_request(request: &WireRequest) -> Option<Vec<u8>> {
             }
         }
         Request::Deregister { region, force } => body!(DEREGISTER, region, force),
+        Request::RelaxOrder { region } => body!(RELAX_ORDER, region),
         Request::TakeDeliveries => TAKE_DELIVERIES,
         Request::CreateSrq { domain, depth } => body!(CREATE_SRQ, domain, depth),
         Request::CreateVerbsSrq { domain, depth } => body!(CREATE_VERBS_SRQ, domain, depth),
@@ -144,6 +146,7 @@ fn decode_body(op: u8, b: &mut &[u8]) -> Parsed<Option<WireRequest>> {
             fields!(Register domain access addr len, backing: backing(op, b)?, key: KeyChoice::Daemon)
         }
         DEREGISTER => fields!(Deregister region, force: get_later(b)?),
+        RELAX_ORDER => fields!(RelaxOrder region),
         TAKE_DELIVERIES => Request::TakeDeliveries,
         CREATE_SRQ => fields!(CreateSrq domain depth),
         CREATE_VERBS_SRQ => fields!(CreateVerbsSrq domain depth),

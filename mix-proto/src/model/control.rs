@@ -147,6 +147,10 @@ pub enum Request<M> {
         region: u32,
         force: bool,
     },
+    /// → `Done`. From now on, data may show in the region in any order until it has completed.
+    RelaxOrder {
+        region: u32,
+    },
     /// → `Handle`
     CreateSrq {
         domain: u32,
@@ -277,6 +281,7 @@ impl<M> Request<M> {
             CreateDomain { kind },
             DestroyDomain { domain },
             Deregister { region, force },
+            RelaxOrder { region },
             CreateSrq { domain, depth },
             CreateVerbsSrq { domain, depth },
             DestroySrq { srq },

@@ -13,7 +13,7 @@ use crate::env::Platform;
 use crate::fabric::{Fabric, Registered, Registration};
 use crate::handover::damaged;
 use crate::memory::Memory;
-use crate::regions::{Region, Store};
+use crate::regions::{Region, RegionInfo, Store};
 use crate::table::{Table, unknown_handle};
 use crate::traffic::{Fault, Stage};
 
@@ -56,8 +56,8 @@ pub fn save_region<M>(
 ) -> saved::Region {
     let Region { domain, addr, len, access, key, revoked, .. } = *region;
     let store = match &region.store {
-        Store::Shared { memory, offset, .. } => {
-            saved::Store::Shared { pieces: export(memory), offset: *offset }
+        Store::Shared { memory, offset, relaxed, .. } => {
+            saved::Store::Shared { pieces: export(memory), offset: *offset, relaxed: *relaxed }
         }
         Store::Ordinary(window) => saved::Store::Ordinary { window: *window },
     };
@@ -78,35 +78,28 @@ pub fn restore_regions<P: Platform>(
         let direct = home.landing == Landing::Direct;
         let store = match store {
             saved::Store::Ordinary { window } => Store::Ordinary(window),
-            saved::Store::Shared { offset, .. } => {
+            saved::Store::Shared { offset, relaxed, .. } => {
                 let memory = memories.next().ok_or_else(damaged)?;
                 let pinned = cx.client.identity.budget.take(Resource::Pinned, len)?;
                 let what = registration(cx, home, (addr, len), access, (&memory, offset));
                 let fabric = &mut *cx.env.fabric;
                 let registered =
                     if direct { fabric.register_as(what, key) } else { fabric.register(what) };
-                Store::Shared { memory, offset, fabric: registered?.id, pinned }
+                let id = registered?.id;
+                if relaxed {
+                    fabric.relax_order(id);
+                }
+                Store::Shared { memory, offset, fabric: id, pinned, relaxed }
             }
         };
         if !direct && !revoked {
             cx.client.regions.publish(domain, key, handle);
         }
-        let _footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
+        let footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
         // The requests that name it are counted as they are restored.
-        let (posted, receiving, visited) = Default::default();
-        Ok(Region {
-            domain,
-            addr,
-            len,
-            access,
-            key,
-            store,
-            posted,
-            receiving,
-            visited,
-            revoked,
-            _footprint,
-        })
+        let mut region = Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
+        region.revoked = revoked;
+        Ok(region)
     })?;
     cx.client.regions.table = table;
     Ok(())
@@ -222,20 +215,7 @@ impl NewRegion {
             footprint,
         } = self;
         let regions = &mut cx.client.regions;
-        let (posted, receiving, visited, revoked) = Default::default();
-        let region = Region {
-            domain,
-            addr,
-            len,
-            access,
-            key,
-            store,
-            posted,
-            receiving,
-            visited,
-            revoked,
-            _footprint: footprint,
-        };
+        let region = Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
         let region = regions.table.insert(|_| region);
         domains.add_user(domain);
         if landing != Landing::Direct {
@@ -257,8 +237,20 @@ impl<M> Registering<M> {
         if region.domain.landing == Landing::Direct {
             region.key = fabric.key;
         }
-        region.add(cx, domains, Store::Shared { memory, offset, fabric: fabric.id, pinned })
+        let store = Store::Shared { memory, offset, fabric: fabric.id, pinned, relaxed: false };
+        region.add(cx, domains, store)
     }
+}
+
+/// See [`Fabric::relax_order`]. Ordinary memory lands in staging, which is relaxed anyway.
+pub fn relax_order<P: Platform>(cx: &mut Context<P>, region: u32) -> Result<(), Error> {
+    let named =
+        cx.client.regions.table.get_mut(region).ok_or_else(|| unknown_handle("region", region))?;
+    if let Store::Shared { fabric, relaxed, .. } = &mut named.store {
+        *relaxed = true;
+        cx.env.fabric.relax_order(*fabric);
+    }
+    Ok(())
 }
 
 /// A region whose key already fails, and that is freed once nothing uses it.

@@ -13,7 +13,7 @@ use mix_proto::model::{
 use saved_state as saved;
 
 use super::endpoints::{Endpoint, Endpoints};
-use super::registration::{
+use super::registration::{self, 
     Backed, Deregistering, NOBODY, NewRegion, Registering, Waiting, restore_regions,
 };
 use crate::budget::Resource;
@@ -149,6 +149,7 @@ impl<P: Platform> Objects<P> {
                     }
                 }
             }
+            Request::RelaxOrder { region } => registration::relax_order(cx, region)?,
             Request::Deregister { region, force } => {
                 self.pending = Some(Pending::Deregister(Deregistering::begin(cx, region, force)?));
             }

@@ -351,7 +351,10 @@ impl ProxyOut {
                 (cx.client.staging.memory(lease), (lease.offset, lease.len.into()));
             let window = cx.env.open_window(domain, memory, range, rights);
             let give_back = |_: &_| cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
-            fragment.window = Some(window.inspect_err(give_back).map_err(failed)?);
+            let window = fragment.window.insert(window.inspect_err(give_back).map_err(failed)?);
+            if request.reads() {
+                cx.env.fabric.relax_order(window.id);
+            }
         }
         (fragment.lease, fragment.len) = (Some(lease), plan.len.min(lease.len));
         if !request.reads() {

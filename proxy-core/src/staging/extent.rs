@@ -67,7 +67,9 @@ impl<M: Memory> Extent<M> {
         let range = (self.offset, self.len);
         let window =
             env.open_window(self.class.domain, memory, range, rights | Access::LOCAL_WRITE);
-        self.registered = Some(window.inspect_err(|_| self.give_charge_back(env))?);
+        let window = window.inspect_err(|_| self.give_charge_back(env))?;
+        env.fabric.relax_order(window.id);
+        self.registered = Some(window);
         Ok(())
     }
 

@@ -309,6 +309,13 @@ impl Client {
         Segment { region, len, offset }
     }
 
+    /// For a region whose bytes the program does not look at before a completion or a message tells
+    /// of them. They may then show in any order, so that lists of blocks land faster. Overlapping
+    /// writes of one connection still leave the last one's bytes.
+    pub fn relax_order(&self, region: u32) -> Result<()> {
+        self.session().request(&Request::RelaxOrder { region }).map(drop)
+    }
+
     /// Once it succeeds, the memory is never touched again and its key fails. Busy while a posted
     /// request names the region.
     pub fn deregister(&self, region: u32) -> Result<()> {

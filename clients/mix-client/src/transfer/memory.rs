@@ -263,7 +263,11 @@ impl Region {
             }
         };
         let (attachment, storage) = (Arc::downgrade(attachment), storage.clone());
-        Ok(Self { attachment, domain, handle: region, remote: Remote { addr, key }, storage })
+        let this = Self { attachment, domain, handle: region, remote: Remote { addr, key }, storage };
+        if matches!(this.storage.backing, Backing::Shared(_)) {
+            client.relax_order(region)?;
+        }
+        Ok(this)
     }
 }
 

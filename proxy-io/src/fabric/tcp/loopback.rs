@@ -191,11 +191,11 @@ impl Stream for Pipe {
 
     fn receive(
         &mut self,
-        direct: Option<Span<'_, Mem>>,
+        direct: &[Span<'_, Mem>],
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)> {
         let finished = self.incoming.finished.load(Ordering::Acquire);
-        let (len, empty) = self.copy_out(direct, scratch)?;
+        let (len, empty) = self.copy_out(direct.first().copied(), scratch)?;
         if len == 0 && !finished {
             return Err(io::ErrorKind::WouldBlock.into());
         }

@@ -104,17 +104,20 @@ impl Records {
         Ok(())
     }
 
-    /// Writes the records that the last `send` made, and then makes more. The caller writes those
-    /// with another `send` or a `flush`.
+    /// Makes records, after writing the earlier ones if they leave no room. The caller writes the
+    /// last with a `flush`.
     pub fn send<M: Memory>(
         &mut self,
         socket: &mut impl Write,
         mut bytes: &[u8],
         mut lent: Option<Span<'_, M>>,
     ) -> io::Result<usize> {
-        self.flush(socket)?;
+        let has_room = |sealed: &Buffer| sealed.waiting.end + HEADER + MAX_PLAIN + TAG <= BATCH;
+        if !has_room(&self.sealed) {
+            self.flush(socket)?;
+        }
         let mut taken = 0;
-        while self.sealed.waiting.len() + HEADER + MAX_PLAIN + TAG <= BATCH {
+        while has_room(&self.sealed) {
             let (head, rest) = bytes.split_at(bytes.len().min(MAX_PLAIN));
             bytes = rest;
             match lent.as_mut().filter(|span| span.len > 0 && head.len() < MAX_PLAIN) {

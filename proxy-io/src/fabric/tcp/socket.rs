@@ -5,12 +5,13 @@ use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use mio::unix::SourceFd;
 use mio::{Interest, Registry, Token};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use proxy_core::fabric::StreamStatus;
 use socket2::TcpKeepalive;
-use soft_proto::{Readiness, Span, Stream};
+use soft_proto::{MAX_TARGETS, Readiness, Span, Stream};
 
 use super::handshake::{Cipher, Ends};
 use super::kernel;
@@ -162,6 +163,8 @@ pub struct TcpStream {
     pub socket: Socket,
     records: Option<Box<Records>>,
     pages: Pages,
+    /// The kernel holds back a last packet that is not full, until the next `flush`.
+    corked: bool,
     /// The kernel has been given pages, so closing resets the stream, which drops them.
     resets: bool,
     /// The peer has closed or reset it, and no further event will say so.
@@ -215,6 +218,7 @@ impl TcpStream {
             socket,
             records: cipher.map(|cipher| Box::new(Records::new(cipher))),
             pages: if ends.are_local() { Pages::Undecided } else { Pages::Given },
+            corked: false,
             resets: false,
             ended: false,
             was_reset: false,
@@ -233,8 +237,18 @@ impl TcpStream {
         self.pages == Pages::Given
     }
 
+    /// Each call would otherwise end in a short packet, and `sendfile` makes one for every 64 KiB.
+    #[inline]
+    fn set_corked(&mut self, corked: bool) -> io::Result<()> {
+        match std::mem::replace(&mut self.corked, corked) == corked {
+            true => Ok(()),
+            false => self.socket.inner.set_tcp_cork(corked),
+        }
+    }
+
     fn send_lent(&mut self, bytes: &[u8], span: Span<'_, Mem>) -> io::Result<usize> {
         let file = file_behind(span).filter(|_| self.gives_pages());
+        self.set_corked(true)?;
         let socket = &self.socket.inner;
         let Some((file, mut offset, len)) = file else {
             let (fd, mut parts) =
@@ -243,7 +257,7 @@ impl TcpStream {
             return count(unsafe { libc::sendmsg(fd, &message(&mut parts), libc::MSG_NOSIGNAL) });
         };
         if !bytes.is_empty() {
-            return socket.send_with_flags(bytes, libc::MSG_NOSIGNAL | libc::MSG_MORE);
+            return socket.send_with_flags(bytes, libc::MSG_NOSIGNAL);
         }
         if !self.resets {
             socket.set_linger(Some(Duration::ZERO))?;
@@ -273,25 +287,36 @@ impl Stream for TcpStream {
 
     #[inline]
     fn flush(&mut self) -> io::Result<()> {
-        self.records.as_mut().map_or(Ok(()), |records| records.flush(&mut self.socket))
+        match &mut self.records {
+            Some(records) => records.flush(&mut self.socket),
+            None => self.set_corked(false),
+        }
+    }
+
+    /// Each read has the kernel tell the peer of its new window. Records are read in bulk anyway.
+    fn scatters(&self) -> bool {
+        self.records.is_none()
     }
 
     fn receive(
         &mut self,
-        direct: Option<Span<'_, Mem>>,
+        direct: &[Span<'_, Mem>],
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)> {
         let (socket, room) = (&mut self.socket.inner, scratch.len());
         let (len, drained) = match (&mut self.records, direct) {
-            (Some(records), _) => records.receive(socket, direct, scratch)?,
-            (None, None) => socket.read(scratch).map(|len| (len, len < room))?,
-            (None, Some(span)) => {
-                let mut parts = [iovec_of(span), iovec(scratch.as_mut_ptr(), room)];
-                // SAFETY: both parts are mapped and writable during the call, and no reference to
-                // the first exists.
+            (Some(records), _) => records.receive(socket, direct.first().copied(), scratch)?,
+            (None, []) => socket.read(scratch).map(|len| (len, len < room))?,
+            (None, spans) => {
+                let mut parts: ArrayVec<_, { MAX_TARGETS + 1 }> =
+                    spans.iter().copied().map(iovec_of).collect();
+                parts.push(iovec(scratch.as_mut_ptr(), room));
+                let room: usize = parts.iter().map(|part| part.iov_len).sum();
+                // SAFETY: all parts are mapped and writable during the call, and no reference to
+                // a span's bytes exists.
                 let result =
                     unsafe { libc::recvmsg(socket.as_raw_fd(), &mut message(&mut parts), 0) };
-                count(result).map(|len| (len, len < span.len + room))?
+                count(result).map(|len| (len, len < room))?
             }
         };
         Ok((len, drained && !self.ended))
@@ -399,6 +424,7 @@ mod tests {
         let memory = Mem::from(Mapping::shared(vec![piece]).unwrap());
         memory.place(0, b"public");
         stream.send(&[], Some(Span { memory: &memory, offset: 0, len: PAGE as usize })).unwrap();
+        stream.flush().unwrap();
         memory.place(0, b"secret");
         let mut seen = [0; 6];
         peer.read_exact(&mut seen).unwrap();

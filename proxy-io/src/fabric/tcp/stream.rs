@@ -40,9 +40,13 @@ impl Stream for AnyStream {
         either!(self, stream => stream.flush())
     }
 
+    fn scatters(&self) -> bool {
+        either!(self, stream => stream.scatters())
+    }
+
     fn receive(
         &mut self,
-        direct: Option<Span<'_, Mem>>,
+        direct: &[Span<'_, Mem>],
         scratch: &mut [u8],
     ) -> io::Result<(usize, bool)> {
         either!(self, stream => stream.receive(direct, scratch))
