@@ -121,7 +121,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
                     }
                 }
                 // It may have been closed for an earlier frame.
-                _ = stream.send(&bytes, None);
+                _ = stream.send(&bytes, &[]);
             }
             8 => worker.post(qp, Op::Read(theirs), Payload::Sges(&sges)),
             9 => worker.post(qp, Op::Send, Payload::Sges(&sges)),

@@ -13,6 +13,8 @@ use crate::idle;
 
 /// The longest that an acknowledgement which was asked for waits for a reply to ride on.
 const HOLD: Duration = Duration::from_micros(50);
+/// The longest that it waits for the rest of a train.
+const TRAIN_HOLD: Duration = Duration::from_micros(300);
 /// The longest that returned loans wait. Only deregistering and stopping wait for them in turn.
 const LOAN_HOLD: Duration = Duration::from_millis(1);
 /// Returned loans that are told at once, so that the lender's window stays open.
@@ -31,6 +33,8 @@ pub struct Urgency {
     pub waiting: bool,
     /// The worker is about to sleep, and so holds nothing.
     pub resting: bool,
+    /// More requests of the same train are about to end.
+    pub mid_train: bool,
 }
 
 #[derive(Default)]
@@ -149,13 +153,17 @@ impl Acks {
             && self.heard.is_some()
             && self.done <= FEW_REQUESTS
             && !urgency.waiting;
-        if urgency.resting || (needed && !ping_pong) {
-            return true;
-        }
-        let limit = now + if needed { HOLD } else { LOAN_HOLD };
+        let hold = match needed {
+            _ if urgency.resting => return true,
+            false => LOAN_HOLD,
+            true if urgency.mid_train => TRAIN_HOLD,
+            true if ping_pong => HOLD,
+            true => return true,
+        };
+        let limit = now + hold;
         let until = self.held_until.map_or(limit, |until| until.min(limit));
         self.held_until = Some(until);
-        if now >= until && needed {
+        if now >= until && hold == HOLD {
             self.quick_replies = 0;
             self.doubt = (self.doubt * 2 + 1).min(PROOF.end() - PROOF.start());
         }
@@ -171,7 +179,7 @@ impl Acks {
 mod tests {
     use super::*;
 
-    const CALM: Urgency = Urgency { credits: false, waiting: false, resting: false };
+    const CALM: Urgency = Urgency { credits: false, waiting: false, resting: false, mid_train: false };
 
     fn done(acks: &mut Acks) -> u32 {
         let mut ack = Ack::default();
@@ -217,6 +225,15 @@ mod tests {
         assert!(acks.is_due(*now, Urgency { resting: true, ..CALM }));
         (0..FEW_REQUESTS).for_each(|_| acks.carried_out(false, *now));
         assert!(acks.is_due(*now, CALM));
+    }
+
+    #[test]
+    fn one_waits_for_the_end_of_a_train_but_not_for_long() {
+        let (mut acks, now) = (Acks::default(), Instant::now());
+        let mid_train = Urgency { mid_train: true, ..CALM };
+        acks.carried_out(false, now);
+        assert!(!acks.is_due(now, mid_train));
+        assert!(acks.is_due(now, CALM) && acks.is_due(now + TRAIN_HOLD, mid_train));
     }
 
     #[test]

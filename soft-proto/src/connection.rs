@@ -10,13 +10,13 @@ use proxy_core::fabric::{QpSpec, RegionId, Work};
 use crate::acks::Urgency;
 use crate::context::Context;
 use crate::frame::{Frame, Header, Request};
-use crate::input::{self, FrameSink, Input, Targets};
+use crate::input::{self, FrameSink, Input};
 use crate::output::Output;
 use crate::requester::Requester;
 use crate::responder::Responder;
 use crate::schedule::Turn;
 use crate::stop::{Step, Stop};
-use crate::transport::{MAX_TARGETS, Span, Stream};
+use crate::transport::{Span, Spans, Stream, first_spans};
 
 /// How the sending direction stands.
 #[derive(Default)]
@@ -165,8 +165,8 @@ impl Connection {
     #[inline]
     fn is_ack_due(&mut self, now: Instant, resting: bool) -> bool {
         let Responder { credits, acks, .. } = &mut self.responder;
-        let waiting = self.requester.is_waiting();
-        let urgency = Urgency { credits: credits.are_needed(), waiting, resting };
+        let (waiting, mid_train) = (self.requester.is_waiting(), self.input.is_mid_train());
+        let urgency = Urgency { credits: credits.are_needed(), waiting, resting, mid_train };
         !self.output.is_empty() || credits.must_announce() || acks.is_due(now, urgency)
     }
 
@@ -358,14 +358,14 @@ impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
         Ok(self.responder.target(self.cx))
     }
 
-    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>) -> Targets<'_, M> {
+    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>, limit: usize) -> Spans<'_, M> {
         // These change nothing that the targets depend on.
         let upcoming =
             upcoming.filter(|header| !matches!(header.frame, Frame::Ack(_) | Frame::Want { .. }));
-        let (regions, most) = (&self.cx.regions, MAX_TARGETS);
+        let regions = &self.cx.regions;
         match *self.in_response {
-            true => self.requester.relaxed_targets(regions, left, upcoming).take(most).collect(),
-            false => self.responder.relaxed_targets(regions, left, upcoming).take(most).collect(),
+            true => first_spans(self.requester.relaxed_targets(regions, left, upcoming), limit),
+            false => first_spans(self.responder.relaxed_targets(regions, left, upcoming), limit),
         }
     }
 

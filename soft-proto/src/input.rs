@@ -9,7 +9,7 @@ use crate::frame::{Frame, Header, MAX_HEADER};
 use crate::schedule::Turn;
 use crate::stop::{Step, Stop};
 use crate::train::Train;
-use crate::transport::{MAX_TARGETS, Span, Stream};
+use crate::transport::{Span, Spans, Stream};
 
 /// The least payload that is worth reading straight into its target.
 const DIRECT_FROM: u32 = 256;
@@ -17,9 +17,6 @@ const DIRECT_FROM: u32 = 256;
 const LARGE: u32 = 16 << 10;
 /// Then only this much is read ahead, since it will have to be copied.
 const READ_AHEAD: usize = 1 << 10;
-
-/// Where the next payloads of a stream go, in order.
-pub type Targets<'a, M> = ArrayVec<Span<'a, M>, MAX_TARGETS>;
 
 /// What the frames of a stream are given to.
 pub trait FrameSink<M> {
@@ -31,8 +28,8 @@ pub trait FrameSink<M> {
     /// Where the next bytes of the present frame go. Without a target, they are dropped.
     fn target(&mut self) -> Step<Option<Span<'_, M>>>;
     /// Where the `left` bytes of the present frame go, and then the lent payloads of the `upcoming`
-    /// ones, for as long as that is certain and the memory has relaxed order.
-    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>) -> Targets<'_, M>;
+    /// ones, for as long as that is certain and the memory has relaxed order, up to `limit` bytes.
+    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>, limit: usize) -> Spans<'_, M>;
     /// Notes that `len` bytes have been placed or dropped, and whether they end a lent frame.
     fn landed(&mut self, len: u32, ends_loan: bool);
 }
@@ -119,13 +116,7 @@ impl Input {
     ) -> Step<Received> {
         let left = self.payload.left;
         if stream.scatters() {
-            let mut targets = sink.relaxed_targets(left, self.train.upcoming());
-            let mut room = turn;
-            targets.retain(|span| {
-                *span = span.first(room);
-                room -= span.len;
-                span.len > 0
-            });
+            let targets = sink.relaxed_targets(left, self.train.upcoming(), turn);
             if !targets.is_empty() {
                 return self.receive(stream, &targets, &mut scratch[..READ_AHEAD]);
             }
@@ -228,6 +219,12 @@ impl Input {
             }
         }
         Ok(())
+    }
+
+    /// Whether some frames of a train have ended, and the payload of another is on its way.
+    #[inline]
+    pub fn is_mid_train(&self) -> bool {
+        self.payload.left > 0 && self.train.lent_taken() > 1
     }
 
     pub fn trim(&mut self) {

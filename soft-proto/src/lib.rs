@@ -46,4 +46,4 @@ mod train;
 mod transport;
 
 pub use fabric::{Config, MAX_QPS, MAX_WORKERS, SoftFabric, worker_of};
-pub use transport::{MAX_TARGETS, Offer, Readiness, Span, Stream, Transport, TransportEvent};
+pub use transport::{MAX_SPANS, Offer, Readiness, Span, Stream, Transport, TransportEvent};

@@ -14,7 +14,7 @@ use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS, MAX_TRAIN};
 use crate::idle;
 use crate::regions::RegionTable;
 use crate::stop::{Step, Stop};
-use crate::transport::{MAX_TARGETS, Span, Stream};
+use crate::transport::{MAX_SPANS, Span, Stream, first_spans};
 
 /// Bytes of small frames that are gathered for one system call.
 pub const BATCH: usize = 64 << 10;
@@ -77,7 +77,7 @@ impl Output {
     }
 
     fn train_takes_payload(&self) -> bool {
-        self.tails.len() < MAX_TARGETS && self.roomy_train().is_some_and(|train| train.lent < CHUNK)
+        self.tails.len() < MAX_SPANS && self.roomy_train().is_some_and(|train| train.lent < CHUNK)
     }
 
     #[inline]
@@ -151,7 +151,7 @@ impl Output {
         self.buffer[header..frames].copy_from_slice(&bytes[..size]);
     }
 
-    /// Offers the stream the buffer, and at most `limit` bytes of a lent payload. Returns how much
+    /// Offers the stream the buffer, and at most `limit` bytes of lent payloads. Returns how much
     /// it took.
     #[inline]
     pub fn write_to<S: Stream>(
@@ -163,18 +163,20 @@ impl Output {
         if let Some(train) = self.train.take() {
             self.close_train(train);
         }
-        let tail = self.tails.front().map(|sge| regions.lent(*sge).first(limit));
-        let len = stream.send(&self.buffer[self.written..self.filled], tail)?;
+        let tails = first_spans(self.tails.iter().map(|sge| regions.lent(*sge)), limit);
+        let len = stream.send(&self.buffer[self.written..self.filled], &tails)?;
         let gathered = len.min(self.filled - self.written);
         self.written += gathered;
         if self.written == self.filled {
             (self.written, self.filled) = (0, 0);
         }
-        if let Some(tail) = self.tails.front_mut() {
-            tail.offset += (len - gathered) as u64;
-            tail.len -= (len - gathered) as u32;
+        let mut taken = (len - gathered) as u32;
+        while let Some(tail) = self.tails.pop_front_if(|tail| tail.len <= taken) {
+            taken -= tail.len;
         }
-        self.tails.pop_front_if(|tail| tail.len == 0);
+        if let Some(tail) = self.tails.front_mut() {
+            (tail.offset, tail.len) = (tail.offset + u64::from(taken), tail.len - taken);
+        }
         Ok(len)
     }
 

@@ -15,7 +15,7 @@ use proxy_core::Memory;
 use proxy_core::fabric::{Path, QpCost, QpId};
 
 use crate::fabric::{Config, SoftFabric, worker_of};
-use crate::transport::{Offer, Readiness, Span, Stream, Transport, TransportEvent};
+use crate::transport::{first_spans, Offer, Readiness, Span, Stream, Transport, TransportEvent};
 
 /// One direction of one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -348,7 +348,7 @@ impl<M: Memory> Stream for Pipe<M> {
         self.network.0.borrow().lend_threshold
     }
 
-    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, M>>) -> io::Result<usize> {
+    fn send(&mut self, bytes: &[u8], lent: &[Span<'_, M>]) -> io::Result<usize> {
         let shared = &mut *self.network.0.borrow_mut();
         let window = shared.window;
         let lane = shared.lane(self.incoming.reverse());
@@ -364,7 +364,7 @@ impl<M: Memory> Stream for Pipe<M> {
         if taken > 0 {
             lane.chunks.push_back(Chunk::Bytes(bytes[..taken].to_vec()));
         }
-        if let Some(Span { memory, offset, len: len @ 1.. }) = lent.map(|s| s.first(room - taken)) {
+        for Span { memory, offset, len } in first_spans(lent.iter().copied(), room - taken) {
             lane.chunks.push_back(Chunk::Lent { memory: memory.clone(), offset, len });
             self.resets = true;
             taken += len;

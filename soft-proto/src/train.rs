@@ -12,6 +12,7 @@ pub struct Train {
     /// Bytes of it that are still to come, and those that have been dealt with.
     missing: usize,
     taken: usize,
+    lent_taken: u32,
 }
 
 /// Splits the first frame off `bytes`, with its payload unless that is lent.
@@ -29,12 +30,18 @@ impl Train {
     /// Makes way for one of `len` bytes.
     pub fn expect(&mut self, len: u32) {
         self.bytes.clear();
-        (self.missing, self.taken) = (len as usize, 0);
+        (self.missing, self.taken, self.lent_taken) = (len as usize, 0, 0);
     }
 
     #[inline]
     pub fn missing(&self) -> usize {
         self.missing
+    }
+
+    /// How many of the frames that have been taken were lent.
+    #[inline]
+    pub fn lent_taken(&self) -> u32 {
+        self.lent_taken
     }
 
     /// Takes what it lacks from the front of `bytes`.
@@ -54,6 +61,7 @@ impl Train {
         let mut rest = &self.bytes[self.taken..];
         let frame = split_frame(&mut rest)?;
         self.taken = self.bytes.len() - rest.len();
+        self.lent_taken += u32::from(frame.0.lent);
         Ok(Some(frame))
     }
 

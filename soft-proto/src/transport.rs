@@ -3,12 +3,13 @@
 use std::io;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use mix_proto::model::Error;
 use proxy_core::Memory;
 use proxy_core::fabric::{Path, QpCost, QpId, StreamStatus};
 
-/// The most spans that one [`Stream::receive`] is given.
-pub const MAX_TARGETS: usize = 32;
+/// The most spans that a stream is given in one call.
+pub const MAX_SPANS: usize = 32;
 
 /// Checked bytes of a region.
 #[derive(Debug)]
@@ -38,6 +39,20 @@ impl<M> Span<'_, M> {
     }
 }
 
+/// Those of one call.
+pub type Spans<'a, M> = ArrayVec<Span<'a, M>, MAX_SPANS>;
+
+/// As many of `spans` as one call takes, up to `limit` bytes.
+#[inline]
+pub fn first_spans<'a, M>(spans: impl Iterator<Item = Span<'a, M>>, mut limit: usize) -> Spans<'a, M> {
+    let cut = |span: Span<'a, M>| {
+        let span = (limit > 0).then(|| span.first(limit))?;
+        limit -= span.len;
+        Some(span)
+    };
+    spans.map_while(cut).take(MAX_SPANS).collect()
+}
+
 /// What may have changed about a stream.
 #[derive(Clone, Copy, Debug)]
 pub struct Readiness {
@@ -63,9 +78,9 @@ pub trait Stream {
     /// The least payload that is cheaper to lend than to copy: 1 byte to 32 KiB, or `u32::MAX` for none.
     fn lend_threshold(&self) -> u32;
 
-    /// Sends `bytes` and then `lent`, which it may go on reading until the peer has taken it.
-    /// Returns how much of both it took.
-    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Self::Memory>>) -> io::Result<usize>;
+    /// Sends `bytes` and then the spans of `lent`, which it may go on reading until the peer has
+    /// taken them. Returns how much it took, which need not be all that it could.
+    fn send(&mut self, bytes: &[u8], lent: &[Span<'_, Self::Memory>]) -> io::Result<usize>;
 
     /// Passes on what `send` took and still holds.
     fn flush(&mut self) -> io::Result<()> {

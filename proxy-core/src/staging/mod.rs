@@ -106,6 +106,14 @@ impl Share {
         self.domain
     }
 
+    /// The length of the next extent of a stream. Fragments that lie end to end leave in one call,
+    /// and from huge pages.
+    fn run_len<P: Platform>(&self, env: &Env<P>, kind: StagingKind) -> Option<u64> {
+        let len = u64::from(env.settings.stream_segment_size());
+        let plenty = env.settings.staging_budget.is_none() && env.fabric.registers_cheaply();
+        (plenty && !kind.is_whole() && self.held >= len / 2).then_some(len)
+    }
+
     /// What to do about memory that the system refuses. Others may give back what they hold,
     /// unless they too are stuck.
     fn wait_or_fail<P: Platform>(&mut self, env: &Env<P>, error: Error) -> Shortage {
@@ -247,7 +255,13 @@ impl<M: Memory> Staging<M> {
         };
         let index = match share.open.filter(fits) {
             Some(index) => index,
-            None => self.open(env, share, class, extent_len(&env.settings, padded))?,
+            None => {
+                let len = extent_len(&env.settings, padded);
+                match share.run_len(env, kind).filter(|run| *run > len) {
+                    Some(run) => self.open(env, share, class, run),
+                    None => self.open(env, share, class, len),
+                }?
+            }
         };
         let extent = &mut self.extents[index as usize];
         let len = extent.len.min(need.len.into()) as u32;

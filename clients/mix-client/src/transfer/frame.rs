@@ -19,8 +19,8 @@ const HEADER: usize = 24;
 pub(super) enum Header {
     /// A short message. The body is its label, and then its `len` bytes.
     Message { id: u64, len: u64 },
-    /// A long one waits. The body is its label. Exactly one `Ready` or `Refuse` answers it.
-    Offer { id: u64, len: u64 },
+    /// A long one waits in this kind of memory. The body is its label. Exactly one `Ready` or `Refuse` answers it.
+    Offer { id: u64, len: u64, kind: MemoryKind },
     /// Receives are posted on the connection for this kind of memory.
     Ready { id: u64, kind: MemoryKind },
     /// The body says why; it is empty if the receiver closes, or the offer was withdrawn.
@@ -53,7 +53,8 @@ impl Header {
     pub fn encode(self, body: &[u8], room: usize) -> Vec<u8> {
         let (kind, a, b) = match self {
             Self::Message { id, len } => (1, id, len),
-            Self::Offer { id, len } => (2, id, len),
+            Self::Offer { id, len, kind: MemoryKind::Ordinary } => (2, id, len),
+            Self::Offer { id, len, kind: MemoryKind::Shared } => (10, id, len),
             Self::Ready { id, kind } => (3, id, (kind == MemoryKind::Shared).into()),
             Self::Refuse { id } => (4, id, 0),
             Self::Withdraw { id } => (5, id, 0),
@@ -75,7 +76,10 @@ impl Header {
         let [first, a, b] = std::array::from_fn(|at| u64::from_le_bytes(bytes.as_chunks().0[at]));
         let (header, least, slack) = match (first as u32, b) {
             (1, len) if len <= MAX_SHORT as u64 => (Self::Message { id: a, len }, len, MAX_LABEL),
-            (2, len) if len > MAX_SHORT as u64 => (Self::Offer { id: a, len }, 0, MAX_LABEL),
+            (code @ (2 | 10), len) if len > MAX_SHORT as u64 => {
+                let kind = if code == 2 { MemoryKind::Ordinary } else { MemoryKind::Shared };
+                (Self::Offer { id: a, len, kind }, 0, MAX_LABEL)
+            }
             (3, 0) => (Self::Ready { id: a, kind: MemoryKind::Ordinary }, 0, 0),
             (3, 1) => (Self::Ready { id: a, kind: MemoryKind::Shared }, 0, 0),
             (4, _) => (Self::Refuse { id: a }, 0, MAX_LABEL),
@@ -146,7 +150,7 @@ mod tests {
     fn frames_come_out_as_they_went_in_however_they_are_cut() {
         let frames = [
             (Header::Message { id: 1, len: 2 }, &b"label.."[..]),
-            (Header::Offer { id: 2, len: 1 << 40 }, b"label"),
+            (Header::Offer { id: 2, len: 1 << 40, kind: MemoryKind::Shared }, b"label"),
             (Header::Ready { id: 3, kind: MemoryKind::Shared }, b""),
             (Header::Ready { id: 4, kind: MemoryKind::Ordinary }, b""),
             (Header::Refuse { id: 5 }, b"why"),

@@ -22,8 +22,10 @@ use super::stream::Stream;
 use crate::raw::Completion;
 use crate::{ConnectError, ErrorKind, MemoryKind, Opcode, PeerInfo, Status};
 
-/// The longest request. Longer ones gain nothing, and a daemon may have to stage one whole.
-const MAX_CHUNK: u32 = 1 << 20;
+/// The longest request. Each one of a message wakes its receiver.
+const MAX_CHUNK: u32 = 16 << 20;
+/// The same for a send from ordinary to shared memory, which a daemon has to stage whole.
+const MAX_STAGED_CHUNK: u64 = 1 << 20;
 
 /// What a link needs done outside its lock, or by the daemon.
 pub(super) enum Effect {
@@ -75,6 +77,7 @@ impl Channels {
 /// A long message that the peer has yet to answer. A withdrawn one has no memory.
 struct Offer {
     len: u64,
+    source: MemoryKind,
     memory: Option<Memory>,
     promise: Promise,
 }
@@ -186,9 +189,9 @@ impl Link {
             memory.read(0, &mut frame[start..]);
             (frame, None)
         } else {
-            let offer = Offer { len, memory: Some(memory.clone()), promise: promise.clone() };
+            let offer = Offer { len, source: memory.kind(), memory: Some(memory.clone()), promise: promise.clone() };
             self.offers.insert(id, offer);
-            (Header::Offer { id, len }.encode(label, 0), Some(id))
+            (Header::Offer { id, len, kind: memory.kind() }.encode(label, 0), Some(id))
         };
         let letter = Letter { frame, promise: promise.clone(), offer, memory: None };
         self.outboxes[Tray::Messages as usize].letters.push_back(letter);
@@ -261,7 +264,7 @@ impl Link {
             promise.settle(Ok(()));
         } else {
             self.check_usable()?;
-            let (action, requests) = (Action::Receive(id), self.chunks(len));
+            let (action, requests) = (Action::Receive(id), self.chunks(len, message.source, into.kind()));
             self.start(Job::new(
                 action,
                 into.kind(),
@@ -336,8 +339,11 @@ impl Link {
 
     // The life of a job.
 
-    fn chunks(&self, len: u64) -> Vec<Block> {
-        split(Block { local: 0, remote: 0, len }, self.chunk).collect()
+    /// The requests of a message. Both ends must come to the same.
+    fn chunks(&self, len: u64, source: Option<MemoryKind>, target: MemoryKind) -> Vec<Block> {
+        let staged_whole = (source, target) == (Some(MemoryKind::Ordinary), MemoryKind::Shared);
+        let chunk = if staged_whole { self.chunk.min(MAX_STAGED_CHUNK) } else { self.chunk };
+        split(Block { local: 0, remote: 0, len }, chunk).collect()
     }
 
     /// Both ends must put messages on a lane in the order of the `Ready` frames, so no job
@@ -505,16 +511,16 @@ impl Link {
         let stray = Error::Protocol("it answered an offer that was not made");
         match header {
             Header::Message { id, len } => {
-                messages.push(Arrival { id, label: body.len() - len as usize, len, body })?;
+                messages.push(Arrival { id, label: body.len() - len as usize, len, body, source: None })?;
             }
-            Header::Offer { id, len } => {
-                messages.push(Arrival { id, label: body.len(), len, body })?
+            Header::Offer { id, len, kind } => {
+                messages.push(Arrival { id, label: body.len(), len, body, source: Some(kind) })?
             }
-            Header::Notice => notices.push(Arrival { id: 0, label: body.len(), len: 0, body })?,
+            Header::Notice => notices.push(Arrival { id: 0, label: body.len(), len: 0, body, source: None })?,
             Header::Ready { id, kind } => {
-                let Offer { len, memory, promise } = self.offers.remove(&id).ok_or(stray)?;
+                let Offer { len, source, memory, promise } = self.offers.remove(&id).ok_or(stray)?;
                 let outcome = memory.as_ref().map(drop).ok_or(Error::Withdrawn);
-                let job = Job::new(Action::Send(id), kind, self.chunks(len), memory, promise);
+                let job = Job::new(Action::Send(id), kind, self.chunks(len, Some(source), kind), memory, promise);
                 self.start(Job { outcome, ..job });
             }
             Header::Refuse { id } => {

@@ -6,6 +6,7 @@ use super::error::{Error, Result};
 use super::frame::{cost, cost_of};
 use super::memory::Memory;
 use super::promise::Promise;
+use crate::MemoryKind;
 
 /// The most that one side holds of the other's untaken messages, and again of its notices.
 const WINDOW: u64 = 4 << 20;
@@ -29,6 +30,8 @@ pub(super) struct Arrival {
     pub body: Vec<u8>,
     pub label: usize,
     pub len: u64,
+    /// Where an offered message waits.
+    pub source: Option<MemoryKind>,
 }
 
 impl Arrival {
@@ -122,7 +125,7 @@ mod tests {
     use super::*;
 
     fn arrival(len: usize) -> Arrival {
-        Arrival { id: 0, body: vec![0; len], label: 0, len: len as u64 }
+        Arrival { source: None, id: 0, body: vec![0; len], label: 0, len: len as u64 }
     }
 
     #[test]

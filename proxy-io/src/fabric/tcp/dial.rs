@@ -108,6 +108,9 @@ impl Dial {
         let domain = Domain::for_address(self.address);
         let socket = Socket::new(socket2::Socket::new(domain, Type::STREAM.nonblocking(), None)?);
         socket.configure(site.peer_timeout)?;
+        if self.address.ip().to_canonical().is_loopback() {
+            super::kernel::prefer_reno(socket.inner());
+        }
         match socket.inner().connect(&self.address.into()) {
             Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => return Err(error),
             _ => socket.register(registry, self.token)?,

@@ -34,6 +34,13 @@ pub fn prefer(socket: &Socket, level: libc::c_int, option: libc::c_int, value: l
     unsafe { libc::setsockopt(fd, level, option, (&raw const value).cast(), size) };
 }
 
+/// For a stream that stays on this host. It meets no congestion, so pacing it, as BBR does, only
+/// costs timers. Reno is always built in and allowed. A socket that has connected under BBR stays
+/// paced, though less, so this is best done before.
+pub fn prefer_reno(socket: &Socket) {
+    let _ = socket.set_tcp_congestion(b"reno");
+}
+
 const SOCK_DIAG_BY_FAMILY: u16 = 20;
 /// Where the type of a reply is, and the ports and `idiag_uid` in one of that type.
 const REPLY_TYPE: usize = 4;

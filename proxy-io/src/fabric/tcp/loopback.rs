@@ -161,7 +161,7 @@ impl Stream for Pipe {
         self.incoming.rung.swap(false, Ordering::AcqRel);
     }
 
-    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Mem>>) -> io::Result<usize> {
+    fn send(&mut self, bytes: &[u8], lent: &[Span<'_, Mem>]) -> io::Result<usize> {
         let lane = &self.outgoing;
         let full = || lane.chunks.len() + 2 > CHUNKS;
         if full() {
@@ -177,16 +177,17 @@ impl Stream for Pipe {
             buffer.extend_from_slice(bytes);
             Chunk::Bytes(buffer)
         });
-        let reference = lent.map(|Span { memory, offset, len }| Chunk::Lent {
+        let lent = &lent[..lent.len().min(CHUNKS - 1 - lane.chunks.len())];
+        let references = lent.iter().map(|&Span { memory, offset, len }| Chunk::Lent {
             memory: memory.clone(),
             offset,
             len,
         });
-        for chunk in gathered.into_iter().chain(reference) {
+        for chunk in gathered.into_iter().chain(references) {
             assert!(lane.chunks.push(chunk).is_ok(), "only this end adds chunks");
         }
         lane.ring();
-        Ok(bytes.len() + lent.map_or(0, |span| span.len))
+        Ok(bytes.len() + lent.iter().map(|span| span.len).sum::<usize>())
     }
 
     fn receive(

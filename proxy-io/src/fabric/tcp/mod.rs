@@ -40,6 +40,9 @@ pub fn open(options: &Options, registry: &Registry) -> io::Result<Box<dyn Networ
     let mut gateway = Gateway::open(options, Carrier::Tcp, registry, GATEWAY_TOKEN)?;
     let socket =
         gateway.take_listener().ok_or_else(|| io::Error::other("no TCP port was bound"))?;
+    if gateway.listen().ip().to_canonical().is_loopback() {
+        kernel::prefer_reno(&socket2::SockRef::from(&socket));
+    }
     let site = Site {
         listen: gateway.listen(),
         keys: options.keys.clone(),

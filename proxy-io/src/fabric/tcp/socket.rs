@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -11,7 +12,7 @@ use mio::{Interest, Registry, Token};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use proxy_core::fabric::StreamStatus;
 use socket2::TcpKeepalive;
-use soft_proto::{MAX_TARGETS, Readiness, Span, Stream};
+use soft_proto::{MAX_SPANS, Readiness, Span, Stream};
 
 use super::handshake::{Cipher, Ends};
 use super::kernel;
@@ -193,6 +194,16 @@ fn message(parts: &mut [libc::iovec]) -> libc::msghdr {
     message
 }
 
+/// The first of `spans`, joined with those that continue it in memory, as staged fragments do.
+#[inline]
+fn first_run<'a>(spans: &[Span<'a, Mem>]) -> Option<Span<'a, Mem>> {
+    let adjacent = |a: &Span<'_, Mem>, b: &Span<'_, Mem>| {
+        Arc::ptr_eq(&a.memory.0, &b.memory.0) && a.offset + a.len as u64 == b.offset
+    };
+    let run = spans.chunk_by(adjacent).next()?;
+    Some(Span { len: run.iter().map(|span| span.len).sum(), ..run[0] })
+}
+
 /// The memfd that holds the start of `span`, the place in it, and how much of the span is there.
 fn file_behind(span: Span<'_, Mem>) -> Option<(BorrowedFd<'_>, i64, usize)> {
     let mut at = span.offset;
@@ -209,10 +220,7 @@ fn file_behind(span: Span<'_, Mem>) -> Option<(BorrowedFd<'_>, i64, usize)> {
 impl TcpStream {
     pub fn new(socket: Socket, ends: Ends, cipher: Cipher) -> Self {
         if ends.are_local() {
-            // A stream that stays on this host meets no congestion, so pacing it, as BBR does, only
-            // costs timers: a third of the processor time of a bulk transfer. Reno is always built
-            // in and allowed. Without it the stream works as before.
-            let _ = socket.inner.set_tcp_congestion(b"reno");
+            kernel::prefer_reno(&socket.inner);
         }
         Self {
             socket,
@@ -277,9 +285,9 @@ impl Stream for TcpStream {
         32 << 10
     }
 
-    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Mem>>) -> io::Result<usize> {
-        match (&mut self.records, lent) {
-            (Some(records), _) => records.send(&mut self.socket, bytes, lent),
+    fn send(&mut self, bytes: &[u8], lent: &[Span<'_, Mem>]) -> io::Result<usize> {
+        match (&mut self.records, first_run(lent)) {
+            (Some(records), run) => records.send(&mut self.socket, bytes, run),
             (None, None) => self.socket.write(bytes),
             (None, Some(span)) => self.send_lent(bytes, span).map(|len| self.socket.wrote(len)),
         }
@@ -308,7 +316,7 @@ impl Stream for TcpStream {
             (Some(records), _) => records.receive(socket, direct.first().copied(), scratch)?,
             (None, []) => socket.read(scratch).map(|len| (len, len < room))?,
             (None, spans) => {
-                let mut parts: ArrayVec<_, { MAX_TARGETS + 1 }> =
+                let mut parts: ArrayVec<_, { MAX_SPANS + 1 }> =
                     spans.iter().copied().map(iovec_of).collect();
                 parts.push(iovec(scratch.as_mut_ptr(), room));
                 let room: usize = parts.iter().map(|part| part.iov_len).sum();
@@ -423,7 +431,7 @@ mod tests {
         let piece = Piece { fd: sealed_memfd(c"lent", PAGE).unwrap(), offset: 0, len: PAGE };
         let memory = Mem::from(Mapping::shared(vec![piece]).unwrap());
         memory.place(0, b"public");
-        stream.send(&[], Some(Span { memory: &memory, offset: 0, len: PAGE as usize })).unwrap();
+        stream.send(&[], &[Span { memory: &memory, offset: 0, len: PAGE as usize }]).unwrap();
         stream.flush().unwrap();
         memory.place(0, b"secret");
         let mut seen = [0; 6];

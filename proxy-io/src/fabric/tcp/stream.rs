@@ -31,7 +31,7 @@ impl Stream for AnyStream {
         either!(self, stream => stream.lend_threshold())
     }
 
-    fn send(&mut self, bytes: &[u8], lent: Option<Span<'_, Mem>>) -> io::Result<usize> {
+    fn send(&mut self, bytes: &[u8], lent: &[Span<'_, Mem>]) -> io::Result<usize> {
         either!(self, stream => stream.send(bytes, lent))
     }
 
