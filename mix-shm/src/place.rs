@@ -88,6 +88,17 @@ unsafe fn copy_by_vectors(to: *mut u8, from: *const u8, len: usize) {
 /// As for [`copy_racy`].
 #[inline]
 pub unsafe fn place(to: *mut u8, from: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    if len == 8 && to.cast::<u64>().is_aligned() {
+        // Flags and counters are such words. As from an adapter, one shows whole or not at all.
+        // SAFETY: the caller vouches for both words. Stores are not reordered on this processor.
+        return unsafe {
+            std::arch::asm!(
+                "mov {word}, [{from}]", "mov [{to}], {word}",
+                word = out(reg) _, from = in(reg) from, to = in(reg) to, options(nostack, preserves_flags),
+            );
+        };
+    }
     let Some(body) = len.checked_sub(1) else { return };
     // SAFETY: every access lies within the two ranges that the caller vouches for.
     unsafe {

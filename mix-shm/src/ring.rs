@@ -41,7 +41,7 @@ impl Ring {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn read(&self, position: u64, words: &mut [u64]) {
         let (slot, len) = self.span(position, words.len());
         cells::load(&self.slots[slot..slot + len], &mut words[..len]);

@@ -61,7 +61,7 @@ impl SharedProducer {
 
     /// Writes a record if it fits. With `publish`, the consumer sees it and all before it as soon as
     /// no thread is in the middle of a record. An empty record only does that.
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, record: &[u64], publish: bool) -> Result<Pushed, Malformed> {
         let Some(start) = self.reserve(record.len() as u64, publish)? else {
             return Ok(Pushed::Full);

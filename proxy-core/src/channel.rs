@@ -1,6 +1,7 @@
 //! A client's link, with the count of what has passed through it.
 
 use mix_proto::model::{Completion, Opcode, Status};
+use tracing::Level;
 
 use crate::budget::{Receipt, Resource};
 use crate::link::Link;
@@ -69,7 +70,7 @@ impl<L: Link + ?Sized> Channel<L> {
     }
 
     /// Ends a work request or a receive. An unsignalled success is only counted.
-    #[inline]
+    #[inline(always)]
     pub fn complete(&mut self, completion: &Completion, signaled: bool) {
         self.count(completion);
         if signaled || !completion.status.is_ok() {
@@ -84,7 +85,7 @@ impl<L: Link + ?Sized> Channel<L> {
         self.link.deliver(completion, window, bytes);
     }
 
-    #[inline]
+    #[inline(always)]
     fn count(&mut self, completion: &Completion) {
         let receive = matches!(completion.opcode, Opcode::Receive | Opcode::ReceiveImm);
         match completion.status {
@@ -93,11 +94,22 @@ impl<L: Link + ?Sized> Channel<L> {
             Status::FLUSHED => self.counters.flushed_requests += 1,
             _ => self.counters.failed_requests += 1,
         }
+        let logged = match receive {
+            true => tracing::enabled!(target: "recv", Level::DEBUG),
+            false => tracing::enabled!(target: "data", Level::DEBUG),
+        };
+        if logged {
+            self.log(*completion, receive);
+        }
+        self.outstanding -= 1;
+    }
+
+    #[cold]
+    fn log(&self, completion: Completion, receive: bool) {
         if receive {
             tracing::debug!(target: "recv", "client {}: {completion:?}", self.client);
         } else {
             tracing::debug!(target: "data", "client {}: {completion:?}", self.client);
         }
-        self.outstanding -= 1;
     }
 }

@@ -5,11 +5,11 @@ use std::time::Instant;
 
 use mix_proto::model::{Op, Status};
 use proxy_core::Memory;
-use proxy_core::fabric::{QpSpec, RegionId, Work};
+use proxy_core::fabric::{Payload, QpSpec, RegionId, Work};
 
 use crate::acks::Urgency;
 use crate::context::Context;
-use crate::frame::{Frame, Header, Request};
+use crate::frame::{Frame, Header, WholeWrite};
 use crate::input::{self, FrameSink, Input};
 use crate::output::Output;
 use crate::requester::Requester;
@@ -118,18 +118,20 @@ impl Connection {
     #[inline(always)]
     pub fn post<M: Memory>(&mut self, cx: &mut Context<M>, work: &Work<'_>) {
         self.release_answer(cx);
-        let request = self.requester.admit(work);
-        if self.requester.is_clear_for(&work.op)
+        let clear = self.requester.is_clear_for(&work.op)
             && self.output.has_room()
             && !self.responder.has_response()
-            && !self.responder.is_refusing()
-        {
+            && !self.responder.is_refusing();
+        if clear {
             self.before_request(cx);
-            if self.requester.put_at_once(cx, &mut self.output, request, work.payload) {
-                return;
+            if let (Op::Write(remote), Payload::Inline(bytes)) = (&work.op, work.payload) {
+                return self.requester.put_write(&mut self.output, *remote, bytes, work.lazy);
             }
         }
-        self.requester.enqueue(request, work.payload);
+        let request = self.requester.admit(work);
+        if !(clear && self.requester.put_at_once(cx, &mut self.output, request, work.payload)) {
+            self.requester.enqueue(request, work.payload);
+        }
     }
 
     /// Queues a request that leaves when an acknowledgement would, unless others are on their way.
@@ -322,13 +324,8 @@ struct Dispatch<'a, M> {
 
 impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
     #[inline(always)]
-    fn whole_frame(&mut self, header: &Header, payload: &[u8]) -> bool {
-        match header.frame {
-            Frame::Request(Request { op: Op::Write(remote), total, quiet, .. }) => {
-                total == header.len && self.responder.write_whole(self.cx, remote, payload, quiet)
-            }
-            _ => false,
-        }
+    fn whole_write(&mut self, write: &WholeWrite<'_>) -> bool {
+        self.responder.write_whole(self.cx, write.remote, write.payload, write.quiet)
     }
 
     #[inline]

@@ -120,6 +120,34 @@ pub struct Header {
     pub lent: bool,
 }
 
+/// A plain write in one frame, with its payload. Millions a second come as that.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct WholeWrite<'a> {
+    pub remote: Remote,
+    pub quiet: bool,
+    pub payload: &'a [u8],
+}
+
+impl<'a> WholeWrite<'a> {
+    /// The one that `bytes` begin with, if all of it is there, and what follows it.
+    #[inline(always)]
+    pub fn parse(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let mut fields = Fields(bytes);
+        let word = fields.u32().filter(|word| *word as u8 & !QUIET == WRITE)?;
+        let (remote, quiet) = (fields.remote()?, word as u8 & QUIET != 0);
+        let (payload, rest) = fields.0.split_at_checked(word as usize >> 8)?;
+        Some((Self { remote, quiet, payload }, rest))
+    }
+
+    /// Writes its header at the start of `out`, and gives its size.
+    #[inline(always)]
+    pub fn write_header(&self, out: &mut [u8; MAX_HEADER]) -> usize {
+        let word = u32::from(WRITE | flag(self.quiet, QUIET)) | (self.payload.len() as u32) << 8;
+        FieldWriter { out, len: 0 }.u32(word).remote(self.remote).len
+    }
+}
+
 /// Bytes that cannot begin a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
@@ -378,6 +406,23 @@ mod tests {
             assert_eq!(hex::encode(&bytes), digits);
             assert_eq!(Header::parse(&bytes), Ok(Some((header, bytes.len()))));
             assert!((0..bytes.len()).all(|cut| Header::parse(&bytes[..cut]) == Ok(None)));
+        }
+    }
+
+    #[test]
+    fn the_short_way_of_a_whole_write_has_the_same_bytes() {
+        for quiet in [false, true] {
+            let (remote, mut out) = (Remote { key: 1 << 30, addr: 1 << 60 }, [0; MAX_HEADER]);
+            let request = Request { op: Op::Write(remote), total: 3, quiet, solicited: false };
+            let mut header = Header { frame: Frame::Request(request), len: 3, lent: false };
+            let write = WholeWrite { remote, quiet, payload: b"abc" };
+            let size = write.write_header(&mut out);
+            assert_eq!(out[..size], bytes_of(header));
+            let stream = [&out[..size], b"abcd"].concat();
+            assert_eq!(WholeWrite::parse(&stream), Some((write, &b"d"[..])));
+            assert_eq!(WholeWrite::parse(&stream[..size + 2]), None);
+            header.lent = true;
+            assert_eq!(WholeWrite::parse(&[&bytes_of(header)[..], b"abc"].concat()), None);
         }
     }
 

@@ -5,7 +5,7 @@ use std::io;
 use arrayvec::ArrayVec;
 use proxy_core::Memory;
 
-use crate::frame::{Frame, Header, MAX_HEADER};
+use crate::frame::{Frame, Header, MAX_HEADER, WholeWrite};
 use crate::schedule::Turn;
 use crate::stop::{Step, Stop};
 use crate::train::Train;
@@ -20,9 +20,8 @@ const READ_AHEAD: usize = 1 << 10;
 
 /// What the frames of a stream are given to.
 pub trait FrameSink<M> {
-    /// Deals with a frame whose payload is all there, if it has a short way to. Returns whether it
-    /// did.
-    fn whole_frame(&mut self, header: &Header, payload: &[u8]) -> bool;
+    /// Carries out a write by a short way, if it can. Returns whether it did.
+    fn whole_write(&mut self, write: &WholeWrite<'_>) -> bool;
     /// Begins a frame.
     fn begin_frame(&mut self, header: &Header) -> Step;
     /// Where the next bytes of the present frame go. Without a target, they are dropped.
@@ -69,6 +68,18 @@ fn withdrawn() -> Box<Stop> {
 
 pub fn broken(error: &io::Error) -> Box<Stop> {
     Stop::lost(format!("the stream to the peer broke: {error}"))
+}
+
+/// Deals with the whole writes that `bytes` begin with, and returns the rest if there were any.
+#[inline]
+fn small_writes<'a, M>(sink: &mut impl FrameSink<M>, mut bytes: &'a [u8]) -> Option<&'a [u8]> {
+    let before = bytes.len();
+    while let Some((write, rest)) = WholeWrite::parse(bytes)
+        && sink.whole_write(&write)
+    {
+        bytes = rest;
+    }
+    (bytes.len() < before).then_some(bytes)
 }
 
 impl Input {
@@ -204,6 +215,10 @@ impl Input {
                 self.run_train(stream, sink)?;
                 continue;
             }
+            if let Some(rest) = small_writes(sink, bytes) {
+                (self.large, bytes) = (false, rest);
+                continue;
+            }
             let parsed = Header::parse(bytes).map_err(|bad| Stop::broken_protocol(bad.0))?;
             let Some((header, size)) = parsed else {
                 self.carry.extend(bytes.iter().copied());
@@ -234,7 +249,6 @@ impl Input {
 
 impl Payload {
     /// Begins a frame, and takes what there is of its payload from the front of `bytes`.
-    #[inline(always)]
     fn begin<S: Stream>(
         &mut self,
         stream: &S,
@@ -242,13 +256,6 @@ impl Payload {
         header: &Header,
         bytes: &mut &[u8],
     ) -> Step {
-        if let Some((payload, rest)) = bytes.split_at_checked(header.len as usize)
-            && !header.lent
-            && sink.whole_frame(header, payload)
-        {
-            *bytes = rest;
-            return Ok(());
-        }
         sink.begin_frame(header)?;
         if header.frame.may_have_payload() {
             *self = Self { left: header.len, lent: header.lent };

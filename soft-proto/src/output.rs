@@ -10,7 +10,7 @@ use proxy_core::Memory;
 use proxy_core::fabric::{RegionId, Sge};
 
 use crate::context::Context;
-use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS, MAX_TRAIN};
+use crate::frame::{Frame, Header, MAX_HEADER, MAX_LOANS, MAX_TRAIN, WholeWrite};
 use crate::idle;
 use crate::regions::RegionTable;
 use crate::stop::{Step, Stop};
@@ -93,17 +93,28 @@ impl Output {
         self.loans.contains(&region)
     }
 
-    /// Appends a header, and `copied` bytes after it for the caller to fill.
+    /// Appends what `header` writes, and `copied` bytes after it for the caller to fill.
     #[inline(always)]
-    fn append(&mut self, header: Header, copied: usize) -> &mut [u8] {
+    fn append_with(&mut self, header: impl FnOnce(&mut [u8; MAX_HEADER]) -> usize, copied: usize) -> &mut [u8] {
         let end = self.filled + MAX_HEADER + copied;
         if end > self.buffer.len() {
             self.buffer.resize(end, 0);
         }
         let room = &mut self.buffer[self.filled..end];
-        let size = header.write(room.first_chunk_mut().expect("there is room for a header"));
+        let size = header(room.first_chunk_mut().expect("there is room for a header"));
         self.filled += size + copied;
         &mut room[size..size + copied]
+    }
+
+    #[inline(always)]
+    fn append(&mut self, header: Header, copied: usize) -> &mut [u8] {
+        self.append_with(|out| header.write(out), copied)
+    }
+
+    #[inline(always)]
+    pub fn put_write(&mut self, write: &WholeWrite<'_>) {
+        let room = self.append_with(|out| write.write_header(out), write.payload.len());
+        room.copy_from_slice(write.payload);
     }
 
     /// Makes a frame without payload.

@@ -6,13 +6,13 @@
 use std::collections::VecDeque;
 use std::iter::once;
 
-use mix_proto::model::{Access, Op, Status};
+use mix_proto::model::{Access, Op, Remote, Status};
 use proxy_core::Memory;
 use proxy_core::fabric::{DomainId, Event, Payload, QpSpec, Sge, Work};
 
 use crate::context::Context;
 use crate::credits::{SendCredits, needs_credit};
-use crate::frame::{Ack, Frame, Header, MAX_READS, Request};
+use crate::frame::{Ack, Frame, Header, MAX_READS, Request, WholeWrite};
 use crate::idle;
 use crate::output::{CHUNK, Output};
 use crate::regions::{RegionTable, Sges, sge_at, total_len};
@@ -162,16 +162,29 @@ impl Requester {
         self.credits.take_want()
     }
 
-    /// Counts a request in. [`Self::put_at_once`] or [`Self::enqueue`] follows.
-    #[inline]
-    pub fn admit(&mut self, work: &Work<'_>) -> Request {
+    /// Returns whether the request is quiet: lazy, and with room left behind it.
+    #[inline(always)]
+    fn count_posted(&mut self, lazy: bool) -> bool {
         self.posted += 1;
-        let quiet = work.lazy
-            && !awaits_data(&work.op)
-            && (self.posted - self.completed) * 2 < u64::from(self.depth);
+        let quiet = lazy && (self.posted - self.completed) * 2 < u64::from(self.depth);
         if !quiet {
             self.urgent = self.posted;
         }
+        quiet
+    }
+
+    /// Counts and frames a plain write for which the way is clear.
+    #[inline(always)]
+    pub fn put_write(&mut self, output: &mut Output, remote: Remote, payload: &[u8], lazy: bool) {
+        let quiet = self.count_posted(lazy);
+        output.put_write(&WholeWrite { remote, quiet, payload });
+        self.framed += 1;
+    }
+
+    /// Counts a request in. [`Self::put_at_once`] or [`Self::enqueue`] follows.
+    #[inline]
+    pub fn admit(&mut self, work: &Work<'_>) -> Request {
+        let quiet = self.count_posted(work.lazy && !awaits_data(&work.op));
         self.credits.expect(&work.op);
         let total = match work.payload {
             _ if matches!(work.op, Op::Atomic(..)) => 0,

@@ -244,7 +244,7 @@ impl Responder {
 
     /// Carries out a plain write that is all in `bytes`, if nothing speaks against it. This is the
     /// short way for what [`Self::handle_request`] also does.
-    #[inline]
+    #[inline(always)]
     pub fn write_whole<M: Memory>(
         &mut self,
         cx: &Context<M>,

@@ -15,8 +15,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
 
 /// A pass that takes longer than this moved a stream, not a message that awaits an answer.
 const SHORT_PASS: Duration = Duration::from_micros(30);
-/// How long the core is held for an answer.
-const HOLD: Duration = Duration::from_micros(50);
+/// How long the core is held for an answer: well over a round trip on a slow host.
+const HOLD: Duration = Duration::from_micros(120);
 /// Where holding never pays, it is tried once in this many times.
 const RAREST_HOLD: u32 = 512;
 

@@ -165,7 +165,7 @@ impl ProxyOut {
         at: &mut Outbound<P>,
     ) -> Result<bool, Blocked> {
         let request = &at.queue.requests[self.splitting];
-        let (op @ Op::Write(_), Some(bytes)) = (request.op, request.small_data()) else {
+        let (&Op::Write(remote), Some(bytes)) = (&request.op, request.small_data()) else {
             return Ok(false);
         };
         let plain =
@@ -177,7 +177,8 @@ impl ProxyOut {
         if self.is_full(cx) || !at.qp.has_room(2) {
             return Err(Blocked::Stalled(Stall::SendQueue, None));
         }
-        let work = Work { op, payload: Payload::Inline(bytes), solicited: false, lazy: false };
+        let (op, payload) = (Op::Write(remote), Payload::Inline(bytes));
+        let work = Work { op, payload, solicited: false, lazy: false };
         at.qp.post(&mut *cx.env.fabric, Poster::Direct, &work);
         let whole = Fragment::new(at.queue.number(self.splitting), 0, request.len, Transfer::Verb);
         self.fragments.push_back(Fragment { last: true, ..whole });

@@ -192,13 +192,14 @@ impl Poster<'_> {
     /// Called under the lock of the work's queue, which keeps that queue's records in order.
     #[inline]
     fn push(self, encode: impl FnOnce(&mut [u64; MAX_SUBMISSION_WORDS]) -> usize) -> Attempt {
-        RECORD.with_borrow_mut(|record| {
+        let pushed = RECORD.with_borrow_mut(|record| {
             let words = encode(record);
-            match self.session.push(&record[..words], self.publish) {
-                Pushed::Full => Err(Obstacle::Ring),
-                pushed => Ok(pushed == Pushed::Published),
-            }
-        })
+            self.session.push(&record[..words], self.publish)
+        });
+        match pushed {
+            Pushed::Full => Err(Obstacle::Ring),
+            pushed => Ok(pushed == Pushed::Published),
+        }
     }
 
     #[inline]
