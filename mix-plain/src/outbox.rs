@@ -65,6 +65,10 @@ impl Outbox {
         self.op.len() + self.ev.len()
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.backlog() == 0 && self.batch.is_none()
+    }
+
     pub fn congested(&self) -> bool {
         self.backlog() > CONGESTED
     }

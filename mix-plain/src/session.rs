@@ -388,9 +388,11 @@ impl<T: Transport> Link for Session<T> {
         self.transport.copies_in_order()
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
+        let queued = !self.outbox.is_empty();
         self.outbox.flush(&mut self.transport);
         self.transport.flush();
+        queued
     }
 
     fn rest(&mut self) -> bool {

@@ -30,7 +30,7 @@ use crate::windows::{Window, Windows};
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
 const LONGEST_NAP: Duration = Duration::from_millis(1);
 /// Lone jobs in a row for which it stays on call, before it tries again to leave them to a poller.
-const ON_CALL: u32 = 32;
+const ON_CALL: u32 = 64;
 /// Results are published after this many bytes, so that the daemon works while we copy.
 const PUBLISH_BYTES: u64 = 32 << 10;
 
@@ -258,10 +258,12 @@ impl Engine {
         let _ = nix::sys::prctl::set_timerslack(1000);
         let (mut nap, mut patience, mut on_call) = (SHORTEST_NAP, Patience::default(), 0u32);
         while !self.stopped.load(Relaxed) {
-            let words = self.try_run();
+            let attended = self.attended.swap(false, Relaxed);
+            let left_to_poller = attended && on_call == 0 && !self.jobs_are_neglected();
+            let words = if left_to_poller { None } else { self.try_run() };
             let (worked, lone) = (words.map(|words| words > 0), words == Some(JOB_WORDS));
             on_call = if lone { on_call.checked_sub(1).unwrap_or(ON_CALL) } else { 0 };
-            if (self.attended.swap(false, Relaxed) && on_call == 0) || worked.is_none() {
+            if (attended && on_call == 0) || worked.is_none() {
                 nap = if worked == Some(true) { SHORTEST_NAP } else { LONGEST_NAP.min(nap * 2) };
                 self.sleep(Some(nap));
                 continue;
@@ -279,6 +281,16 @@ impl Engine {
                 spin.tick();
             }
             patience.learn(&spin);
+        }
+    }
+
+    /// Whether jobs still wait after a nap. A poller that is only between two looks is quicker than
+    /// a hand-off to us.
+    fn jobs_are_neglected(&self) -> bool {
+        let done = self.done.load(Relaxed);
+        self.has_jobs() && {
+            self.sleep(Some(SHORTEST_NAP));
+            self.done.load(Relaxed) == done
         }
     }
 

@@ -29,11 +29,12 @@ impl<L: Link + ?Sized> Channel<L> {
         Self { client: identity.id, link, counters, outstanding, backlog, overdrawn }
     }
 
-    /// Publishes what was queued, and pays for what has to wait.
+    /// Publishes what was queued, and pays for what has to wait. Returns whether there was anything.
     #[inline]
-    pub fn flush(&mut self) {
-        self.link.flush();
+    pub fn flush(&mut self) -> bool {
+        let published = self.link.flush();
         self.check_backlog();
+        published
     }
 
     /// As [`Link::rest`], which may publish too.

@@ -92,6 +92,8 @@ pub struct Env<P: Platform> {
     pub log: LogLimits,
     /// An upgrade is under way: nothing new is taken from clients, and connections stay cut.
     pub held: bool,
+    /// The present pass has given a client a notice or a copy job.
+    pub told_client: bool,
     /// Room for one carried message.
     pub scratch: Box<[u8]>,
     seed: u64,
@@ -129,6 +131,7 @@ impl<P: Platform> Env<P> {
             log,
             scratch: vec![0; MAX_CARRIED].into(),
             held: false,
+            told_client: false,
             seed,
             serial: 0,
         }

@@ -69,7 +69,8 @@ pub trait Link {
     fn copies_in_order(&self) -> bool;
 
     /// Publishes what was queued, and wakes the client if it sleeps. Called after each pass.
-    fn flush(&mut self);
+    /// Returns whether there was anything.
+    fn flush(&mut self) -> bool;
     /// Asks to be woken for anything new, then looks once more. Returns false if the link must
     /// still be polled; otherwise it is left alone until its owner calls `Worker::wake`.
     fn rest(&mut self) -> bool;

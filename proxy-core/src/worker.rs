@@ -336,7 +336,7 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
 
     /// One pass over the fabric, the timers and the clients. Returns whether anything moved.
     pub fn run(&mut self, now: Instant) -> bool {
-        self.env.now = now;
+        (self.env.now, self.env.told_client) = (now, false);
         let mut busy = self.env.fabric.poll(&mut self.events);
         if !self.events.is_empty() {
             busy = true;
@@ -359,6 +359,11 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
         self.drive_carriers();
         self.env.fabric.flush();
         busy
+    }
+
+    /// Whether the last pass gave a client something to do or to answer.
+    pub fn told_client(&self) -> bool {
+        self.env.told_client
     }
 
     #[inline]

@@ -90,16 +90,16 @@ impl YieldPolicy {
     }
 }
 
-/// How a pass came by its work.
+/// Who is likely to answer what a pass has done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Source {
-    /// It polled: mostly a client's request, whose answer will come from a peer.
-    Ring,
-    /// A descriptor was ready: mostly a peer's message, whose answer will come from a client.
-    Socket,
+pub enum Answerer {
+    /// It told no client anything.
+    Peer,
+    /// It gave a client a completion or a copy job.
+    Client,
 }
 
-/// What holding the core has lately come to, after work from one [`Source`].
+/// What holding the core has lately come to, for one kind of [`Answerer`].
 #[derive(Clone, Copy, Debug, Default)]
 struct HoldBackoff {
     /// Chances to let go by before the next try.
@@ -115,22 +115,22 @@ struct HoldBackoff {
 #[derive(Debug, Default)]
 pub struct HoldPolicy {
     backoffs: [HoldBackoff; 2],
-    holding: Option<(Source, Instant)>,
+    holding: Option<(Answerer, Instant)>,
 }
 
 impl HoldPolicy {
     /// Notes a pass that had work. Returns whether to hand the core over now.
-    pub fn worked(&mut self, source: Source, began: Instant, now: Instant) -> bool {
+    pub fn worked(&mut self, answerer: Answerer, began: Instant, now: Instant) -> bool {
         if let Some((paid, _)) = self.holding.take() {
             self.backoffs[paid as usize].penalty /= 2;
         }
-        let backoff = &mut self.backoffs[source as usize];
+        let backoff = &mut self.backoffs[answerer as usize];
         if now - began > SHORT_PASS {
             return false;
         }
         match backoff.skip.checked_sub(1) {
             Some(skip) => backoff.skip = skip,
-            None => self.holding = Some((source, now + HOLD)),
+            None => self.holding = Some((answerer, now + HOLD)),
         }
         self.holding.is_none()
     }
@@ -186,15 +186,15 @@ mod tests {
         assert_eq!(backoff_after(LONGEST_BACKOFF), 2);
     }
 
-    /// Plays a ping-pong in which the answer to work from `shares` needs our core. Returns how
-    /// often the core was held after work from a ring, and from a socket.
-    fn holds_in(policy: &mut HoldPolicy, rounds: u32, shares: Source) -> [u32; 2] {
+    /// Plays a ping-pong in which `shares` needs our core. Returns how
+    /// often the core was held for the peer, and for the client.
+    fn holds_in(policy: &mut HoldPolicy, rounds: u32, shares: Answerer) -> [u32; 2] {
         let (mut now, mut held) = (Instant::now(), [0; 2]);
-        for source in (0..rounds).flat_map(|_| [Source::Ring, Source::Socket]) {
-            let holding = !policy.worked(source, now, now);
-            held[source as usize] += u32::from(holding);
-            now += if source == shares { HOLD } else { HOLD / 2 };
-            assert_eq!(policy.holds(now), holding && source != shares);
+        for answerer in (0..rounds).flat_map(|_| [Answerer::Peer, Answerer::Client]) {
+            let holding = !policy.worked(answerer, now, now);
+            held[answerer as usize] += u32::from(holding);
+            now += if answerer == shares { HOLD } else { HOLD / 2 };
+            assert_eq!(policy.holds(now), holding && answerer != shares);
         }
         held
     }
@@ -202,16 +202,16 @@ mod tests {
     #[test]
     fn the_core_is_held_only_for_answers_from_other_cores_and_follows_a_move() {
         let mut policy = HoldPolicy::default();
-        let [ring, socket] = holds_in(&mut policy, 10_000, Source::Socket);
-        assert!(ring == 10_000 && socket < 50, "{ring} {socket}");
-        let [ring, socket] = holds_in(&mut policy, 10_000, Source::Ring);
-        assert!(ring < 50 && socket >= 10_000 - RAREST_HOLD, "{ring} {socket}");
+        let [peer, client] = holds_in(&mut policy, 10_000, Answerer::Client);
+        assert!(peer == 10_000 && client < 50, "{peer} {client}");
+        let [peer, client] = holds_in(&mut policy, 10_000, Answerer::Peer);
+        assert!(peer < 50 && client >= 10_000 - RAREST_HOLD, "{peer} {client}");
     }
 
     #[test]
     fn a_stream_is_neither_held_for_nor_handed_over() {
         let (mut policy, now) = (HoldPolicy::default(), Instant::now());
         let done = now + SHORT_PASS * 2;
-        assert!(!policy.worked(Source::Ring, now, done) && !policy.holds(done));
+        assert!(!policy.worked(Answerer::Peer, now, done) && !policy.holds(done));
     }
 }

@@ -12,7 +12,7 @@ use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
 use tracing::debug;
 
 use super::mail::{Force, Inbox, Order, Outbox, Report};
-use super::pacing::{HoldPolicy, Source, SpinPolicy, YieldPolicy};
+use super::pacing::{Answerer, HoldPolicy, SpinPolicy, YieldPolicy};
 
 /// The token of the inbox. Those below belong to links.
 pub const MAIL: Token = Token(FABRIC_TOKENS - 1);
@@ -55,7 +55,6 @@ impl Worker {
         let mut events = Events::with_capacity(256);
         let (mut spinning, mut period) = (SpinPolicy::new(Instant::now()), BusyPeriod::new());
         let (mut yielding, mut holding) = (YieldPolicy::new(Instant::now()), HoldPolicy::default());
-        let mut source = Source::Ring;
         loop {
             let now = Instant::now();
             let fabric_due = self.core.fabric_mut().tick(now);
@@ -68,12 +67,13 @@ impl Worker {
             if moved {
                 spinning.worked(now);
                 let done = Instant::now();
-                let handing_over = holding.worked(source, now, done);
+                let answerer = if self.core.told_client() { Answerer::Client } else { Answerer::Peer };
+                let handing_over = holding.worked(answerer, now, done);
                 if (handing_over || yielding.is_due(done)) && !yielding.is_hogged(done) {
                     yielding.yield_core(done);
-                    if handing_over && source == Source::Socket {
+                    if handing_over && answerer == Answerer::Client && !events.is_empty() {
                         // The client has had its turn, so its ring comes before the sockets.
-                        source = Source::Ring;
+                        events.clear();
                         continue;
                     }
                 }
@@ -97,7 +97,6 @@ impl Worker {
                 spinning.slept = true;
                 period = BusyPeriod::new();
             }
-            source = if events.is_empty() { Source::Ring } else { Source::Socket };
             if self.dispatch(&events).is_break() {
                 return Ok(());
             }

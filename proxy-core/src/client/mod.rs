@@ -150,7 +150,7 @@ impl<P: Platform> Client<P> {
         if busy {
             self.set_alarm(env, self.resources.staging.deadline());
         }
-        self.resources.channel.flush();
+        env.told_client |= self.resources.channel.flush();
         busy
     }
 

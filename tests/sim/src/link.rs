@@ -297,12 +297,14 @@ impl Link for SimLink {
         self.channel.borrow().in_order
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
+        let queued = !self.unsent.is_empty();
         let channel = &mut *self.channel.borrow_mut();
         for (window, bytes) in self.deliveries.drain(..) {
             channel.window.place(window, &bytes);
         }
         channel.heard.extend(self.unsent.drain(..));
+        queued
     }
 
     fn rest(&mut self) -> bool {

@@ -282,7 +282,7 @@ impl Stream for TcpStream {
     type Memory = Mem;
 
     fn lend_threshold(&self) -> u32 {
-        32 << 10
+        16 << 10
     }
 
     fn send(&mut self, bytes: &[u8], lent: &[Span<'_, Mem>]) -> io::Result<usize> {

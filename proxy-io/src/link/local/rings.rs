@@ -261,7 +261,7 @@ impl Link for RingLink {
         true
     }
 
-    fn flush(&mut self) {
+    fn flush(&mut self) -> bool {
         if !self.backlog.is_empty()
             && let Err(fault) = self.move_backlog()
         {
@@ -278,6 +278,7 @@ impl Link for RingLink {
                 self.copier.wake_helper();
             }
         }
+        notices | jobs
     }
 
     fn rest(&mut self) -> bool {
