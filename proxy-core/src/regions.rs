@@ -113,7 +113,19 @@ impl<M> Region<M> {
     pub fn new(info: RegionInfo, store: Store<M>, _footprint: Receipt) -> Self {
         let RegionInfo { domain, addr, len, access, key } = info;
         let (posted, receiving, visited, revoked) = Default::default();
-        Self { domain, addr, len, access, key, store, posted, receiving, visited, revoked, _footprint }
+        Self {
+            domain,
+            addr,
+            len,
+            access,
+            key,
+            store,
+            posted,
+            receiving,
+            visited,
+            revoked,
+            _footprint,
+        }
     }
 
     #[inline]

@@ -12,7 +12,7 @@ use crate::frame::{Ack, MAX_LOANS};
 use crate::idle;
 
 /// The longest that an acknowledgement which was asked for waits for a reply to ride on.
-const HOLD: Duration = Duration::from_micros(50);
+const HOLD: Duration = Duration::from_micros(80);
 /// The longest that it waits for the rest of a train.
 const TRAIN_HOLD: Duration = Duration::from_micros(300);
 /// The longest that returned loans wait. Only deregistering and stopping wait for them in turn.
@@ -179,7 +179,8 @@ impl Acks {
 mod tests {
     use super::*;
 
-    const CALM: Urgency = Urgency { credits: false, waiting: false, resting: false, mid_train: false };
+    const CALM: Urgency =
+        Urgency { credits: false, waiting: false, resting: false, mid_train: false };
 
     fn done(acks: &mut Acks) -> u32 {
         let mut ack = Ack::default();

@@ -355,7 +355,12 @@ impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
         Ok(self.responder.target(self.cx))
     }
 
-    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>, limit: usize) -> Spans<'_, M> {
+    fn relaxed_targets(
+        &self,
+        left: u32,
+        upcoming: impl Iterator<Item = Header>,
+        limit: usize,
+    ) -> Spans<'_, M> {
         // These change nothing that the targets depend on.
         let upcoming =
             upcoming.filter(|header| !matches!(header.frame, Frame::Ack(_) | Frame::Want { .. }));

@@ -28,7 +28,12 @@ pub trait FrameSink<M> {
     fn target(&mut self) -> Step<Option<Span<'_, M>>>;
     /// Where the `left` bytes of the present frame go, and then the lent payloads of the `upcoming`
     /// ones, for as long as that is certain and the memory has relaxed order, up to `limit` bytes.
-    fn relaxed_targets(&self, left: u32, upcoming: impl Iterator<Item = Header>, limit: usize) -> Spans<'_, M>;
+    fn relaxed_targets(
+        &self,
+        left: u32,
+        upcoming: impl Iterator<Item = Header>,
+        limit: usize,
+    ) -> Spans<'_, M>;
     /// Notes that `len` bytes have been placed or dropped, and whether they end a lent frame.
     fn landed(&mut self, len: u32, ends_loan: bool);
 }

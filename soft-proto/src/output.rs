@@ -48,7 +48,7 @@ pub struct Output {
     train: Option<OpenTrain>,
     /// The region of each lent frame that the peer has not returned, oldest first.
     loans: VecDeque<RegionId>,
-    /// The least payload that is lent. 0 until there is a stream.
+    /// The least payload of a stream that is lent. 0 until there is a stream.
     lend_threshold: u32,
 }
 
@@ -95,7 +95,11 @@ impl Output {
 
     /// Appends what `header` writes, and `copied` bytes after it for the caller to fill.
     #[inline(always)]
-    fn append_with(&mut self, header: impl FnOnce(&mut [u8; MAX_HEADER]) -> usize, copied: usize) -> &mut [u8] {
+    fn append_with(
+        &mut self,
+        header: impl FnOnce(&mut [u8; MAX_HEADER]) -> usize,
+        copied: usize,
+    ) -> &mut [u8] {
         let end = self.filled + MAX_HEADER + copied;
         if end > self.buffer.len() {
             self.buffer.resize(end, 0);
@@ -134,7 +138,9 @@ impl Output {
     #[inline(always)]
     #[must_use]
     pub fn put<M: Memory>(&mut self, frame: Frame, sge: Sge, span: Span<'_, M>) -> bool {
-        let lent = sge.len >= self.lend_threshold;
+        // A loan takes more system calls than a copy, unless a stream of them shares those.
+        let streaming = self.has_loans() || self.filled >= self.lend_threshold as usize;
+        let lent = sge.len / if streaming { 1 } else { 4 } >= self.lend_threshold;
         if lent {
             self.put_lent(frame, sge);
         } else {

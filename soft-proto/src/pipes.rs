@@ -15,7 +15,7 @@ use proxy_core::Memory;
 use proxy_core::fabric::{Path, QpCost, QpId};
 
 use crate::fabric::{Config, SoftFabric, worker_of};
-use crate::transport::{first_spans, Offer, Readiness, Span, Stream, Transport, TransportEvent};
+use crate::transport::{Offer, Readiness, Span, Stream, Transport, TransportEvent, first_spans};
 
 /// One direction of one stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -377,11 +377,7 @@ impl<M: Memory> Stream for Pipe<M> {
         true
     }
 
-    fn receive(
-        &mut self,
-        direct: &[Span<'_, M>],
-        scratch: &mut [u8],
-    ) -> io::Result<(usize, bool)> {
+    fn receive(&mut self, direct: &[Span<'_, M>], scratch: &mut [u8]) -> io::Result<(usize, bool)> {
         let shared = &mut *self.network.0.borrow_mut();
         let lane = shared.lane(self.incoming);
         let (unread, end) = ((lane.delivered - lane.read) as usize, lane.end);

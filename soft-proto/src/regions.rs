@@ -66,7 +66,8 @@ impl<M: Memory> RegionTable<M> {
         while key == 0 || self.by_key.contains_key(&key) {
             key = random()?;
         }
-        self.by_key.insert(key, Region { what, loans: 0, state: State::Registered, relaxed: false });
+        self.by_key
+            .insert(key, Region { what, loans: 0, state: State::Registered, relaxed: false });
         Ok(Registered { id: RegionId(key), key })
     }
 

@@ -14,6 +14,9 @@ pub const BULK_FROM: usize = 16 << 10;
 /// How long a turn says something about those to come.
 pub const LATELY: Duration = Duration::from_millis(100);
 
+/// How soon the next small message of an exchange comes. A lone one does not slow streams for long.
+const EXCHANGE: Duration = Duration::from_millis(1);
+
 /// How often a queue pair that only waits for its turn or for a rate limit is kept alive.
 pub const KEEP_ALIVE_PERIOD: Duration = Duration::from_millis(200);
 
@@ -34,7 +37,7 @@ pub struct Schedule {
 impl Schedule {
     #[inline]
     pub fn shorten_turns(&mut self, now: Instant) {
-        self.short_turns_until = Some(now + LATELY);
+        self.short_turns_until = Some(now + EXCHANGE);
     }
 
     /// Bytes that a queue pair may move in a turn.

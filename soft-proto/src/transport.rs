@@ -44,7 +44,10 @@ pub type Spans<'a, M> = ArrayVec<Span<'a, M>, MAX_SPANS>;
 
 /// As many of `spans` as one call takes, up to `limit` bytes.
 #[inline]
-pub fn first_spans<'a, M>(spans: impl Iterator<Item = Span<'a, M>>, mut limit: usize) -> Spans<'a, M> {
+pub fn first_spans<'a, M>(
+    spans: impl Iterator<Item = Span<'a, M>>,
+    mut limit: usize,
+) -> Spans<'a, M> {
     let cut = |span: Span<'a, M>| {
         let span = (limit > 0).then(|| span.first(limit))?;
         limit -= span.len;

@@ -67,7 +67,8 @@ impl Worker {
             if moved {
                 spinning.worked(now);
                 let done = Instant::now();
-                let answerer = if self.core.told_client() { Answerer::Client } else { Answerer::Peer };
+                let answerer =
+                    if self.core.told_client() { Answerer::Client } else { Answerer::Peer };
                 let handing_over = holding.worked(answerer, now, done);
                 if (handing_over || yielding.is_due(done)) && !yielding.is_hogged(done) {
                     yielding.yield_core(done);

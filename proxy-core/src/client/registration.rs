@@ -97,7 +97,8 @@ pub fn restore_regions<P: Platform>(
         }
         let footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
         // The requests that name it are counted as they are restored.
-        let mut region = Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
+        let mut region =
+            Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
         region.revoked = revoked;
         Ok(region)
     })?;

@@ -13,8 +13,8 @@ use mix_proto::model::{
 use saved_state as saved;
 
 use super::endpoints::{Endpoint, Endpoints};
-use super::registration::{self, 
-    Backed, Deregistering, NOBODY, NewRegion, Registering, Waiting, restore_regions,
+use super::registration::{
+    self, Backed, Deregistering, NOBODY, NewRegion, Registering, Waiting, restore_regions,
 };
 use crate::budget::Resource;
 use crate::cm::{Dial, Listen, Listeners, check_dialect};

@@ -62,7 +62,7 @@ impl Answerer {
 #[test]
 fn a_held_answer_leaves_when_its_time_is_up() {
     let mut answerer = Answerer::holding();
-    answerer.rig.now += Duration::from_micros(50);
+    answerer.rig.now += Duration::from_micros(80);
     assert_eq!(answerer.arrived(), b'a');
 }
 

@@ -189,7 +189,12 @@ impl Link {
             memory.read(0, &mut frame[start..]);
             (frame, None)
         } else {
-            let offer = Offer { len, source: memory.kind(), memory: Some(memory.clone()), promise: promise.clone() };
+            let offer = Offer {
+                len,
+                source: memory.kind(),
+                memory: Some(memory.clone()),
+                promise: promise.clone(),
+            };
             self.offers.insert(id, offer);
             (Header::Offer { id, len, kind: memory.kind() }.encode(label, 0), Some(id))
         };
@@ -264,7 +269,8 @@ impl Link {
             promise.settle(Ok(()));
         } else {
             self.check_usable()?;
-            let (action, requests) = (Action::Receive(id), self.chunks(len, message.source, into.kind()));
+            let (action, requests) =
+                (Action::Receive(id), self.chunks(len, message.source, into.kind()));
             self.start(Job::new(
                 action,
                 into.kind(),
@@ -511,16 +517,31 @@ impl Link {
         let stray = Error::Protocol("it answered an offer that was not made");
         match header {
             Header::Message { id, len } => {
-                messages.push(Arrival { id, label: body.len() - len as usize, len, body, source: None })?;
+                messages.push(Arrival {
+                    id,
+                    label: body.len() - len as usize,
+                    len,
+                    body,
+                    source: None,
+                })?;
             }
             Header::Offer { id, len, kind } => {
                 messages.push(Arrival { id, label: body.len(), len, body, source: Some(kind) })?
             }
-            Header::Notice => notices.push(Arrival { id: 0, label: body.len(), len: 0, body, source: None })?,
+            Header::Notice => {
+                notices.push(Arrival { id: 0, label: body.len(), len: 0, body, source: None })?
+            }
             Header::Ready { id, kind } => {
-                let Offer { len, source, memory, promise } = self.offers.remove(&id).ok_or(stray)?;
+                let Offer { len, source, memory, promise } =
+                    self.offers.remove(&id).ok_or(stray)?;
                 let outcome = memory.as_ref().map(drop).ok_or(Error::Withdrawn);
-                let job = Job::new(Action::Send(id), kind, self.chunks(len, Some(source), kind), memory, promise);
+                let job = Job::new(
+                    Action::Send(id),
+                    kind,
+                    self.chunks(len, Some(source), kind),
+                    memory,
+                    promise,
+                );
                 self.start(Job { outcome, ..job });
             }
             Header::Refuse { id } => {

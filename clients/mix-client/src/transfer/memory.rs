@@ -263,7 +263,8 @@ impl Region {
             }
         };
         let (attachment, storage) = (Arc::downgrade(attachment), storage.clone());
-        let this = Self { attachment, domain, handle: region, remote: Remote { addr, key }, storage };
+        let this =
+            Self { attachment, domain, handle: region, remote: Remote { addr, key }, storage };
         if matches!(this.storage.backing, Backing::Shared(_)) {
             client.relax_order(region)?;
         }
