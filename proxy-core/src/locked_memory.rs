@@ -11,6 +11,9 @@ const SLOWEST_RETRY: Duration = Duration::from_millis(100);
 /// A message that has waited this long is served before those that came later.
 const OVERDUE: Duration = Duration::from_millis(20);
 
+/// The time that one reclaimed message's memory gets to come back, before the next is given up.
+pub const RECLAIM_PERIOD: Duration = Duration::from_secs(1);
+
 /// What staging is for. Each kind can always lock one extent, so none starves another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StagingKind {
@@ -22,7 +25,7 @@ pub enum StagingKind {
     /// finish, whatever the peer's program and daemon do.
     Whole,
     /// Those that the peer may have no receive for. A posted send cannot be taken back, so they
-    /// keep their memory for as long as the peer likes.
+    /// keep their memory until the peer takes them, or [`LockedMemory::reclaims`] it.
     Unassured,
 }
 
@@ -48,6 +51,7 @@ pub enum Claim {
 struct Part {
     held: u64,
     granted_at: Option<Instant>,
+    reclaimed_at: Option<Instant>,
     /// Since when the oldest overdue message has waited. Its turn lapses at the second time
     /// unless it asks again, so one that is gone need not say so.
     turn: Option<(Instant, Instant)>,
@@ -92,7 +96,7 @@ impl LockedMemory {
         let since = if let Claim::Ready(since) = claim { since } else { now };
         let in_turn = part.turn.is_none_or(|(oldest, lapses)| since <= oldest || lapses < now);
         if in_turn && (fits || part.held == 0) {
-            *part = Part { held: part.held + len, granted_at: Some(now), turn: None };
+            *part = Part { held: part.held + len, granted_at: Some(now), turn: None, ..*part };
             return Ok(());
         }
         // Not by its own wait alone, or a long line that moves would be served ever more slowly.
@@ -103,6 +107,20 @@ impl LockedMemory {
             part.turn = Some((since, again + OVERDUE));
         }
         Err(again)
+    }
+
+    /// Whether the caller, whose unassured messages do not move, must give up their memory: another
+    /// has waited for `patience`, and none has been served meanwhile.
+    pub fn reclaims(&self, now: Instant, patience: Duration) -> bool {
+        let part = &mut self.parts.lock()[StagingKind::Unassured as usize];
+        let long_ago = |at: Option<Instant>, span| at.is_none_or(|at| at + span <= now);
+        let due = part.turn.is_some_and(|(since, lapses)| since + patience <= now && now <= lapses)
+            && long_ago(part.granted_at, patience)
+            && long_ago(part.reclaimed_at, RECLAIM_PERIOD);
+        if due {
+            part.reclaimed_at = Some(now);
+        }
+        due
     }
 
     pub fn give_back(&self, kind: StagingKind, len: u64) {

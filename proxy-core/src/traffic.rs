@@ -121,7 +121,12 @@ impl Traffic {
     /// The same, and has the engines run again at `retry`.
     pub fn stall_until(&mut self, counters: &mut Counters, stall: Stall, retry: Option<Instant>) {
         self.stall(counters, stall);
-        self.retry_at = self.retry_at.into_iter().chain(retry).min();
+        self.run_again(retry);
+    }
+
+    #[inline]
+    pub fn run_again(&mut self, at: Option<Instant>) {
+        self.retry_at = self.retry_at.into_iter().chain(at).min();
     }
 
     #[inline]

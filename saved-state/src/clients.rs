@@ -95,7 +95,7 @@ model! {
     }
 
     pub enum Store {
-        Shared { pieces: Vec<Piece>, offset: u64, relaxed: bool },
+        Shared { pieces: Vec<Piece>, offset: u64, #[serde(default)] relaxed: bool },
         Ordinary { window: u64 },
     }
 

@@ -115,6 +115,7 @@ struct Shared<M> {
     allocate: fn(u64) -> M,
     window: usize,
     lend_threshold: u32,
+    reads: u64,
 }
 
 impl<M> Shared<M> {
@@ -178,6 +179,7 @@ impl<M: Memory> Network<M> {
             allocate,
             window: 64 << 10,
             lend_threshold: 1 << 10,
+            reads: 0,
         })))
     }
 
@@ -240,6 +242,11 @@ impl<M: Memory> Network<M> {
     /// Breaks a lane's stream in both directions.
     pub fn reset(&self, id: LaneId) {
         self.0.borrow_mut().reset(id);
+    }
+
+    /// How often a stream has been asked for bytes, which on a socket is a system call.
+    pub fn reads(&self) -> u64 {
+        self.0.borrow().reads
     }
 
     /// How many streams have an end that is not closed.
@@ -379,6 +386,7 @@ impl<M: Memory> Stream for Pipe<M> {
 
     fn receive(&mut self, direct: &[Span<'_, M>], scratch: &mut [u8]) -> io::Result<(usize, bool)> {
         let shared = &mut *self.network.0.borrow_mut();
+        shared.reads += 1;
         let lane = shared.lane(self.incoming);
         let (unread, end) = ((lane.delivered - lane.read) as usize, lane.end);
         match end {

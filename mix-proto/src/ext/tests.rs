@@ -69,6 +69,7 @@ fn requests() -> Vec<WireRequest> {
         Request::ListenForIds { service, backlog: 1 },
         Request::Ready { qp },
         Request::TakeDeliveries,
+        Request::RelaxOrder { region: 1 },
         Request::CreateSrq { domain, depth: 2 },
         Request::CreateVerbsSrq { domain, depth: 2 },
         Request::DestroySrq { srq: 1 },

@@ -150,6 +150,13 @@ impl ProxyOut {
             }
         }
         self.transmit(cx, at);
+        match self.share.check_unassured(cx.env) {
+            Ok(again) => at.traffic.run_again(again),
+            Err(why) => {
+                let fault = Fault::new(Stage::StagingRequest, Status::RNR_RETRIES_EXCEEDED, why);
+                self.fail_undelivered(at.queue, &fault);
+            }
+        }
         match &self.fault {
             Some((number, fault)) if at.queue.index(*number) == 0 => Err(fault.clone()),
             _ => Ok(()),
@@ -265,8 +272,8 @@ impl ProxyOut {
             return Err(Blocked::Busy);
         }
         // One that may be fragmented takes a slot of the mailbox, which its credit keeps free.
-        let may_be_cut = offset == 0 && !plan.whole && request.needs_receive();
-        if may_be_cut || (plan.staged && plan.whole && u64::from(plan.len) > SMALLEST) {
+        let divisible = offset == 0 && !plan.whole && request.needs_receive();
+        if divisible || (plan.staged && plan.whole && u64::from(plan.len) > SMALLEST) {
             self.await_credit(cx, at.qp, at.rings)?;
         }
         self.pacer.admit_outbound(cx, plan.len, offset == 0)?;

@@ -19,7 +19,6 @@ mod relay;
 
 use std::time::{Duration, Instant};
 
-use mcm_proto::limited;
 use mix_proto::model::{Access, CopyJob, CopyKind, Error, Remote};
 use slab::Slab;
 
@@ -30,7 +29,7 @@ use crate::budget::{Budget, Resource};
 use crate::env::{Env, Platform};
 use crate::fabric::{DomainId, Fabric, Sge};
 use crate::link::Link;
-use crate::locked_memory::{Claim, RETRY, StagingKind};
+use crate::locked_memory::{Claim, RECLAIM_PERIOD, RETRY, StagingKind};
 use crate::memory::Memory;
 use crate::settings::Settings;
 
@@ -94,16 +93,32 @@ pub struct Share {
     closed: bool,
     /// Since when it has been refused an overflow extent, or a lock.
     refused: Option<Instant>,
+    /// Its posted messages that the peer may have no receive for, and since when none has moved.
+    unassured: Option<(u32, Instant)>,
 }
 
 impl Share {
     pub fn new(connection: u64, domain: DomainId, inbound: bool) -> Self {
-        let (assured, open, held, closed, refused) = Default::default();
-        Self { connection, domain, inbound, assured, open, held, closed, refused }
+        let (assured, open, held, closed, refused, unassured) = Default::default();
+        Self { connection, domain, inbound, assured, open, held, closed, refused, unassured }
     }
 
     pub fn domain(&self) -> DomainId {
         self.domain
+    }
+
+    /// Fails if its messages that wait at the peer must make way. Otherwise says when to ask again.
+    #[inline]
+    pub fn check_unassured<P: Platform>(&self, env: &Env<P>) -> Result<Option<Instant>, String> {
+        let Some((_, since)) = self.unassured else { return Ok(None) };
+        let patience = env.settings.peer_timeout;
+        if env.now >= since + patience && env.shared.locked.reclaims(env.now, patience) {
+            return Err(format!(
+                "the peer took no send for {patience:?}, while others waited for its locked memory; \
+                 raise the daemon's memlock limit"
+            ));
+        }
+        Ok(Some((since + patience).max(env.now + RECLAIM_PERIOD)))
     }
 
     /// The length of the next extent of a stream. Fragments that lie end to end leave in one call,
@@ -425,7 +440,13 @@ impl<M: Memory> Staging<M> {
         if self.extents[lease.extent as usize].registered.is_none() {
             self.lock_late(env, share, lease)?;
         }
-        self.extents[lease.extent as usize].unposted = false;
+        let extent = &mut self.extents[lease.extent as usize];
+        if std::mem::take(&mut extent.unposted)
+            && extent.class.kind == StagingKind::Unassured
+            && env.settings.staging_budget.is_some()
+        {
+            share.unassured.get_or_insert((0, env.now)).0 += 1;
+        }
         Ok(())
     }
 
@@ -451,15 +472,6 @@ impl<M: Memory> Staging<M> {
             Err(again) => Shortage::Until(again),
         };
         env.shared.locked.demand();
-        if env.now >= since + env.settings.peer_timeout {
-            limited!(
-                env.log.client,
-                env.now,
-                warn,
-                "a send of {} bytes waits for locked memory, which sends hold that wait for their peers; raise the daemon's memlock limit",
-                lease.len
-            );
-        }
         Err(shortage)
     }
 
@@ -467,6 +479,10 @@ impl<M: Memory> Staging<M> {
     pub fn give_back(&mut self, now: Instant, share: &mut Share, lease: Lease) {
         let extent = &mut self.extents[lease.extent as usize];
         extent.leases -= 1;
+        if let Some((count, _)) = share.unassured {
+            let ended = extent.class.kind == StagingKind::Unassured && !extent.unposted;
+            share.unassured = Some((count - u32::from(ended), now)).filter(|(count, _)| *count > 0);
+        }
         if extent.leases == 0 {
             (extent.filled, extent.unposted, extent.since) = (0, false, now);
             share.open.take_if(|open| *open == lease.extent);

@@ -6,3 +6,4 @@ mod receives;
 mod rig;
 mod shared;
 mod stalls;
+mod trains;

@@ -12,6 +12,9 @@ use proxy_core::fabric::{Event, Path, QpSpec, Receives, Registration, Sge};
 
 use crate::memory::Bytes;
 
+/// A peer timeout that no handshake takes, however its datagrams fare.
+pub const OUTLASTS_WEATHER: Duration = Duration::from_secs(1000);
+
 /// How long a queue pair takes to notice that its peer is gone.
 const PEER_TIMEOUT: Duration = Duration::from_secs(1);
 

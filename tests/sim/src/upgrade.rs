@@ -11,7 +11,7 @@ use saved_state as saved;
 
 use crate::link::SimLink;
 use crate::memory::Bytes;
-use crate::random::cluster::OUTLASTS_WEATHER;
+use crate::net::OUTLASTS_WEATHER;
 use crate::world::{Daemon, Thread, World};
 
 /// How long a daemon may be held before its upgrade is given up.

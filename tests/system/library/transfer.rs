@@ -119,7 +119,7 @@ fn a_send_that_is_withdrawn_half_way_says_so_after_its_data() {
     let daemon = Daemon::start();
     let (peer, [stream, shared, _ordinary], domain) = impostor(&daemon);
     let sending = peer.send(b"", Memory::shared(200_000).unwrap()).unwrap();
-    assert_eq!(hear(&stream, &domain), [2, 0, 200_000]);
+    assert_eq!(hear(&stream, &domain), [10, 0, 200_000]);
     // With no receive posted, the data stalls. The notice shows that `Ready` has been handled.
     say(&stream, [3, 0, 1]);
     say(&stream, [6, 0, 0]);

@@ -9,21 +9,16 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
+use linux_raw_sys::general::{UFFD_API, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP};
+use linux_raw_sys::ioctl::{
+    UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WAKE, UFFDIO_WRITEPROTECT,
+};
 use nix::sys::signal::{SigSet, SigmaskHow};
 
 use super::faults;
 use super::pages::{Pages, READ_WRITE};
 
 const STACK: usize = 128 << 10;
-
-const UFFD_API: u64 = 0xaa;
-const UFFD_USER_MODE_ONLY: c_int = 1;
-const UFFDIO_API: usize = 0xc018_aa3f;
-const UFFDIO_REGISTER: usize = 0xc020_aa00;
-const UFFDIO_UNREGISTER: usize = 0x8010_aa01;
-const UFFDIO_WAKE: usize = 0x8010_aa02;
-const UFFDIO_WRITEPROTECT: usize = 0xc018_aa06;
-const REGISTER_MODE_WP: u64 = 2;
 const WRITEPROTECT_MODE_WP: u64 = 1;
 
 /// How the replacement gets its contents.
@@ -115,13 +110,13 @@ impl Mover {
 
 /// Prefers a descriptor that also holds up the kernel's stores.
 fn open_userfaultfd() -> Option<OwnedFd> {
-    let fd = [0, UFFD_USER_MODE_ONLY].into_iter().find_map(|mode| {
+    let fd = [0, UFFD_USER_MODE_ONLY as c_int].into_iter().find_map(|mode| {
         let fd = call(libc::SYS_userfaultfd, [(libc::O_CLOEXEC | mode) as usize, 0, 0, 0, 0]);
         // SAFETY: the call made this descriptor, and nothing else owns it.
         (fd >= 0).then(|| unsafe { OwnedFd::from_raw_fd(fd as c_int) })
     })?;
     let fd = mix_shm::above_stdio(fd).ok()?;
-    (ioctl(fd.as_raw_fd(), UFFDIO_API, [UFFD_API, 0, 0, 0]) == 0).then_some(fd)
+    (ioctl(fd.as_raw_fd(), UFFDIO_API, [UFFD_API.into(), 0, 0, 0]) == 0).then_some(fd)
 }
 
 extern "C" fn enter(job: *mut c_void) -> c_int {
@@ -144,7 +139,7 @@ impl Job {
         result
     }
 
-    fn control(&self, uffd: c_int, request: usize, mode: u64) -> isize {
+    fn control(&self, uffd: c_int, request: u32, mode: u64) -> isize {
         ioctl(uffd, request, [self.start as u64, self.len as u64, mode, 0])
     }
 
@@ -157,7 +152,7 @@ impl Job {
             faults::hold_writers();
             return self.protect(libc::PROT_READ);
         };
-        match self.control(uffd, UFFDIO_REGISTER, REGISTER_MODE_WP) {
+        match self.control(uffd, UFFDIO_REGISTER, UFFDIO_REGISTER_MODE_WP.into()) {
             0 => self.control(uffd, UFFDIO_WRITEPROTECT, WRITEPROTECT_MODE_WP),
             error => error,
         }
@@ -200,8 +195,8 @@ impl Job {
     }
 }
 
-fn ioctl(fd: c_int, request: usize, mut argument: [u64; 4]) -> isize {
-    call(libc::SYS_ioctl, [fd as usize, request, argument.as_mut_ptr() as usize, 0, 0])
+fn ioctl(fd: c_int, request: u32, mut argument: [u64; 4]) -> isize {
+    call(libc::SYS_ioctl, [fd as usize, request as usize, argument.as_mut_ptr() as usize, 0, 0])
 }
 
 /// A system call that returns its negated error number, and leaves `errno` alone: that may be on

@@ -1,4 +1,4 @@
-//! Why a link has ended. Its three connections each report their own end, in any order.
+//! Why a conversation has ended. Its three connections each report their own end, in any order.
 
 use super::error::Error;
 use crate::{ErrorKind, Status};

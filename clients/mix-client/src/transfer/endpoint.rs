@@ -7,10 +7,10 @@ use std::time::Duration;
 use super::acceptor::Acceptor;
 use super::attachment::random;
 use super::blocks::Token;
+use super::conversation::Conversation;
 use super::engine::{Engine, Session, SharedAcceptor, User};
 use super::error::{Error, Result};
 use super::greeting::PeerUser;
-use super::link::Link;
 use super::memory::{Memory, Region};
 use super::peer::Peer;
 use super::pending::{Pending, next};
@@ -200,7 +200,9 @@ impl Listener {
             lock(&engine.listeners).retain(|_, other| !Arc::ptr_eq(other, &acceptor));
             let unclaimed = std::mem::take(&mut lock(&acceptor).accepted);
             for session in unclaimed {
-                engine.update(&session, |link: &mut Link| link.abort(Error::Closed));
+                engine.update(&session, |conversation: &mut Conversation| {
+                    conversation.abort(Error::Closed)
+                });
             }
             engine.review(&acceptor);
         });

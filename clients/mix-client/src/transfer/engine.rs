@@ -1,4 +1,4 @@
-//! Routes what the daemon says to links and listeners, and carries out what they ask for.
+//! Routes what the daemon says to conversations and listeners, and carries out what they ask for.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::acceptor::{Acceptor, Rejection, Requests};
 use super::attachment::{Attachment, spawn};
+use super::conversation::{Channels, Conversation, Effect};
 use super::error::{Error, Result};
 use super::greeting::{CONNECTIONS, Greeting, PeerUser};
 use super::lane::Lane;
-use super::link::{Channels, Effect, Link};
 use super::memory::Memory;
 use super::promise::{Promise, lock};
 use super::stream::{self, Stream};
@@ -26,14 +26,14 @@ const DEPTH: u32 = 512;
 const LANES: [Option<MemoryKind>; CONNECTIONS] =
     [None, Some(MemoryKind::Shared), Some(MemoryKind::Ordinary)];
 
-/// A link, and what can be known of it without its lock.
+/// A conversation, and what can be known of it without its lock.
 pub(super) struct Session {
     pub qps: [u32; CONNECTIONS],
     pub established: Promise,
     pub ended: Promise,
     /// The listener that accepted it.
     listener: Option<u32>,
-    link: Mutex<Link>,
+    conversation: Mutex<Conversation>,
 }
 
 pub(super) type SharedAcceptor = Arc<Mutex<Acceptor<Arc<Session>>>>;
@@ -54,7 +54,7 @@ pub(super) struct Engine {
     abandoned: AtomicBool,
 }
 
-/// The program's hold on an engine. Without it, the threads end once the last link has.
+/// The program's hold on an engine. Without it, the threads end once the last conversation has.
 pub(super) struct User(pub Arc<Engine>);
 
 impl Drop for User {
@@ -112,11 +112,11 @@ impl Engine {
         });
     }
 
-    /// Changes a link, and does all that follows from it.
+    /// Changes a conversation, and does all that follows from it.
     pub fn update<T>(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        f: impl FnOnce(&mut Link) -> T,
+        f: impl FnOnce(&mut Conversation) -> T,
     ) -> T {
         let (result, settled) = self.change(session, f);
         if settled {
@@ -129,14 +129,14 @@ impl Engine {
     fn change<T>(
         self: &Arc<Self>,
         session: &Arc<Session>,
-        f: impl FnOnce(&mut Link) -> T,
+        f: impl FnOnce(&mut Conversation) -> T,
     ) -> (T, bool) {
-        let mut link = lock(&session.link);
-        let result = f(&mut link);
-        link.flush();
+        let mut conversation = lock(&session.conversation);
+        let result = f(&mut conversation);
+        conversation.flush();
         let mut outcomes = Vec::new();
-        // Errands are queued under the link's lock, which keeps them in its order.
-        for effect in link.take_effects() {
+        // Errands are queued under the conversation's lock, which keeps them in its order.
+        for effect in conversation.take_effects() {
             let errand = |errand: fn(&Arc<Self>, &Arc<Session>)| {
                 let session = session.clone();
                 self.later(move |engine| errand(engine, &session));
@@ -153,7 +153,7 @@ impl Engine {
                 Effect::Destroy => errand(Self::destroy),
             }
         }
-        drop(link);
+        drop(conversation);
         let settled = !outcomes.is_empty();
         for (promise, outcome) in outcomes {
             promise.settle(outcome);
@@ -172,7 +172,7 @@ impl Engine {
         self.reached.store(u64::MAX, SeqCst);
         let sessions: Vec<_> = lock(&self.sessions).values().cloned().collect();
         for session in sessions {
-            self.change(&session, |link| link.abort(gone.clone().into()));
+            self.change(&session, |conversation| conversation.abort(gone.clone().into()));
         }
         let listeners: Vec<_> = lock(&self.listeners).values().cloned().collect();
         for acceptor in listeners {
@@ -194,7 +194,7 @@ impl Engine {
                 if let Some(session) = find(completion.qp) {
                     let index = session.qps.iter().position(|qp| *qp == completion.qp);
                     let lane = index.and_then(|index| LANES[index]);
-                    self.change(&session, |link| link.completed(lane, completion));
+                    self.change(&session, |conversation| conversation.completed(lane, completion));
                 }
                 return;
             }
@@ -216,18 +216,20 @@ impl Engine {
                     // The connecting side may send and leave before we hear the other RTUs, and
                     // what it was told has arrived must reach the program.
                     let enough = session.listener.is_some() && qp == session.qps[0];
-                    self.change(&session, |link| link.connected(peer, enough));
+                    self.change(&session, |conversation| conversation.connected(peer, enough));
                     self.tell_listener(&session);
                 }
             }
             Event::Failed { qp, error, .. } => {
                 if let Some(session) = find(qp) {
-                    self.change(&session, |link| link.not_connected(error));
+                    self.change(&session, |conversation| conversation.not_connected(error));
                 }
             }
             Event::Disconnected { qp, error, .. } => {
                 if let Some(session) = find(qp) {
-                    self.change(&session, |link| link.disconnected(error.map(Into::into)));
+                    self.change(&session, |conversation| {
+                        conversation.disconnected(error.map(Into::into))
+                    });
                 }
             }
             _ => {}
@@ -238,11 +240,11 @@ impl Engine {
         self.later(move |engine| {
             let (attachment, domain) = (&engine.attachment, engine.attachment.domain(lane));
             let region = memory.map(|memory| memory.register(attachment, domain)).transpose();
-            engine.update(&session, |link| link.registered(region));
+            engine.update(&session, |conversation| conversation.registered(region));
         });
     }
 
-    /// Makes a link, and has `handshake` start each of its connections. On the errand thread.
+    /// Makes a conversation, and has `handshake` start each of its connections. On the errand thread.
     pub fn create(
         self: &Arc<Self>,
         peer_user: PeerUser,
@@ -255,17 +257,22 @@ impl Engine {
         let channels = self.create_channels(&mut qps).inspect_err(|_| {
             qps.iter().filter(|qp| **qp != 0).for_each(|qp| _ = client.destroy_qp(*qp));
         })?;
-        let link = Link::new(self.attachment.clone(), channels, peer_user);
-        let (established, ended) = (link.established.clone(), link.ended.clone());
-        let session =
-            Arc::new(Session { qps, established, ended, listener, link: Mutex::new(link) });
+        let conversation = Conversation::new(self.attachment.clone(), channels, peer_user);
+        let (established, ended) = (conversation.established.clone(), conversation.ended.clone());
+        let session = Arc::new(Session {
+            qps,
+            established,
+            ended,
+            listener,
+            conversation: Mutex::new(conversation),
+        });
         lock(&self.sessions).extend(qps.map(|qp| (qp, session.clone())));
         // This posts the stream's receives.
         self.update(&session, |_| {});
         for (index, qp) in qps.into_iter().enumerate() {
             let greeting = Greeting { group, index, max_message: client.info().max_message };
             if let Err(error) = handshake(index, qp, &greeting.encode()) {
-                self.update(&session, |link| link.abort(error.into()));
+                self.update(&session, |conversation| conversation.abort(error.into()));
                 break;
             }
         }
@@ -308,7 +315,7 @@ impl Engine {
     fn disconnect(self: &Arc<Self>, session: &Arc<Session>) {
         let client = &self.attachment.client;
         if let Err(error) = session.qps.iter().try_for_each(|qp| client.disconnect(*qp, false)) {
-            self.update(session, |link| link.abort(error.into()));
+            self.update(session, |conversation| conversation.abort(error.into()));
         }
     }
 
@@ -319,7 +326,7 @@ impl Engine {
         self.catch_up();
         lock(&self.sessions).retain(|_, other| !Arc::ptr_eq(other, session));
         let daemon = self.attachment.client.check();
-        self.update(session, |link| link.destroyed(daemon));
+        self.update(session, |conversation| conversation.destroyed(daemon));
         self.tell_listener(session);
     }
 

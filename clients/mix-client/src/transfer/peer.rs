@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::blocks::{Block, Token};
+use super::conversation::{Conversation, Tray};
 use super::engine::{Engine, Session, User};
 use super::error::{Error, Result};
 use super::lane::Action;
-use super::link::{Link, Tray};
 use super::mailbox::Envelope;
 use super::memory::Memory;
 use super::pending::{Pending, next};
@@ -33,7 +33,7 @@ impl std::fmt::Debug for Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         let session = self.session.clone();
-        self.engine().later(move |engine| engine.update(&session, Link::close));
+        self.engine().later(move |engine| engine.update(&session, Conversation::close));
     }
 }
 
@@ -46,12 +46,12 @@ impl Peer {
         &self.user.0
     }
 
-    fn update<T>(&self, change: impl FnOnce(&mut Link) -> Result<T>) -> Result<T> {
+    fn update<T>(&self, change: impl FnOnce(&mut Conversation) -> Result<T>) -> Result<T> {
         self.engine().attachment.check_process()?;
         self.engine().update(&self.session, change)
     }
 
-    fn begin(&self, change: impl FnOnce(&mut Link) -> Result<Promise>) -> Result<Pending> {
+    fn begin(&self, change: impl FnOnce(&mut Conversation) -> Result<Promise>) -> Result<Pending> {
         self.update(change).map(|promise| Pending::new(self.engine(), promise))
     }
 
@@ -62,7 +62,7 @@ impl Peer {
 
     /// Who it is, once it is established.
     pub fn info(&self) -> Option<PeerInfo> {
-        self.update(|link| Ok(link.peer.clone())).ok()?
+        self.update(|conversation| Ok(conversation.peer.clone())).ok()?
     }
 
     /// Sends `data`, under a `label` that the peer sees first. It ends when the peer has it all.
@@ -70,13 +70,13 @@ impl Peer {
     /// Up to [`MAX_SHORT`](super::MAX_SHORT) bytes are copied here, and held for the peer's program.
     /// A longer message waits for that to receive it, and moves straight into place.
     pub fn send(&self, label: &[u8], data: Memory) -> Result<Pending> {
-        self.begin(move |link| link.send(label, &data))
+        self.begin(move |conversation| conversation.send(label, &data))
     }
 
     /// Takes back what [`Self::send`] began, even half way. Too late, with `false`, if it has
     /// ended or is a copy that has left. Either way, no later change to the memory is delivered.
     pub fn withdraw(&self, send: &Pending) -> Result<bool> {
-        self.update(|link| Ok(link.withdraw(&send.promise)))
+        self.update(|conversation| Ok(conversation.withdraw(&send.promise)))
     }
 
     /// The next message, which stays the next until it is received or refused.
@@ -84,12 +84,12 @@ impl Peer {
     /// # Errors
     /// After the last one, why the connection ended: [`Error::PeerClosed`] if in order.
     pub fn peek(&self) -> Result<Option<Envelope>> {
-        self.update(|link| link.peek())
+        self.update(|conversation| conversation.peek())
     }
 
     /// Ends when [`Self::peek`] has something to say.
     pub fn message_arrival(&self) -> Result<Pending> {
-        self.begin(|link| Ok(link.arrival(Tray::Messages)))
+        self.begin(|conversation| Ok(conversation.arrival(Tray::Messages)))
     }
 
     /// Waits for the next message, which stays the next.
@@ -100,12 +100,12 @@ impl Peer {
     /// Receives the next message, named by its `id`, into memory of exactly its length. If this or
     /// its outcome is [`Error::Withdrawn`], the memory holds nothing of use: go on to the next.
     pub fn receive(&self, id: u64, into: Memory) -> Result<Pending> {
-        self.begin(move |link| link.receive(id, &into))
+        self.begin(move |conversation| conversation.receive(id, &into))
     }
 
     /// Drops a message. The sender of a long one is told `why`.
     pub fn refuse(&self, id: u64, why: &str) -> Result<()> {
-        self.update(|link| link.refuse(id, why))
+        self.update(|conversation| conversation.refuse(id, why))
     }
 
     /// Writes `blocks` of `from` into the peer's memory. The peer gets `notice` once all have landed.
@@ -122,7 +122,9 @@ impl Peer {
         if !to.writable {
             return Err(Error::invalid("the peer has exposed that memory for reading only"));
         }
-        self.begin(move |link| link.access(Action::Write(to.start), &from, to, blocks, notice))
+        self.begin(move |conversation| {
+            conversation.access(Action::Write(to.start), &from, to, blocks, notice)
+        })
     }
 
     /// Reads `blocks` of the peer's memory. The peer gets `notice` once it may change them again.
@@ -134,17 +136,19 @@ impl Peer {
         notice: Option<&[u8]>,
     ) -> Result<Pending> {
         into.check_writable()?;
-        self.begin(move |link| link.access(Action::Read(from.start), &into, from, blocks, notice))
+        self.begin(move |conversation| {
+            conversation.access(Action::Read(from.start), &into, from, blocks, notice)
+        })
     }
 
     /// Takes the next notice, if there is one. It fails as [`Self::peek`] does.
     pub fn take_notice(&self) -> Result<Option<Vec<u8>>> {
-        self.update(Link::take_notice)
+        self.update(Conversation::take_notice)
     }
 
     /// Ends when [`Self::take_notice`] has something to say.
     pub fn notice_arrival(&self) -> Result<Pending> {
-        self.begin(|link| Ok(link.arrival(Tray::Notices)))
+        self.begin(|conversation| Ok(conversation.arrival(Tray::Notices)))
     }
 
     /// Waits for the next notice, and takes it.
@@ -155,15 +159,15 @@ impl Peer {
     /// Lets the transfers that this side began finish, drops the messages that it has not received,
     /// and disconnects. The result only says when: each transfer has its own outcome.
     pub fn close(&self) -> Pending {
-        self.end(Link::close)
+        self.end(Conversation::close)
     }
 
     /// Disconnects at once. What is under way fails, and the peer sees a broken connection.
     pub fn abort(&self) -> Pending {
-        self.end(|link| link.abort(Error::Closed))
+        self.end(|conversation| conversation.abort(Error::Closed))
     }
 
-    fn end(&self, how: fn(&mut Link)) -> Pending {
+    fn end(&self, how: fn(&mut Conversation)) -> Pending {
         if self.engine().attachment.check_process().is_ok() {
             self.engine().update(&self.session, how);
         }

@@ -3,7 +3,7 @@
 //! A `userfaultfd` holds the thread that unmaps until we have read the event. We ask for no faults,
 //! so it needs no rights. Many containers forbid it all the same, and we then do without.
 
-use std::ffi::{c_int, c_ulong};
+use std::ffi::c_int;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
@@ -12,28 +12,22 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicPtr};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
+use linux_raw_sys::general::procmap_query_flags::PROCMAP_QUERY_COVERING_OR_NEXT_VMA;
+use linux_raw_sys::general::{
+    UFFD_API, UFFD_EVENT_UNMAP, UFFD_FEATURE_EVENT_REMAP, UFFD_FEATURE_EVENT_UNMAP,
+    UFFD_FEATURE_WP_ASYNC, UFFD_USER_MODE_ONLY, UFFDIO_REGISTER_MODE_WP,
+};
+use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER, UFFDIO_UNREGISTER, UFFDIO_WRITEPROTECT};
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use zerocopy::IntoBytes;
 
 use super::watch;
 
-const UFFD_USER_MODE_ONLY: c_int = 1;
-const UFFD_API: usize = 0xaa;
-/// Without it, `mremap` unregisters the mapping that the moved pages join.
-const UFFD_FEATURE_EVENT_REMAP: usize = 1 << 2;
-const UFFD_FEATURE_EVENT_UNMAP: usize = 1 << 6;
-/// With it, mappings of every kind can be registered.
-const UFFD_FEATURE_WP_ASYNC: usize = 1 << 15;
-const UFFD_EVENT_UNMAP: u8 = 0x16;
-/// It raises no fault, since we protect no page.
-const UFFDIO_REGISTER_MODE_WP: usize = 2;
-const UFFDIO_API: c_ulong = 0xc018_aa3f;
-const UFFDIO_REGISTER: c_ulong = 0xc020_aa00;
-const UFFDIO_UNREGISTER: c_ulong = 0x8010_aa01;
-const UFFDIO_WRITEPROTECT: c_ulong = 0xc018_aa06;
-const PROCMAP_QUERY: c_ulong = 0xc068_6611;
-const PROCMAP_QUERY_COVERING_OR_NEXT_VMA: usize = 0x10;
+/// Without the first, `mremap` unregisters the mapping that the moved pages join. With the last,
+/// mappings of every kind can be registered.
+const FEATURES: u32 = UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_WP_ASYNC;
+const PROCMAP_QUERY: u32 = 0xc068_6611;
 
 /// Null until the first region, and again in a forked child, which must not use its parent's.
 static MONITOR: AtomicPtr<Mutex<State>> = AtomicPtr::new(std::ptr::null_mut());
@@ -55,25 +49,24 @@ struct Monitor {
 /// Each of these requests takes a structure of whole words, whose size is part of its number.
 fn ioctl<const N: usize>(
     file: &File,
-    request: c_ulong,
+    request: u32,
     mut words: [usize; N],
 ) -> nix::Result<[usize; N]> {
     assert_eq!(request as usize >> 16 & 0x3fff, size_of_val(&words));
     // SAFETY: the kernel reads and writes only `words`, in which we pass no pointer.
-    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request, words.as_mut_ptr()) })?;
+    Errno::result(unsafe { libc::ioctl(file.as_raw_fd(), request.into(), words.as_mut_ptr()) })?;
     Ok(words)
 }
 
 impl Monitor {
     fn start(userfaultfd: fn(c_int) -> c_int) -> Option<Self> {
-        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | UFFD_USER_MODE_ONLY;
+        let flags = libc::O_CLOEXEC | libc::O_NONBLOCK | UFFD_USER_MODE_ONLY as c_int;
         // SAFETY: the descriptor is new.
         let events = unsafe { OwnedFd::from_raw_fd(Errno::result(userfaultfd(flags)).ok()?) };
         let maps = File::open("/proc/self/maps").ok()?.into();
         let [events, maps] = [events, maps].map(|fd| mix_shm::above_stdio(fd).map(File::from).ok());
         let (events, maps) = (events?, maps?);
-        let features = UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_WP_ASYNC;
-        ioctl(&events, UFFDIO_API, [UFFD_API, features, 0]).ok()?;
+        ioctl(&events, UFFDIO_API, [UFFD_API as usize, FEATURES as usize, 0]).ok()?;
         let monitor = Self { events: Arc::new(events), maps };
         // It needs Linux 6.11.
         monitor.mappings(0..usize::MAX).next()?;
@@ -98,7 +91,7 @@ impl Monitor {
             }
             let mut query = [0; 13];
             (query[0], query[1], query[2]) =
-                (size_of_val(&query), PROCMAP_QUERY_COVERING_OR_NEXT_VMA, range.start);
+                (size_of_val(&query), PROCMAP_QUERY_COVERING_OR_NEXT_VMA as usize, range.start);
             let [_, _, _, start, end, ..] = ioctl(&self.maps, PROCMAP_QUERY, query).ok()?;
             range.start = end;
             (start < range.end).then_some(start..end)
@@ -119,7 +112,7 @@ fn serve(mut events: &File) {
         watch::lose_while_paused(|| {
             let mut message = [0usize; 4];
             events.read(message.as_mut_bytes()).ok().filter(|len| *len > 0)?;
-            (message.as_bytes()[0] == UFFD_EVENT_UNMAP).then_some(message[1]..message[2])
+            (u32::from(message.as_bytes()[0]) == UFFD_EVENT_UNMAP).then_some(message[1]..message[2])
         });
     }
 }
@@ -148,7 +141,8 @@ pub fn follow(range: Range<usize>, userfaultfd: fn(c_int) -> c_int) {
     }
     let State::Running(monitor) = &*state else { return };
     for mapping in monitor.mappings(range) {
-        let words = [mapping.start, mapping.len(), UFFDIO_REGISTER_MODE_WP, 0];
+        // This mode raises no fault, since we protect no page.
+        let words = [mapping.start, mapping.len(), UFFDIO_REGISTER_MODE_WP as usize, 0];
         let _ = ioctl(&monitor.events, UFFDIO_REGISTER, words);
     }
     // An event that is still on its way may be about earlier memory at this address. While there

@@ -10,7 +10,7 @@ use super::{BOTH, alone, alone_for, settled};
 use proxy_io::fabric::conformance::rig::{A, Area, B, Rig, pattern};
 
 /// Is lent on both transports, and fits into a socket.
-const LEN: u32 = 40 << 10;
+const LEN: u32 = 64 << 10;
 const BIG: u32 = 24 << 20;
 const MOMENT: Duration = Duration::from_millis(30);
 

@@ -117,7 +117,10 @@ fn each_breach_of_the_protocol_is_named_and_ends_only_its_queue_pair() {
     let (write, read) = (Op::Write(area.at(0)), Op::Read(area.at(0)));
     let ack = |ack| bytes_of(&[(Frame::Ack(ack), 0)]);
     let cases = [
-        (vec![0x0f, 0, 0, 0], "unknown kind"),
+        (vec![0, 0, 0, 0], "unknown kind"),
+        (vec![0x0f, 1, 0, 1], "too long"),
+        (vec![0x0f, 4, 0, 0, 0x0f, 0, 0, 0], "inside another"),
+        (vec![0x0f, 4, 0, 0, 0x07, 1, 0, 0], "in the middle of a frame"),
         (bytes_of(&[(request(Op::Send, 0), 0)]), "no credit"),
         (bytes_of(&[(Frame::More, 1)]), "no message"),
         (bytes_of(&[(request(write, 2), 1), (Frame::More, 2)]), "no message"),

@@ -1,7 +1,5 @@
 //! Random daemons and clients, with settings so small that every queue fills.
 
-use std::time::Duration;
-
 use fastrand::Rng;
 use mcm_proto::Kind;
 use mix_proto::model::Request;
@@ -12,8 +10,6 @@ use crate::medium::Medium;
 use crate::world::{Weather, World};
 
 pub const MAX_MESSAGE: u32 = 20_000;
-/// A peer timeout that no handshake takes, however its datagrams fare.
-pub const OUTLASTS_WEATHER: Duration = Duration::from_secs(1000);
 pub const DIRECT: Kind = Kind::Host;
 pub const STAGED: Kind = Kind::FullOffload;
 

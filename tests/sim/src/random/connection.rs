@@ -166,6 +166,11 @@ impl Connection {
             .all(|(end, peer)| end.has_succeeded() && peer.received == end.messages().count())
     }
 
+    /// Whether an end has been told that it ended in an error.
+    pub fn has_failed(&self) -> bool {
+        self.ends.iter().any(|end| matches!(end.ended, Some(Err(_))))
+    }
+
     /// Takes and checks what the clients have heard about this connection.
     pub fn collect(&mut self, world: &World) {
         for which in 0..2 {

@@ -10,6 +10,7 @@ use super::cluster::{self, STAGED, pick};
 use super::tally::Tally;
 use crate::endpoint::{Area, Client};
 use crate::link::{Heard, Work};
+use crate::net::OUTLASTS_WEATHER;
 use crate::world::{World, address_of};
 
 const LEN: u32 = 300;
@@ -79,7 +80,7 @@ impl Qp {
 pub fn run(rng: &mut Rng) -> Tally {
     let medium = cluster::medium(rng);
     let world = &mut cluster::daemons(rng, medium, 2, |settings| {
-        settings.peer_timeout = cluster::OUTLASTS_WEATHER;
+        settings.peer_timeout = OUTLASTS_WEATHER;
     });
     let mut qps = [(); 3].map(|()| Qp::new(world, rng.usize(..2)));
     world.weather = cluster::mild_weather(rng);
@@ -117,7 +118,7 @@ pub fn run(rng: &mut Rng) -> Tally {
         world.run_steps(pick(rng, &[0, 0, 3, 30]));
     }
     pair.iter_mut().for_each(|qp| qp.exchange(world, 2));
-    world.run_for(cluster::OUTLASTS_WEATHER);
+    world.run_for(OUTLASTS_WEATHER);
     for qp in &mut pair {
         let heard = qp.collect(world);
         let fine = |heard: &Heard| match heard {

@@ -16,8 +16,6 @@ const MOST_STUCK: usize = 12;
 const WINDOW: u64 = (MOST_STUCK as u64 + 2) * 4 * MAX_MESSAGE as u64;
 /// Far more than the work takes, and less than any timeout that could end a stuck connection.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The locked memory that is every connection's due.
-const ALWAYS_LOCKED: u32 = 16 << 10;
 /// The daemon that may be stopped.
 const FAR: usize = 2;
 
@@ -45,10 +43,7 @@ pub fn run(rng: &mut Rng) -> Tally {
     let original = rng.u8(..6) == 0;
     let medium = cluster::medium(rng);
     let world = &mut cluster::daemons(rng, medium, FAR + 1, |_| {});
-    // An original peer takes a message only whole and does not say whether it has a receive, and a
-    // posted send cannot be taken back. So under a limit, long ones to such peers share their fate.
     let limited = world.daemons.iter().any(|daemon| daemon.settings.staging_budget.is_some());
-    let longest_message = if original && limited { ALWAYS_LOCKED } else { MAX_MESSAGE };
     world.weather.plain = original;
     let verbs = if original { Verb::ORIGINAL } else { Verb::ALL };
     let [hub, neighbour, peer, sleeper, far] = [0, 0, rng.usize(..FAR), rng.usize(..FAR), FAR]
@@ -68,12 +63,7 @@ pub fn run(rng: &mut Rng) -> Tally {
         })
         .collect();
     let mut healthy = [hub, neighbour].map(|client| {
-        let mut plans = [2, rng.usize(..3)].map(|count| Plan::random(rng, verbs, count));
-        for transfer in plans.iter_mut().flat_map(|plan| &mut plan.transfers) {
-            if transfer.uses_receive() {
-                transfer.len = transfer.len.min(longest_message);
-            }
-        }
+        let plans = [2, rng.usize(..3)].map(|count| Plan::random(rng, verbs, count));
         Connection::new(world, [client, peer], plans)
     });
 
@@ -93,8 +83,14 @@ pub fn run(rng: &mut Rng) -> Tally {
         post_receives(world, connection);
     }
     world.run_for(PATIENCE);
-    for connection in &mut healthy {
-        connection.collect(world);
+    // An original peer takes a message only whole, and a posted send cannot be taken back. Where
+    // stuck ones hold all that can be locked, they are failed one by one.
+    let mut overtime = 0;
+    while !all_succeed(world, &mut healthy) && original && limited && overtime <= 2 * stuck.len() {
+        world.run_for(world.daemons[0].settings.peer_timeout + PATIENCE);
+        overtime += 1;
+    }
+    for connection in &healthy {
         assert!(
             connection.has_succeeded(),
             "a ready connection waits for others, which have {:?}:\n{connection}{}",
@@ -114,12 +110,17 @@ pub fn run(rng: &mut Rng) -> Tally {
     for (why, connection) in &mut stuck {
         connection.collect(world);
         assert!(
-            connection.has_succeeded(),
+            connection.has_succeeded() || (overtime > 0 && connection.has_failed()),
             "a connection does not resume after {why:?}:\n{connection}{}",
             world.describe()
         );
     }
     Tally::close(world)
+}
+
+fn all_succeed(world: &World, connections: &mut [Connection]) -> bool {
+    connections.iter_mut().for_each(|connection| connection.collect(world));
+    connections.iter().all(Connection::has_succeeded)
 }
 
 fn post_receives(world: &World, connection: &Connection) {

@@ -201,6 +201,34 @@ fn whole_messages_that_are_stuck_hold_up_none_that_has_a_receive() {
 }
 
 #[test]
+fn a_send_that_a_stock_peer_never_takes_gives_its_locked_memory_up_only_when_another_needs_it() {
+    const LEN: u32 = 200_000;
+    let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
+    let timeout = locking.peer_timeout;
+    let world = &mut World::new(1, &[locking, Settings::default()]);
+    world.weather.plain = true;
+    let kinds = [Kind::FullOffload, Kind::Host].map(Setup::of);
+    let ((stuck, _), (ready, peer)) = (End::pair(world, kinds), End::pair(world, kinds));
+    stuck.post(world, 1, Op::Send, 0, LEN);
+    world.run_for(4 * timeout);
+    assert!(world.channel(stuck.client.id).heard.is_empty());
+
+    peer.receive(world, 2, 0, LEN);
+    let sent = ready.post(world, 2, Op::Send, 0, LEN);
+    world.run_for(timeout - Duration::from_secs(1));
+    assert!(world.channel(stuck.client.id).heard.is_empty());
+    world.run_for(Duration::from_secs(3));
+    assert!(peer.area.holds(0, &sent));
+    ready.succeeds(world, 2);
+    assert_eq!(stuck.client.completion(world).status, Status::RNR_RETRIES_EXCEEDED);
+    let Event::Disconnected { error: Some(error), .. } = stuck.client.event(world) else {
+        panic!()
+    };
+    assert!(error.message.contains("memlock"), "{error}");
+    world.close_and_check_for_leaks();
+}
+
+#[test]
 fn a_client_that_does_not_read_is_not_read_from_and_costs_little() {
     let (mut world, a, b) = cards(&Settings::default());
     world.channel(a.client.id).congested = true;

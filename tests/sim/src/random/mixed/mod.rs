@@ -18,6 +18,7 @@ use super::cluster::{self, pick};
 use super::tally::Tally;
 use crate::endpoint::{Client, Setup, connect_request};
 use crate::link::Heard;
+use crate::net::OUTLASTS_WEATHER;
 use crate::world::{Weather, World};
 use pair::{Pair, Way};
 use side::{Side, State};
@@ -81,7 +82,7 @@ impl Run {
     fn new(rng: &mut Rng) -> Self {
         let (medium, daemons) = (cluster::medium(rng), rng.usize(1..=3));
         let mut world = cluster::daemons(rng, medium, daemons, |settings| {
-            settings.peer_timeout = cluster::OUTLASTS_WEATHER;
+            settings.peer_timeout = OUTLASTS_WEATHER;
         });
         let plain = rng.u8(..4) == 0;
         // An original daemon knows no tenants.

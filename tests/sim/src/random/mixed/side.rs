@@ -144,6 +144,9 @@ impl Side {
         ];
         let inbox = client.register(world, direct || rng.bool(), LOCAL);
         let target = client.register(world, direct || rng.bool(), TARGET);
+        for area in local.iter().chain([&inbox, &target]).filter(|_| rng.bool()) {
+            world.request(client.id, Request::RelaxOrder { region: area.region }).unwrap();
+        }
         let srq = (rng.u8(..4) == 0).then(|| {
             world.handle(client.id, Request::CreateSrq { domain: client.domain, depth: 256 })
         });

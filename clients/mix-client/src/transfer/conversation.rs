@@ -27,7 +27,7 @@ const MAX_CHUNK: u32 = 16 << 20;
 /// The same for a send from ordinary to shared memory, which a daemon has to stage whole.
 const MAX_STAGED_CHUNK: u64 = 1 << 20;
 
-/// What a link needs done outside its lock, or by the daemon.
+/// What a conversation needs done outside its lock, or by the daemon.
 pub(super) enum Effect {
     /// Let go of the memory, and then settle.
     Settle(Promise, Result<()>, Option<Memory>),
@@ -58,7 +58,7 @@ enum Phase {
     Ended,
 }
 
-/// The connections of a link.
+/// The connections of a conversation.
 pub(super) struct Channels {
     pub stream: Stream,
     pub shared: Lane,
@@ -89,7 +89,7 @@ struct Landing {
     intact: Option<bool>,
 }
 
-pub(super) struct Link {
+pub(super) struct Conversation {
     attachment: Arc<Attachment>,
     phase: Phase,
     /// The program has closed it.
@@ -122,7 +122,7 @@ pub(super) struct Link {
     effects: Vec<Effect>,
 }
 
-impl Link {
+impl Conversation {
     pub fn new(attachment: Arc<Attachment>, channels: Channels, peer_user: PeerUser) -> Self {
         Self {
             chunk: attachment.client.info().max_message.min(MAX_CHUNK).into(),
@@ -165,7 +165,7 @@ impl Link {
 
     // What the program asks for.
 
-    /// Work is taken until the link has ended, and then fails with the cause, which is known only then.
+    /// Work is taken until the conversation has ended, and then fails with the cause, which is known only then.
     fn check_usable(&self) -> Result<()> {
         match self.phase {
             _ if self.closed => Err(Error::Closed),
@@ -431,7 +431,7 @@ impl Link {
 
     // What the daemon and the peer say.
 
-    /// `enough` if the link counts as established without the other connections.
+    /// `enough` if the conversation counts as established without the other connections.
     pub fn connected(&mut self, peer: PeerInfo, enough: bool) {
         let ours = self.attachment.client.info().principal.as_ref();
         let greeting = self.peer_user.check(ours, peer.principal.as_ref()).and_then(|()| {
@@ -569,7 +569,7 @@ impl Link {
         Ok(())
     }
 
-    /// Nothing touches this link's memory any more. `daemon` is an error if that is gone.
+    /// Nothing touches this conversation's memory any more. `daemon` is an error if that is gone.
     pub fn destroyed(&mut self, daemon: crate::Result<()>) {
         let Some(channels) = self.channels.take() else { return };
         if let Err(gone) = daemon {
