@@ -12,7 +12,7 @@ pub enum RelinkStep {
     /// It wants to end the old one, or is ending it.
     Stopping,
     /// That is gone. From here on, its statement says how far it got.
-    Cut,
+    Unlinked,
     /// The side that sent the REQ offers a new one.
     Offered,
     /// The other has connected its own to that.
@@ -66,7 +66,7 @@ impl Statement {
         let (atomics, _) = <[U64]>::ref_from_prefix_with_elems(rest, header.atomics.into()).ok()?;
         Some(Self {
             epoch: header.epoch.get(),
-            step: *[Stopping, Cut, Offered, Paired, Open].get(usize::from(header.step))?,
+            step: *[Stopping, Unlinked, Offered, Paired, Open].get(usize::from(header.step))?,
             executed: header.executed.get(),
             atomics: atomics.iter().map(|value| value.get()).collect(),
             refusal: Some(header.refusal).filter(|status| *status != 0),

@@ -256,13 +256,14 @@ impl SendQueue {
         count: usize,
         values: &[u64],
     ) -> bool {
-        let is_news = |request: &WorkRequest| {
+        let is_unmarked = |request: &WorkRequest| {
             request.executed.is_none() && !matches!(request.op, Op::Read(_))
         };
         let spilled: usize = self.requests.iter().take(count).map(WorkRequest::spilled).sum();
         self.carried.drain(..spilled);
         let mut values = values.iter().rev();
-        for request in self.requests.iter_mut().take(count).rev().filter(|request| is_news(request))
+        for request in
+            self.requests.iter_mut().take(count).rev().filter(|request| is_unmarked(request))
         {
             if let Op::Atomic(..) = request.op {
                 let Some(value) = values.next() else { return false };

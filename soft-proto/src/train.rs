@@ -17,12 +17,12 @@ pub struct Train {
 
 /// Splits the first frame off `bytes`, with its payload unless that is lent.
 fn split_frame<'a>(bytes: &mut &'a [u8]) -> Step<(Header, &'a [u8])> {
-    let cut = || Stop::broken_protocol("a train that ends in the middle of a frame");
+    let truncated = || Stop::broken_protocol("a train that ends in the middle of a frame");
     let parsed = Header::parse(bytes).map_err(|bad| Stop::broken_protocol(bad.0))?;
-    let (header, size) = parsed.ok_or_else(cut)?;
+    let (header, size) = parsed.ok_or_else(truncated)?;
     let copied = if header.lent { 0 } else { header.len as usize };
     let payload;
-    (payload, *bytes) = bytes[size..].split_at_checked(copied).ok_or_else(cut)?;
+    (payload, *bytes) = bytes[size..].split_at_checked(copied).ok_or_else(truncated)?;
     Ok((header, payload))
 }
 

@@ -48,12 +48,12 @@ pub fn first_spans<'a, M>(
     spans: impl Iterator<Item = Span<'a, M>>,
     mut limit: usize,
 ) -> Spans<'a, M> {
-    let cut = |span: Span<'a, M>| {
+    let within_limit = |span: Span<'a, M>| {
         let span = (limit > 0).then(|| span.first(limit))?;
         limit -= span.len;
         Some(span)
     };
-    spans.map_while(cut).take(MAX_SPANS).collect()
+    spans.map_while(within_limit).take(MAX_SPANS).collect()
 }
 
 /// What may have changed about a stream.

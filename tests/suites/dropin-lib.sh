@@ -9,13 +9,14 @@ need_programs ip ss setpriv unshare jq
 declare -A address=([a]=192.0.2.1 [b]=192.0.2.2)
 H=${address[b]}
 
-# $work/on HOST COMMAND...: runs it there, as nobody and with a bare environment.
+# $work/on HOST COMMAND...: runs it there, as nobody and with a bare environment. With one IPC
+# namespace, UCX would use shared memory between the hosts, whose wake-ups cannot cross networks.
 cat >"$work/on" <<ON
 #!/bin/sh
 host=\$1
 shift
 cd "$work/home" && exec ip netns exec "dropin$$\$host" \\
-    unshare --uts sh -c 'echo "\$0" >/proc/sys/kernel/hostname && exec "\$@"' "host-\$host" \\
+    unshare --uts --ipc sh -c 'echo "\$0" >/proc/sys/kernel/hostname && exec "\$@"' "host-\$host" \\
     setpriv --reuid 65534 --regid 65534 --clear-groups --inh-caps=-all --no-new-privs \\
     env -i PATH="$work/bin:/usr/sbin:/usr/bin:/sbin:/bin" HOME="$work/home" SHELL=/bin/sh \\
     MPXYD_SOCKET="$work/\$host.sock" "\$@"

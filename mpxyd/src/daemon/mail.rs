@@ -40,7 +40,7 @@ pub enum Order {
     /// Begin an upgrade, or go on with one after a `Save`.
     Hold,
     /// End what is to be forced, and answer with [`Report::Obstacles`] for this round.
-    Survey {
+    ListObstacles {
         round: u64,
         force: Force,
     },

@@ -162,7 +162,7 @@ impl Worker {
             Order::Snapshot => self.reports.push(Report::Snapshot(self.core.snapshot(now).into())),
             Order::Ping => self.reports.push(Report::Alive),
             Order::Hold => self.core.hold(),
-            Order::Survey { round, force } => {
+            Order::ListObstacles { round, force } => {
                 if force != Force::Nothing {
                     self.core.force(now, |cause| force == Force::All || cause.lasts());
                 }

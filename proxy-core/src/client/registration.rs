@@ -74,14 +74,14 @@ pub fn restore_regions<P: Platform>(
     let mut memories = memories.into_iter();
     let table = Table::restore(saved, |handle, saved| {
         let saved::Region { domain, addr, len, access, key, store, revoked } = saved;
-        let (home, access) = (domains.get(domain)?, Access::from_bits_truncate(access));
-        let direct = home.landing == Landing::Direct;
+        let (owner, access) = (domains.get(domain)?, Access::from_bits_truncate(access));
+        let direct = owner.landing == Landing::Direct;
         let store = match store {
             saved::Store::Ordinary { window } => Store::Ordinary(window),
             saved::Store::Shared { offset, relaxed, .. } => {
                 let memory = memories.next().ok_or_else(damaged)?;
                 let pinned = cx.client.identity.budget.take(Resource::Pinned, len)?;
-                let what = registration(cx, home, (addr, len), access, (&memory, offset));
+                let what = registration(cx, owner, (addr, len), access, (&memory, offset));
                 let fabric = &mut *cx.env.fabric;
                 let registered =
                     if direct { fabric.register_as(what, key) } else { fabric.register(what) };

@@ -351,12 +351,13 @@ impl Connection {
             (State::Completing { leave, .. }, _) if self.active => *leave = leave.or(Some(reason)),
             (State::Connecting | State::Replied { .. } | State::Completing { .. }, _) => {
                 // No drain is possible, and the peer may think itself connected already.
-                let cut = reason == DisconnectReason::Orderly && !qp.queues.sends.is_drained();
+                let unfinished =
+                    reason == DisconnectReason::Orderly && !qp.queues.sends.is_drained();
                 return self.end(
                     cx,
                     qp,
                     Self::own_ending(reason),
-                    if cut { DisconnectReason::Abrupt } else { reason },
+                    if unfinished { DisconnectReason::Abrupt } else { reason },
                 );
             }
             _ => {}

@@ -6,11 +6,11 @@
 //! a new transport in three steps, like those of the handshake.
 //!
 //! ```text
-//! Linked ─▶ Asking ─▶ Stopping ─▶ Cut ─┬▶ Offered ─┬▶ Linked      the side that sent the REQ
-//!    └── the peer asks ──▲             └▶ Paired ──┘              the other
+//! Linked ─▶ Asking ─▶ Stopping ─▶ Unlinked ─┬▶ Offered ─┬▶ Linked      the side that sent the REQ
+//!    └── the peer asks ──▲                  └▶ Paired ──┘              the other
 //! ```
 //!
-//! A side that is held for an upgrade stays in `Cut`. From any phase, a higher epoch starts over.
+//! A side that is held for an upgrade stays in `Unlinked`. From any phase, a higher epoch starts over.
 
 use std::time::{Duration, Instant};
 
@@ -49,7 +49,7 @@ enum Phase {
     Stopping(Instant),
     /// The same, for copies that an earlier process began.
     Placing(Placing),
-    Cut,
+    Unlinked,
     Offered(Box<Offer>),
     /// With the peer's WC ring.
     Paired(Box<Offer>, Option<RingInfo>),
@@ -129,13 +129,13 @@ impl Relink {
 
     /// Whether the old transport is gone, and all that came over it has been carried out.
     pub fn is_cut(&self) -> bool {
-        matches!(self.phase, Phase::Cut | Phase::Offered(_) | Phase::Paired(..))
+        matches!(self.phase, Phase::Unlinked | Phase::Offered(_) | Phase::Paired(..))
     }
 
     fn step(&self) -> RelinkStep {
         match self.phase {
             Phase::Asking | Phase::Stopping(_) | Phase::Placing(_) => RelinkStep::Stopping,
-            Phase::Cut => RelinkStep::Cut,
+            Phase::Unlinked => RelinkStep::Unlinked,
             Phase::Offered(_) => RelinkStep::Offered,
             Phase::Paired(..) => RelinkStep::Paired,
             Phase::Linked => RelinkStep::Open,
@@ -214,7 +214,7 @@ impl Relink {
                 placing: Placing::default(),
                 request_ends: None,
             });
-            self.phase = Phase::Cut;
+            self.phase = Phase::Unlinked;
             self.announce(cx, side);
         }
     }
@@ -227,7 +227,7 @@ impl Relink {
 
     fn stop<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) {
         match (&self.phase, &mut qp.path) {
-            (Phase::Stopping(_) | Phase::Placing(_) | Phase::Cut, _) | (_, None) => {
+            (Phase::Stopping(_) | Phase::Placing(_) | Phase::Unlinked, _) | (_, None) => {
                 self.repeat = (cx.env.now, REPEAT.0)
             }
             (_, Some(path)) => {
@@ -304,14 +304,14 @@ impl Relink {
                 let Some(outcome) = path.outcome(cx, &qp.config).filter(|_| settled) else {
                     return Ok(false);
                 };
-                qp.cut(cx);
+                qp.drop_transport(cx);
                 self.phase = Phase::Placing(self.record(outcome));
             }
             Phase::Placing(placing) if !cx.client.settling => {
                 self.finish_placing(cx, qp, placing.clone());
-                self.enter(now, Phase::Cut);
+                self.enter(now, Phase::Unlinked);
             }
-            Phase::Cut => {
+            Phase::Unlinked => {
                 self.resolve_doubt(cx, qp, side)?;
                 return Ok(side.established && !cx.is_held() && self.build(cx, qp, side)?);
             }
@@ -370,7 +370,7 @@ impl Relink {
         side: Side,
     ) -> Result<(), Failure> {
         let is_final =
-            |theirs: &&Statement| theirs.epoch > self.linked && theirs.step >= RelinkStep::Cut;
+            |theirs: &&Statement| theirs.epoch > self.linked && theirs.step >= RelinkStep::Unlinked;
         let (count, values, refusal) = match self.theirs.as_ref().filter(is_final) {
             _ if side.to_itself => {
                 (self.executed.count, &*self.executed.atomics.make_contiguous(), self.refusal)
@@ -465,7 +465,7 @@ impl Relink {
     ) -> Option<Cause> {
         match self.phase {
             _ if !self.warned => Some(Cause::SilentPeer(peer)),
-            Phase::Cut | Phase::Placing(_) => None,
+            Phase::Unlinked | Phase::Placing(_) => None,
             Phase::Stopping(since)
                 if since + COPY_PATIENCE <= cx.env.now && Self::outcome(cx, qp).is_some() =>
             {
@@ -511,7 +511,7 @@ impl Relink {
             saved;
         let (executed, refusal) =
             (Executed { count: executed, atomics: atomics.into() }, refusal.map(Status));
-        let phase = placing.map_or(Phase::Cut, Phase::Placing);
+        let phase = placing.map_or(Phase::Unlinked, Phase::Placing);
         Self { phase, epoch, linked, executed, refusal, base, in_doubt, ..Self::new(now, true) }
     }
 }

@@ -88,7 +88,7 @@ impl State {
         !matches!(self, Self::Connecting | Self::Replied { .. } | Self::Completing { .. })
     }
 
-    /// `None` for those that pass in a moment once the transport is cut.
+    /// `None` for those that pass in a moment once the transport is gone.
     pub fn save(&self) -> Option<saved::ConnectionState> {
         use saved::ConnectionState as Saved;
         Some(match self {

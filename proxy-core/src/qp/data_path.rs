@@ -511,7 +511,11 @@ impl<M: Memory> DataPath<M> {
     }
 
     /// Frees its transport and its engines, and keeps its figures for the next.
-    pub fn cut<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>, config: &QpConfig) {
+    pub fn drop_transport<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+        config: &QpConfig,
+    ) {
         let (bytes_in, bytes_out) = self.unaided_bytes(cx.env, config);
         let mut old =
             std::mem::replace(self, Self::between_transports(self.peer.clone(), cx.env.now));
@@ -522,7 +526,7 @@ impl<M: Memory> DataPath<M> {
         old.close(cx, config);
     }
 
-    /// One that has been [cut](Self::cut). Data that overtakes the next opening is worth no warning.
+    /// One that has [dropped its transport](Self::drop_transport). Data that overtakes the next opening is worth no warning.
     pub fn between_transports(peer: String, now: Instant) -> Self {
         Self { paused: true, ..Self::new(Transport::NONE, peer, now) }
     }

@@ -150,7 +150,7 @@ impl<M: Memory> QueuePair<M> {
     }
 
     /// Creates the fabric's queue pairs and the rings, for a connection with the named `peer`. It
-    /// has no data path, or one that has been cut.
+    /// has no data path, or one that has lost its transport.
     pub fn prepare<P: Platform<Memory = M>>(
         &mut self,
         cx: &mut Context<P>,
@@ -234,9 +234,9 @@ impl<M: Memory> QueuePair<M> {
     }
 
     /// Frees the transport of a settled data path, so that its work can start again on another.
-    pub fn cut<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) {
+    pub fn drop_transport<P: Platform<Memory = M>>(&mut self, cx: &mut Context<P>) {
         if let Some(path) = &mut self.path {
-            path.cut(cx, &self.config);
+            path.drop_transport(cx, &self.config);
         }
         self.queues.sends.rewind();
         self.queues.receives.take_back();

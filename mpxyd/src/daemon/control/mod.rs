@@ -300,7 +300,7 @@ impl Control {
             Report::Started(Err(error)) => self.abandon_upgrade(&error),
             Report::Obstacles { round, obstacles } => {
                 if let Some(upgrade) = &mut self.upgrade {
-                    upgrade.surveyed(round, obstacles);
+                    upgrade.answered(round, obstacles);
                 }
             }
             // They are waited for, so this one has come too late.

@@ -13,8 +13,8 @@ use crate::daemon::upgrade::Successor;
 
 /// How long connections that are half way in get to finish. Nobody else waits meanwhile.
 const NEWCOMERS: Duration = Duration::from_secs(1);
-/// The least time between two surveys.
-const SURVEY_PAUSE: Duration = Duration::from_millis(1);
+/// The least time between two queries.
+const QUERY_PAUSE: Duration = Duration::from_millis(1);
 /// The obstacles that a refusal names.
 const LISTED: usize = 20;
 
@@ -39,7 +39,7 @@ pub enum Next {
 }
 
 /// One question to every worker.
-struct Survey {
+struct Query {
     began: Instant,
     missing: usize,
     obstacles: Vec<Obstacle>,
@@ -55,17 +55,17 @@ pub struct Upgrade {
     pub held_at: Option<Instant>,
     step: Step,
     round: u64,
-    survey: Option<Survey>,
-    next_survey: Instant,
+    query: Option<Query>,
+    next_query: Instant,
 }
 
 impl Upgrade {
     /// The caller starts the new process.
     pub fn new(now: Instant, asker: Box<dyn Stream>, force: bool, timeout: Duration) -> Self {
         let force = if force { Force::Lasting } else { Force::Nothing };
-        // So that no answer to an earlier upgrade's survey is taken for one to ours.
+        // So that no answer to an earlier upgrade's query is taken for one to ours.
         let round = fastrand::u64(..) >> 1;
-        let (successor, held_at, survey) = Default::default();
+        let (successor, held_at, query) = Default::default();
         Self {
             asker,
             force,
@@ -74,8 +74,8 @@ impl Upgrade {
             held_at,
             step: Step::Starting,
             round,
-            survey,
-            next_survey: now,
+            query,
+            next_query: now,
         }
     }
 
@@ -89,10 +89,10 @@ impl Upgrade {
     }
 
     /// Takes a worker's answer.
-    pub fn surveyed(&mut self, round: u64, obstacles: Vec<Obstacle>) {
-        if let Some(survey) = self.survey.as_mut().filter(|_| round == self.round) {
-            survey.missing -= 1;
-            survey.obstacles.extend(obstacles);
+    pub fn answered(&mut self, round: u64, obstacles: Vec<Obstacle>) {
+        if let Some(query) = self.query.as_mut().filter(|_| round == self.round) {
+            query.missing -= 1;
+            query.obstacles.extend(obstacles);
         }
     }
 
@@ -106,27 +106,26 @@ impl Upgrade {
             Step::Closing(_) => self.step = Step::Checking,
             Step::Checking | Step::Holding(_) => {}
         }
-        if let Some(Survey { began, obstacles, .. }) =
-            self.survey.take_if(|survey| survey.missing == 0)
+        if let Some(Query { began, obstacles, .. }) = self.query.take_if(|query| query.missing == 0)
         {
             // The workers get at least as long for their connections as for us.
-            self.next_survey = now + (now - began).clamp(SURVEY_PAUSE, 20 * SURVEY_PAUSE);
+            self.next_query = now + (now - began).clamp(QUERY_PAUSE, 20 * QUERY_PAUSE);
             if let Some(next) = self.judge(now, obstacles, workers) {
                 return next;
             }
         }
-        match &self.survey {
-            Some(survey) if now >= survey.began + self.timeout => {
+        match &self.query {
+            Some(query) if now >= query.began + self.timeout => {
                 Next::Fail(anyhow!("a worker does not answer"))
             }
-            Some(survey) => Next::Wait(Some(survey.began + self.timeout)),
-            None if now < self.next_survey => Next::Wait(Some(self.next_survey)),
+            Some(query) => Next::Wait(Some(query.began + self.timeout)),
+            None if now < self.next_query => Next::Wait(Some(self.next_query)),
             None => {
                 self.round += 1;
                 let force = if self.step == Step::Checking { Force::Nothing } else { self.force };
-                workers.tell_all(|| Order::Survey { round: self.round, force });
-                self.survey =
-                    Some(Survey { began: now, missing: workers.count(), obstacles: Vec::new() });
+                workers.tell_all(|| Order::ListObstacles { round: self.round, force });
+                self.query =
+                    Some(Query { began: now, missing: workers.count(), obstacles: Vec::new() });
                 Next::Wait(Some(now + self.timeout))
             }
         }
