@@ -107,8 +107,9 @@ impl Spin {
     }
 }
 
-/// Empty polls in a row that do not yield: a program that drains a few queues is not waiting.
-const FREE_POLLS: u32 = 2;
+/// Empty polls in a row that do not yield. A program that goes round a few queues, as UCX does, has
+/// looked at them all before it gives the core away.
+const FREE_POLLS: u32 = 3;
 
 thread_local! {
     /// The empty polls that this thread has left before it yields.
@@ -116,13 +117,13 @@ thread_local! {
 }
 
 /// Notes that a poll found nothing. A thread that spins may be keeping the daemon, which it waits
-/// for, off the core, so it yields: each time while others want the core, and seldom otherwise.
+/// for, off the core, so it yields: often while others want the core, and seldom otherwise.
 #[inline]
 pub fn poll_missed() {
     POLLS_LEFT.set(POLLS_LEFT.get().checked_sub(1).unwrap_or_else(|| {
         let before = Instant::now();
         std::thread::yield_now();
-        if before.elapsed() < UNCONTESTED { LOOKS } else { 0 }
+        if before.elapsed() < UNCONTESTED { LOOKS } else { FREE_POLLS }
     }));
 }
 
