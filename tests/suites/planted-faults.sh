@@ -42,7 +42,7 @@ plant "copies overtake each other" proxy_in/mod.rs \
     'self.copies > 0 && !may_overlap' '@ && !FAULT' \
     mixed "last byte showed|contents are wrong|data is wrong|result is wrong"
 plant "the peer is answered before the copy ends" proxy_in/mod.rs \
-    'fragment.copying || fragment.after' '!FAULT && @' \
+    'fragment.copying || (inbound' '!FAULT && @' \
     mixed "not at the target|data is wrong|result is wrong|last byte showed"
 plant "receives are not flushed" qp/mod.rs \
     'self.queues.receives.flush(cx.client);' 'if !FAULT { @ }' \

@@ -15,6 +15,8 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
 
 /// A pass that takes longer than this moved a stream, not a message that awaits an answer.
 const SHORT_PASS: Duration = Duration::from_micros(30);
+/// So do the short passes this soon after it, while clients copy for it on any core.
+const STREAM_PAUSE: Duration = Duration::from_micros(200);
 /// How long the core is held for an answer: well over a round trip on a slow host.
 const HOLD: Duration = Duration::from_micros(120);
 /// Where holding never pays, it is tried once in this many times.
@@ -116,6 +118,7 @@ struct HoldBackoff {
 pub struct HoldPolicy {
     backoffs: [HoldBackoff; 2],
     holding: Option<(Answerer, Instant)>,
+    streaming_until: Option<Instant>,
 }
 
 impl HoldPolicy {
@@ -126,6 +129,9 @@ impl HoldPolicy {
         }
         let backoff = &mut self.backoffs[answerer as usize];
         if now - began > SHORT_PASS {
+            self.streaming_until = Some(now + STREAM_PAUSE);
+        }
+        if self.streaming_until.is_some_and(|until| now < until) {
             return false;
         }
         match backoff.skip.checked_sub(1) {

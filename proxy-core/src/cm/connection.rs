@@ -578,7 +578,7 @@ impl Connection {
         let unused = matches!(self.state, State::Connecting);
         let relink = self.relink.get_or_insert_with(|| Relink::new(now, unused).into());
         let repeat = relink.drive(cx, qp, side);
-        let (is_cut, age) = (relink.is_cut(), now - relink.began);
+        let (is_unlinked, age) = (relink.is_unlinked(), now - relink.began);
         let repeat = repeat.unwrap_or_else(|failure| {
             if matches!(&failure, Failure::Fatal(fault) if fault.stage == Stage::Relinking) {
                 qp.queues.sends.blame_oldest(Status::RETRIES_EXCEEDED);
@@ -600,8 +600,10 @@ impl Connection {
                 false
             }
             State::Connecting | State::Completing { .. } | State::Established => false,
-            State::PeerLeaving { peer_serves, .. } if is_cut && (drained || !peer_serves) => true,
-            State::Closing { .. } => (is_cut && drained) || age >= LAST_REQUESTS_PAUSED,
+            State::PeerLeaving { peer_serves, .. } if is_unlinked && (drained || !peer_serves) => {
+                true
+            }
+            State::Closing { .. } => (is_unlinked && drained) || age >= LAST_REQUESTS_PAUSED,
             _ => age >= LEAST_PATIENCE,
         };
         if over {

@@ -128,7 +128,7 @@ impl Relink {
     }
 
     /// Whether the old transport is gone, and all that came over it has been carried out.
-    pub fn is_cut(&self) -> bool {
+    pub fn is_unlinked(&self) -> bool {
         matches!(self.phase, Phase::Unlinked | Phase::Offered(_) | Phase::Paired(..))
     }
 
@@ -239,7 +239,8 @@ impl Relink {
 
     fn announce<P: Platform>(&self, cx: &mut Context<P>, side: Side) {
         let step = self.step();
-        let atomics = if self.is_cut() { self.executed.atomics.clone().into() } else { Vec::new() };
+        let atomics =
+            if self.is_unlinked() { self.executed.atomics.clone().into() } else { Vec::new() };
         let (epoch, executed, refusal) =
             (self.epoch, self.executed.count, self.refusal.map(|status| status.0));
         let statement = Statement { epoch, step, executed, atomics, refusal };

@@ -2,7 +2,8 @@
 //!
 //! Entries are split into fragments, each with one destination. A fragment is pulled from the peer,
 //! placed in the client, pushed back if it is a read, and then retired: its receive completes and
-//! the peer gets its answer. Every stage keeps ring order.
+//! the peer gets its answer. Every stage keeps ring order. A read's answer follows its data on one
+//! queue pair, so it need not wait for that to be acknowledged.
 //!
 //! Nothing moves before the RTU. Until then an entry is only counted, and stays in the ring:
 //! [`ProxyIn`] does not exist, since it cannot be made without the peer's WC ring.
@@ -151,6 +152,8 @@ pub struct ProxyIn {
     pub retired: u32,
     current: Option<Entry>,
     fragments: VecDeque<Fragment>,
+    /// Reads that have been answered, and whose memory the fabric still uses.
+    leaving: VecDeque<Fragment>,
     /// The number of the front fragment.
     first_fragment: u32,
     placed: usize,
@@ -190,6 +193,7 @@ impl ProxyIn {
             retired: 0,
             current: None,
             fragments: VecDeque::new(),
+            leaving: VecDeque::new(),
             first_fragment: 0,
             placed: 0,
             pushed: 0,
@@ -217,7 +221,8 @@ impl ProxyIn {
 
     /// Whether it uses no client memory, and will use none without a new entry or receive.
     pub fn is_idle(&self) -> bool {
-        self.fragments.iter().all(|f| f.action.span().is_none() && !f.receives)
+        self.leaving.is_empty()
+            && self.fragments.iter().all(|f| f.action.span().is_none() && !f.receives)
     }
 
     /// Whether a peer that cannot wait for its answers has them all.
@@ -226,7 +231,8 @@ impl ProxyIn {
     }
 
     pub fn visits(&self, region: u32) -> bool {
-        self.fragments.iter().filter_map(|f| f.action.span()).any(|span| span.region == region)
+        let fragments = self.leaving.iter().chain(&self.fragments);
+        fragments.filter_map(|f| f.action.span()).any(|span| span.region == region)
     }
 
     pub fn is_copying(&self) -> bool {
@@ -240,6 +246,9 @@ impl ProxyIn {
         cx: &mut Context<P>,
         at: &mut Inbound<P>,
     ) -> Result<(), Fault> {
+        while let Some(fragment) = self.leaving.pop_front_if(|f| f.after <= self.done) {
+            self.release(cx, &fragment);
+        }
         if self.retired == at.arrived {
             return Ok(());
         }
@@ -515,7 +524,8 @@ impl ProxyIn {
         // Our own peers take one WC entry for a whole run of plain successes.
         let mut run = None;
         while let Some(fragment) = self.fragments.front().filter(|_| self.pushed > 0) {
-            if fragment.copying || fragment.after > self.done {
+            let inbound = !matches!(fragment.action, Action::Push(..));
+            if fragment.copying || (inbound && fragment.after > self.done) {
                 break;
             }
             let status = self.failed.unwrap_or(fragment.status);
@@ -530,7 +540,6 @@ impl ProxyIn {
             }
             let (mut answer, ends_entry) = (fragment.answer_with_value(cx), fragment.ends_entry);
             let atomic = matches!(fragment.action, Action::Atomic(..));
-            let inbound = !matches!(fragment.action, Action::Push(..));
             if status.is_ok() {
                 Self::succeed(cx, at, fragment);
                 if atomic {
@@ -626,7 +635,23 @@ impl ProxyIn {
 
     #[inline]
     fn drop_front<P: Platform>(&mut self, cx: &mut Context<P>) {
-        let Some(fragment) = self.fragments.front() else { return };
+        let Some(fragment) = self.fragments.pop_front() else { return };
+        self.indirect -= u32::from(!matches!(fragment.action, Action::Pull(_)));
+        self.undelivered -=
+            u32::from(self.placed > 0 && matches!(fragment.action, Action::Carry(..)));
+        self.first_fragment = self.first_fragment.wrapping_add(1);
+        self.placed = self.placed.saturating_sub(1);
+        self.pushed = self.pushed.saturating_sub(1);
+        if fragment.after > self.done {
+            self.leaving.push_back(fragment);
+        } else {
+            self.release(cx, &fragment);
+        }
+    }
+
+    /// Gives back what a fragment holds.
+    #[inline]
+    fn release<P: Platform>(&mut self, cx: &mut Context<P>, fragment: &Fragment) {
         if let Some(lease) = fragment.lease {
             cx.client.staging.give_back(cx.env.now, &mut self.share, lease);
         }
@@ -634,13 +659,6 @@ impl ProxyIn {
             cx.client.regions.count_visit(span, -1);
             self.pacer.finished(cx, span.len);
         }
-        self.indirect -= u32::from(!matches!(fragment.action, Action::Pull(_)));
-        self.undelivered -=
-            u32::from(self.placed > 0 && matches!(fragment.action, Action::Carry(..)));
-        self.fragments.pop_front();
-        self.first_fragment = self.first_fragment.wrapping_add(1);
-        self.placed = self.placed.saturating_sub(1);
-        self.pushed = self.pushed.saturating_sub(1);
     }
 
     #[inline]
@@ -723,8 +741,10 @@ impl ProxyIn {
 
     /// Discards what is left. Neither the fabric nor a copy may still be using it.
     pub fn close<P: Platform>(mut self, cx: &mut Context<P>) {
-        while !self.fragments.is_empty() {
-            self.drop_front(cx);
+        for fragment in
+            std::mem::take(&mut self.leaving).iter().chain(&std::mem::take(&mut self.fragments))
+        {
+            self.release(cx, fragment);
         }
         self.pacer.close(cx);
     }
