@@ -25,6 +25,10 @@ pub const TOKENS_PER_LINK: usize = 4;
 pub trait FabricDriver: Fabric<Memory = Mem> + Send {
     /// Notes that one of its descriptors is ready; the work is done in `poll`.
     fn ready(&mut self, event: &Event);
+    /// Whether the present pass may have sent anything to a peer.
+    fn has_sent(&self) -> bool {
+        true
+    }
     /// The thread wants to sleep: arms wake-ups, then looks once more. False if `poll` has work.
     fn rest(&mut self) -> bool;
     /// Runs its timers, and says when they are next due. Called on every pass, so cheap.

@@ -75,6 +75,8 @@ pub struct SoftFabric<T: Transport> {
     flushed: bool,
     /// Something moved that `poll` has not reported.
     moved: bool,
+    /// Bytes have left since the last `tick`.
+    sent: bool,
 }
 
 impl<T: Transport> SoftFabric<T> {
@@ -95,6 +97,7 @@ impl<T: Transport> SoftFabric<T> {
             next_keep_alive: now,
             flushed: false,
             moved: false,
+            sent: false,
         }
     }
 
@@ -110,7 +113,7 @@ impl<T: Transport> SoftFabric<T> {
 
     /// Tells it the time, and runs its timers. Returns when they are next due.
     pub fn tick(&mut self, now: Instant) -> Option<Instant> {
-        self.env.cx.now = self.env.cx.now.max(now);
+        (self.env.cx.now, self.sent) = (self.env.cx.now.max(now), false);
         if now >= self.next_keep_alive {
             self.next_keep_alive = now + KEEP_ALIVE_PERIOD;
             self.keep_alive();
@@ -130,6 +133,11 @@ impl<T: Transport> SoftFabric<T> {
                 None => return Some(now),
             }
         }
+    }
+
+    /// Whether the present pass has sent anything.
+    pub fn has_sent(&self) -> bool {
+        self.sent
     }
 
     /// The worker wants to sleep: sends what it has held back. False if it needs another pass.
@@ -187,6 +195,7 @@ impl<T: Transport> SoftFabric<T> {
         while let Some(slot) = self.env.schedule.writers.next(&mut pass) {
             let moved = self.with_qp(slot, |qp, env| qp.send_turn(env, false));
             pass.moved += moved;
+            self.sent |= moved > 0;
             // Whatever caused a small message was reported as work already.
             self.moved |= moved > BULK_FROM;
         }

@@ -95,9 +95,9 @@ impl YieldPolicy {
 /// Who is likely to answer what a pass has done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Answerer {
-    /// It told no client anything.
+    /// It sent something, and told no client anything.
     Peer,
-    /// It gave a client a completion or a copy job.
+    /// It gave a client a completion or a copy job, or only placed a write.
     Client,
 }
 

@@ -67,8 +67,7 @@ impl Worker {
             if moved {
                 spinning.worked(now);
                 let done = Instant::now();
-                let answerer =
-                    if self.core.told_client() { Answerer::Client } else { Answerer::Peer };
+                let answerer = self.answerer();
                 let handing_over = holding.worked(answerer, now, done);
                 if (handing_over || yielding.is_due(done)) && !yielding.is_hogged(done) {
                     yielding.yield_core(done);
@@ -101,6 +100,13 @@ impl Worker {
             if self.dispatch(&events).is_break() {
                 return Ok(());
             }
+        }
+    }
+
+    fn answerer(&mut self) -> Answerer {
+        match !self.core.told_client() && self.core.fabric_mut().has_sent() {
+            true => Answerer::Peer,
+            false => Answerer::Client,
         }
     }
 

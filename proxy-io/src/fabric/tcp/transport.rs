@@ -171,6 +171,10 @@ impl Transport for HostTransport {
 }
 
 impl FabricDriver for SoftFabric<HostTransport> {
+    fn has_sent(&self) -> bool {
+        SoftFabric::has_sent(self)
+    }
+
     fn ready(&mut self, event: &mio::event::Event) {
         let Some(slot) = event.token().0.checked_sub(FIRST_QP_TOKEN) else { return };
         let (qp, transport) = (QpId(slot as u32), self.transport_mut());
