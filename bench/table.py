@@ -64,7 +64,7 @@ def python_rows() -> Iterator[Row]:
         ours = Arrays(f"mpxy {work} --memory {memory}")
         yield Row(key, "python", title, ours, BYTES, (stream("write", MIB, memory),), 0.9)
         alike = stream("write", 64 * MIB if work == "array" else 32 << 10, memory, depths[work])
-        yield Row(f"{key}-alike", "python", title, ours, BYTES, (alike,), None)
+        yield Row(f"{key}-alike", "python", title, ours, BYTES, (alike,), 0.9)
         for way in ("zmq", "socket"):
             yield Row(
                 f"{key}-{way}", "python", title, ours, BYTES, (Arrays(f"{way} {work}"),), None
