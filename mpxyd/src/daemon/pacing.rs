@@ -17,8 +17,9 @@ const LONGEST_BACKOFF: Duration = Duration::from_millis(200);
 const SHORT_PASS: Duration = Duration::from_micros(30);
 /// So do the short passes this soon after it, while clients copy for it on any core.
 const STREAM_PAUSE: Duration = Duration::from_micros(200);
-/// How long the core is held for an answer: well over a round trip on a slow host.
-const HOLD: Duration = Duration::from_micros(120);
+/// How long the core is held for an answer. A peer holds a bare acknowledgement for longer, or that
+/// would pass for the answer.
+const HOLD: Duration = Duration::from_micros(50);
 /// Where holding never pays, it is tried once in this many times.
 const RAREST_HOLD: u32 = 512;
 
