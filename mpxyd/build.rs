@@ -6,6 +6,7 @@
 use std::env::{var, var_os};
 use std::error::Error;
 use std::fs;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -34,7 +35,9 @@ fn make_rdmacm(root: &Path, out: &Path) -> Result<()> {
 }
 
 fn make_verbs(root: &Path, out: &Path, release: bool) -> Result<PathBuf> {
-    let (target, folder) = (var("TARGET")?, out.join("target"));
+    // Cargo never looks for changes in its own checkouts, so two must not share a build folder.
+    let checkout = BuildHasherDefault::<DefaultHasher>::default().hash_one(root);
+    let (target, folder) = (var("TARGET")?, out.join(format!("target-{checkout:x}")));
     run(Command::new(var("CARGO")?)
         .current_dir(root)
         .args(["build", "--quiet", "--package=mpxy-verbs", "--target", &target])
