@@ -203,7 +203,8 @@ keys! {
         cm_window: u32 = "64", range(1, 65536);
         /// Connection messages that a verbs port can have queued in each direction.
         mcm_depth: u32 = "500", range(16, 65536);
-        /// How soon a connection fails after its peer has vanished without a word.
+        /// How soon a connection fails after its peer has vanished without a word. Also how long a
+        /// send that its peer does not take may keep locked memory that another waits for.
         peer_timeout_ms: u32 = "30000", range(100, HOUR_MS);
         /// How long a disconnect waits for work that makes no progress.
         drain_timeout_ms: u32 = "2000", range(1, HOUR_MS);
