@@ -6,7 +6,7 @@ use mcm_proto::{Dialect, Kind};
 use mix_proto::ext::{self, Scratch, decode_request};
 use mix_proto::model::{Access, Backing, Data, KeyChoice, Op, Request};
 use mpxy_fuzz::{small, steps, words};
-use mpxy_sim::endpoint::Setup;
+use mpxy_sim::endpoint::{Client, Setup};
 use mpxy_sim::link::{Submission, Work};
 use mpxy_sim::memory::Bytes;
 use mpxy_sim::world::World;
@@ -49,7 +49,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut world = World::new(0, &[small()]);
     let kind = [Kind::Host, Kind::FullOffload][input.len() % 2];
     let [wild, calm] = [kind, Kind::FullOffload]
-        .map(|kind| world.open(0, Setup { window: 32 << 10, ..Setup::of(kind) }));
+        .map(|kind| Client::open(&mut world, 0, Setup { window: 32 << 10, ..Setup::of(kind) }));
     wild.register(&mut world, true, 8192);
     let (backing, key) = (Backing::Window(0), KeyChoice::Client(7));
     let access = if kind == Kind::Host { Access::LOCAL_WRITE } else { Access::all() };

@@ -49,8 +49,9 @@ fn serve(world: &World, client: &Client, spare_ids: &mut Vec<u32>) {
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let world = &mut World::new(0, &[small(), small()]);
-    let clients = [0, 1]
-        .map(|daemon| world.open(daemon, Setup { window: 8, ..Setup::of(Kind::FullOffload) }));
+    let clients = [0, 1].map(|daemon| {
+        Client::open(world, daemon, Setup { window: 8, ..Setup::of(Kind::FullOffload) })
+    });
     let reliable = clients.map(|Client { id, domain, .. }| {
         world.numbered(
             id,

@@ -5,7 +5,7 @@
 use mcm_proto::Kind;
 use mix_proto::model::{Access, Op};
 use mpxy_fuzz::{small, steps};
-use mpxy_sim::endpoint::Setup;
+use mpxy_sim::endpoint::{Client, Setup};
 use mpxy_sim::link::Work;
 use mpxy_sim::world::World;
 
@@ -32,7 +32,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let mut world = World::new(0, &[small(), small()]);
     world.weather.plain = input.len() % 4 == 3;
     let ends = [0, 1].map(|daemon| {
-        world.open(daemon, Setup { window: 64 << 10, ..Setup::of(Kind::FullOffload) })
+        Client::open(&mut world, daemon, Setup { window: 64 << 10, ..Setup::of(Kind::FullOffload) })
     });
     let source = ends[0].register(&mut world, false, 16 << 10);
     let target = ends[1].register(&mut world, input.len().is_multiple_of(2), 16 << 10);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mcm_proto::{Dialect, Kind};
 use mix_proto::model::{Event, Request};
-use mpxy_sim::endpoint::Setup;
+use mpxy_sim::endpoint::{Client, Setup};
 use mpxy_sim::link::Heard;
 use mpxy_sim::world::{World, port_of};
 use proxy_core::Settings;
@@ -45,7 +45,7 @@ pub fn datagrams(dialect: Dialect, input: &[u8]) {
     let mut world = World::new(0, &[small()]);
     let staged = dialect == Dialect::Mcm && input.len().is_multiple_of(2);
     let kind = if staged { Kind::FullOffload } else { Kind::Host };
-    let client = world.open(0, Setup { window: 8, ..Setup::of(kind) });
+    let client = Client::open(&mut world, 0, Setup { window: 8, ..Setup::of(kind) });
     client.listen(&mut world, dialect, SERVICE);
     let qp = client.create_qp(&mut world, None, None);
     client.connect(&world, qp, dialect, 5, SERVICE);

@@ -1,7 +1,5 @@
 //! A scripted client's steps: open, register, listen, connect, post.
 
-use std::time::Duration;
-
 use mcm_proto::{Addr, Dialect, Kind, QpAddr, Target};
 use mix_proto::model::{
     Access, Backing, Completion, Error, Event, KeyChoice, PathOptions, ReceiveQueue, Remote, Reply,
@@ -95,79 +93,14 @@ pub fn connect_request(qp: u32, dialect: Dialect, machine: usize, service: u16) 
     Request::Connect { qp, dialect, target, service, private: Default::default(), timeout: None }
 }
 
-impl World {
-    pub fn ask(&self, client: usize, request: Request<Bytes>) {
-        let mut channel = self.channel(client);
-        channel.requests.push_back(request);
-        channel.ring();
-    }
-
-    pub fn submit(&self, client: usize, submission: Submission) {
-        let mut channel = self.channel(client);
-        channel.work.push_back(submission);
-        channel.ring();
-    }
-
-    /// Runs until the client has heard something that `pick` takes, and removes that alone.
-    pub fn wait<T>(&mut self, client: usize, pick: impl Fn(&Heard) -> Option<T>) -> T {
-        let until = self.now + Duration::from_secs(10_000);
-        for _ in 0..5_000_000 {
-            let found = self
-                .channel(client)
-                .heard
-                .iter()
-                .enumerate()
-                .find_map(|(at, heard)| Some((at, pick(heard)?)));
-            if let Some((at, value)) = found {
-                self.channel(client).heard.remove(at);
-                return value;
-            }
-            if !self.step(until) {
-                break;
-            }
-        }
-        panic!("client {client} waits for ever; it has heard {:?}", self.channel(client).heard);
-    }
-
-    pub fn reply(&mut self, client: usize) -> Result<Reply, Error> {
-        self.wait(
-            client,
-            |heard| if let Heard::Reply(reply) = heard { Some(reply.clone()) } else { None },
-        )
-    }
-
-    pub fn request(&mut self, client: usize, request: Request<Bytes>) -> Result<Reply, Error> {
-        self.ask(client, request);
-        self.reply(client)
-    }
-
-    pub fn handle(&mut self, client: usize, request: Request<Bytes>) -> u32 {
-        match self.request(client, request) {
-            Ok(Reply::Handle(handle) | Reply::Numbered { handle, .. }) => handle,
-            other => panic!("expected a handle, got {other:?}"),
-        }
-    }
-
-    /// The handle and the number of what `request` makes.
-    pub fn numbered(&mut self, client: usize, request: Request<Bytes>) -> (u32, u32) {
-        match self.request(client, request) {
-            Ok(Reply::Numbered { handle, number }) => (handle, number),
-            other => panic!("expected a number, got {other:?}"),
-        }
-    }
-
-    pub fn open(
-        &mut self,
-        daemon: usize,
-        Setup { kind, window, plain, path, tenant }: Setup,
-    ) -> Client {
-        let id = self.attach(daemon, window, tenant);
-        self.request(id, Request::Open { device: String::new(), port: 0, path, plain }).unwrap();
-        Client { id, daemon, kind, tenant, domain: self.handle(id, Request::CreateDomain { kind }) }
-    }
-}
-
 impl Client {
+    pub fn open(world: &mut World, daemon: usize, setup: Setup) -> Self {
+        let Setup { kind, window, plain, path, tenant } = setup;
+        let id = world.attach(daemon, window, tenant);
+        world.request(id, Request::Open { device: String::new(), port: 0, path, plain }).unwrap();
+        Self { id, daemon, kind, tenant, domain: world.handle(id, Request::CreateDomain { kind }) }
+    }
+
     pub fn try_register(
         &self,
         world: &mut World,

@@ -1,103 +1,25 @@
-//! The daemons, the datagrams between them, the clock, and the choice of what happens next.
+//! The daemons and their clients, the clock, and the choice of what happens next.
 
 use std::cell::{RefCell, RefMut};
-use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mcm_proto::{
-    Action, Command, DeviceLimits, Dialect, Gid, LinkLayer, Notice, Owner, PortId, PortInfo,
-    Principal, QpAddr, Route, Service, ServiceSettings, Target,
-};
-use mix_proto::model::Status;
+use mcm_proto::{Action, Dialect, PortId, Principal, Route, Target};
+use mix_proto::model::{Error, Reply, Request, Status};
 use proxy_core::status::{Counters, Snapshot};
-use proxy_core::{
-    Budget, Caps, Identity, Level, Limits, Output, Resource, Settings, Shared, Worker,
-};
+use proxy_core::{Identity, Level, Resource, Settings};
 use soft_proto::pipes::LaneId;
 
-use crate::fabric::SimFabric;
-use crate::link::{Channel, SimLink};
-use crate::medium::{Driver, Medium, Pipes};
-use crate::net::{self, Net};
+pub use crate::address::{address_of, port_of, target_of};
+use crate::daemon::WORKERS;
+pub use crate::daemon::{Attached, Daemon, Thread};
+pub use crate::datagram::{Datagram, Weather};
+use crate::link::{Channel, Heard, SimLink, Submission};
+use crate::medium::{Medium, Pipes};
+use crate::memory::Bytes;
+use crate::net::{self, Net, OUTLASTS_WEATHER};
 use crate::upgrade::{Upgrade, Upgrades};
-
-const WORKERS: usize = 2;
-
-pub struct Thread {
-    pub worker: Worker<dyn Driver, SimLink>,
-    /// When its fabric next needs a pass.
-    fabric_due: Option<Instant>,
-    pub(crate) asleep: bool,
-    pub(crate) commands: VecDeque<Command>,
-    pub(crate) notices: VecDeque<(Owner, Notice)>,
-    /// How often it has run.
-    pub passes: u64,
-}
-
-pub struct Daemon {
-    pub port: PortInfo,
-    pub settings: Arc<Settings>,
-    pub shared: Arc<Shared>,
-    pub service: Service,
-    pub threads: Vec<Thread>,
-    pub budget: Budget,
-    /// What clients that attach from now on get.
-    pub client_caps: Caps,
-    pub client_limits: Limits,
-    pub alive: bool,
-    /// None of its threads runs, as after SIGSTOP. Its adapter and its sockets go on.
-    pub stopped: bool,
-    /// It has been shut down.
-    pub stopping: bool,
-    pub upgrade: Option<Upgrade>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Datagram {
-    pub due: Instant,
-    pub dialect: Dialect,
-    /// A LID, which is a machine's number plus one.
-    pub to: u16,
-    pub bytes: Vec<u8>,
-    /// What goes beside it between two of our daemons.
-    pub extension: Option<mcm_proto::Extension>,
-}
-
-impl Datagram {
-    fn word(&self, at: usize) -> u16 {
-        self.bytes.get(at..at + 2).map_or(0, |word| u16::from_be_bytes([word[0], word[1]]))
-    }
-
-    pub fn is(&self, op: mcm_proto::Op) -> bool {
-        self.word(2) == op as u16
-    }
-
-    pub fn service(&self) -> u16 {
-        self.word(6)
-    }
-}
-
-/// What happens to datagrams, in percent.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Weather {
-    pub lost: u8,
-    pub repeated: u8,
-    pub delayed: u8,
-    /// Extensions are struck out, so each daemon takes the other for an original.
-    pub plain: bool,
-    /// This op is put aside, in [`World::withheld`].
-    pub withhold: Option<mcm_proto::Op>,
-}
-
-pub struct Attached {
-    pub daemon: usize,
-    thread: usize,
-    pub(crate) slot: usize,
-    pub channel: Rc<RefCell<Channel>>,
-}
 
 #[derive(Clone, Copy, Debug)]
 enum Step {
@@ -133,48 +55,6 @@ pub struct World {
     steps: Vec<(Step, u32)>,
 }
 
-pub fn port_of(machine: usize) -> PortInfo {
-    let gid = Gid([machine as u8 + 1; 16]);
-    PortInfo {
-        host: gid,
-        host_lid: machine as u16 + 1,
-        id: PortId(0),
-        device: "sim0".into(),
-        number: 1,
-        link_layer: LinkLayer::InfiniBand,
-        active: true,
-        lid: machine as u16 + 1,
-        gid,
-        stock_gid: gid,
-        gids: vec![gid],
-        mcm_qpn: 0x12,
-        ucm_qpn: 0x13,
-        mtu: 5,
-        limits: DeviceLimits {
-            max_qp_wr: 16384,
-            max_reads_in: 16,
-            max_reads_out: 16,
-            atomics: true,
-            ..DeviceLimits::default()
-        },
-    }
-}
-
-/// How a program names queue pair `qpn` of a machine: by its GID, or else by its LID.
-pub fn address_of(machine: usize, qpn: u32, by_gid: bool) -> QpAddr {
-    let (port, nowhere) = (port_of(machine), QpAddr { qpn, ..QpAddr::default() });
-    if by_gid {
-        QpAddr { gid: port.host, ..nowhere }
-    } else {
-        QpAddr { lid: port.host_lid, ..nowhere }
-    }
-}
-
-/// A machine's IP address.
-pub fn target_of(machine: usize) -> Target {
-    Target::Ip((Ipv6Addr::from(port_of(machine).host.0), 0).into())
-}
-
 impl World {
     /// One daemon for each of `settings`, on the pretend adapter.
     pub fn new(seed: u64, settings: &[Settings]) -> Self {
@@ -183,27 +63,8 @@ impl World {
 
     pub fn on(medium: Medium, seed: u64, settings: &[Settings]) -> Self {
         let (now, net, mut rng) = (Instant::now(), Rc::default(), fastrand::Rng::with_seed(seed));
-        let workers = WORKERS as u16;
         let pipes = (medium == Medium::Soft).then(|| Pipes::new(&mut rng));
-        let daemon = |(machine, settings): (usize, &Settings)| {
-            let (port, shared) = (port_of(machine), Arc::new(Shared::new(settings)));
-            let settings = Arc::new(Settings { workers, ..settings.clone() });
-            let (service, threads) = (Service::new(ServiceSettings::default(), 0), Vec::new());
-            Daemon {
-                port,
-                client_caps: Caps::NONE,
-                client_limits: Limits::default(),
-                settings,
-                shared,
-                service,
-                threads,
-                budget: Budget::default(),
-                alive: true,
-                stopped: false,
-                stopping: false,
-                upgrade: None,
-            }
-        };
+        let daemon = |(machine, settings)| Daemon::new(machine, settings);
         let daemons = settings.iter().enumerate().map(daemon).collect();
         let (clients, weather, datagrams, withheld, rtus, steps) = Default::default();
         let mut world = Self {
@@ -222,36 +83,10 @@ impl World {
             steps_taken: 0,
             steps,
         };
-        (0..settings.len()).for_each(|machine| world.start_process(machine));
+        for daemon in &mut world.daemons {
+            daemon.start_process(now, &mut world.rng, &world.net, world.pipes.as_ref());
+        }
         world
-    }
-
-    /// Gives a daemon that has no workers a new connection service and new workers.
-    pub(crate) fn start_process(&mut self, machine: usize) {
-        let (now, workers) = (self.now, WORKERS as u16);
-        let Daemon { port, settings, shared, service, threads, .. } = &mut self.daemons[machine];
-        *service = Service::new(
-            ServiceSettings { workers, ..ServiceSettings::default() },
-            self.rng.u64(..),
-        );
-        service.set_key_policy(mcm_proto::KeyPolicy { keyed: false, allow_unauthenticated: true });
-        service.set_ports(vec![port.clone()]);
-        let thread = |index| {
-            let fabric: Box<dyn Driver> = match &self.pipes {
-                Some(pipes) => Box::new(pipes.network.fabric(
-                    machine as u16 * workers + index,
-                    settings.peer_timeout,
-                    now,
-                )),
-                None => Box::new(SimFabric::new(&self.net, machine)),
-            };
-            let mut worker =
-                Worker::new(now, index, settings.clone(), shared.clone(), fabric, self.rng.u64(..));
-            worker.set_ports(vec![port.clone()]);
-            let (commands, notices) = Default::default();
-            Thread { worker, fabric_due: None, asleep: true, commands, notices, passes: 0 }
-        };
-        *threads = (0..workers).map(thread).collect();
     }
 
     /// Attaches a client that has `window` bytes of ordinary memory.
@@ -280,6 +115,66 @@ impl World {
 
     pub fn channel(&self, client: usize) -> RefMut<'_, Channel> {
         self.clients[client].channel.borrow_mut()
+    }
+
+    pub fn ask(&self, client: usize, request: Request<Bytes>) {
+        let mut channel = self.channel(client);
+        channel.requests.push_back(request);
+        channel.ring();
+    }
+
+    pub fn submit(&self, client: usize, submission: Submission) {
+        let mut channel = self.channel(client);
+        channel.work.push_back(submission);
+        channel.ring();
+    }
+
+    /// Runs until the client has heard something that `pick` takes, and removes that alone.
+    pub fn wait<T>(&mut self, client: usize, pick: impl Fn(&Heard) -> Option<T>) -> T {
+        let until = self.now + Duration::from_secs(10_000);
+        for _ in 0..5_000_000 {
+            let found = self
+                .channel(client)
+                .heard
+                .iter()
+                .enumerate()
+                .find_map(|(at, heard)| Some((at, pick(heard)?)));
+            if let Some((at, value)) = found {
+                self.channel(client).heard.remove(at);
+                return value;
+            }
+            if !self.step(until) {
+                break;
+            }
+        }
+        panic!("client {client} waits for ever; it has heard {:?}", self.channel(client).heard);
+    }
+
+    pub fn reply(&mut self, client: usize) -> Result<Reply, Error> {
+        self.wait(
+            client,
+            |heard| if let Heard::Reply(reply) = heard { Some(reply.clone()) } else { None },
+        )
+    }
+
+    pub fn request(&mut self, client: usize, request: Request<Bytes>) -> Result<Reply, Error> {
+        self.ask(client, request);
+        self.reply(client)
+    }
+
+    pub fn handle(&mut self, client: usize, request: Request<Bytes>) -> u32 {
+        match self.request(client, request) {
+            Ok(Reply::Handle(handle) | Reply::Numbered { handle, .. }) => handle,
+            other => panic!("expected a handle, got {other:?}"),
+        }
+    }
+
+    /// The handle and the number of what `request` makes.
+    pub fn numbered(&mut self, client: usize, request: Request<Bytes>) -> (u32, u32) {
+        match self.request(client, request) {
+            Ok(Reply::Numbered { handle, number }) => (handle, number),
+            other => panic!("expected a number, got {other:?}"),
+        }
     }
 
     pub fn kill_client(&mut self, client: usize) {
@@ -339,11 +234,60 @@ impl World {
     }
 
     pub fn shut_down(&mut self, daemon: usize) {
-        self.cancel_upgrade(daemon);
+        if self.daemons[daemon].upgrade.is_some() {
+            self.daemons[daemon].release(self.now);
+        }
         self.daemons[daemon].stopping = true;
         for thread in &mut self.daemons[daemon].threads {
             thread.worker.shut_down(self.now);
             thread.asleep = false;
+        }
+    }
+
+    /// Begins to upgrade a daemon. Returns false if it has what cannot be carried over.
+    pub fn upgrade(&mut self, daemon: usize) -> bool {
+        let held = self.daemons[daemon].hold(self.now);
+        if held {
+            // A peer may accept a request whose transport is gone, and learns that from the RTU.
+            self.net.borrow_mut().unused_timeout = Some(OUTLASTS_WEATHER);
+        }
+        held
+    }
+
+    fn upgrade_by_chance(&mut self) {
+        if let Some(daemons) = self.upgrades.pick(self.daemons.len())
+            && !self.has_fixed_peers()
+        {
+            for daemon in daemons {
+                self.upgrade(daemon);
+            }
+        }
+    }
+
+    /// Whether a connect might meet a peer that cannot pause, and so fail, or the limit on locked
+    /// memory has been set to just what is in use.
+    fn has_fixed_peers(&mut self) -> bool {
+        let limited = self.net.borrow().memlock.is_some();
+        limited
+            || self.weather.plain
+            || self.daemons.iter_mut().any(|daemon| daemon.has_lasting_obstacle(self.now))
+            || self.daemons.iter().any(|daemon| daemon.settings.eager_completion)
+    }
+
+    fn advance_upgrade(&mut self, index: usize) {
+        let (now, daemon) = (self.now, &mut self.daemons[index]);
+        match daemon.upgrade {
+            Some(Upgrade::Held(until)) if now < until => {}
+            _ => return daemon.release(now),
+        }
+        let Some(handover) = daemon.save(now) else { return };
+        (daemon.upgrade, daemon.stopped) =
+            (Some(Upgrade::Frozen(now + self.upgrades.pause())), true);
+        if self.upgrades.succeeds() {
+            daemon.end_process(&self.net);
+            daemon.start_process(now, &mut self.rng, &self.net, self.pipes.as_ref());
+            daemon.restore(now, handover, &mut self.clients);
+            self.act(index);
         }
     }
 
@@ -490,11 +434,7 @@ impl World {
                 thread.asleep = !thread.worker.run(now)
                     && thread.worker.rest()
                     && thread.worker.fabric_mut().rest();
-                while let Some(output) = thread.worker.poll_output() {
-                    if let Output::Cm(command) = output {
-                        thread.commands.push_back(command);
-                    }
-                }
+                thread.collect_commands();
             }
             Step::Command(daemon, number) => {
                 let Daemon { service, threads, .. } = &mut self.daemons[daemon];
@@ -548,7 +488,7 @@ impl World {
         }
     }
 
-    pub(crate) fn act(&mut self, index: usize) {
+    fn act(&mut self, index: usize) {
         while let Some(action) = self.daemons[index].service.poll_action() {
             let daemon = &mut self.daemons[index];
             match action {

@@ -71,7 +71,7 @@ pub fn client(world: &mut World, daemon: usize, kind: Kind, window: u64) -> Clie
 }
 
 pub fn client_of(world: &mut World, daemon: usize, setup: Setup) -> Client {
-    let client = world.open(daemon, setup);
+    let client = Client::open(world, daemon, setup);
     world.channel(client.id).in_order = world.rng.bool();
     if world.rng.bool() {
         world.request(client.id, Request::TakeDeliveries).unwrap();

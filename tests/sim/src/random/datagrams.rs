@@ -9,7 +9,7 @@ use mix_proto::model::{MAX_DATAGRAM, Reply, Request};
 
 use super::cluster::{self, STAGED, pick};
 use super::tally::Tally;
-use crate::endpoint::{Setup, pattern};
+use crate::endpoint::{Client, Setup, pattern};
 use crate::link::{Heard, Packet, Submission};
 use crate::world::{World, address_of, port_of};
 
@@ -37,7 +37,8 @@ pub fn run(rng: &mut Rng) -> Tally {
     let mut sockets = Vec::new();
     for _ in 0..rng.usize(1..=3) {
         let (daemon, tenant) = (rng.usize(..daemons), pick(rng, &["", "", "", "other"]));
-        let client = world.open(daemon, Setup { window: 0, tenant, ..Setup::of(STAGED) }).id;
+        let client =
+            Client::open(world, daemon, Setup { window: 0, tenant, ..Setup::of(STAGED) }).id;
         for _ in 0..rng.usize(1..=2) {
             let (qp, number) = world.numbered(client, Request::CreateDatagramQp);
             sockets.push(Socket { client, daemon, tenant, qp, number, closed: false });

@@ -21,8 +21,9 @@ pub fn run(rng: &mut Rng) -> Tally {
     // Ids use no fabric.
     let world = &mut cluster::daemons(rng, Medium::Adapter, 2, |_| {});
     let tenant = pick(rng, &["", "blue"]);
-    let [server, client, stranger] = [tenant, tenant, "other"]
-        .map(|tenant| world.open(rng.usize(..2), Setup { window: 0, tenant, ..Setup::of(STAGED) }));
+    let [server, client, stranger] = [tenant, tenant, "other"].map(|tenant| {
+        Client::open(world, rng.usize(..2), Setup { window: 0, tenant, ..Setup::of(STAGED) })
+    });
     let asked = pick(rng, &[0, 7]);
     let (listener, service) =
         world.numbered(server.id, Request::ListenForIds { service: asked, backlog: 4 });

@@ -6,7 +6,7 @@ use std::time::Duration;
 use mcm_proto::ring::{Flags, opcode};
 use mcm_proto::{Dialect, Kind, Op, Outcome};
 use mix_proto::model::{Event, Op as Verb, Opcode, PathOptions, Request, Status};
-use mpxy_sim::endpoint::{Setup, pattern};
+use mpxy_sim::endpoint::{Client, Setup, pattern};
 use mpxy_sim::host::Host;
 use mpxy_sim::link::{Heard, Work};
 use mpxy_sim::world::World;
@@ -270,8 +270,10 @@ fn f14_a_peer_whose_ring_takes_no_inline_data() {
     let mut world = World::new(14, &[Settings::default(), Settings::default()]);
     world.net.borrow_mut().journal = Some(Vec::new());
     world.weather.plain = true;
-    let (a, b) =
-        (world.open(0, Setup::of(Kind::FullOffload)), world.open(1, Setup::of(Kind::FullOffload)));
+    let (a, b) = (
+        Client::open(&mut world, 0, Setup::of(Kind::FullOffload)),
+        Client::open(&mut world, 1, Setup::of(Kind::FullOffload)),
+    );
     let areas = (a.register(&mut world, false, 64), b.register(&mut world, false, 64));
     let qps = (a.create_qp(&mut world, None, None), b.create_qp(&mut world, None, None));
     b.listen(&mut world, Dialect::Mcm, SERVICE);
@@ -309,7 +311,7 @@ fn f15_both_ends_agree_on_the_mtu() {
         assert_eq!(newest(&world), agreed);
     }
     for (service, own, stated, agreed) in [(20, 5, 0, 4), (21, 3, 0, 3), (22, 5, 2, 2)] {
-        let client = world.open(0, with(own));
+        let client = Client::open(&mut world, 0, with(own));
         let qp = client.create_qp(&mut world, None, None);
         client.listen(&mut world, Dialect::Mcm, service);
         let mut host = Host::connect(&mut world, service, stated);
@@ -323,8 +325,8 @@ fn f17_a_failed_accept_and_a_reject_are_heard_promptly() {
     for fails in [true, false] {
         let mut world = World::new(17, &[Settings::default(), Settings::default()]);
         let (a, b) = (
-            world.open(0, Setup::of(Kind::FullOffload)),
-            world.open(1, Setup::of(Kind::SameSocket)),
+            Client::open(&mut world, 0, Setup::of(Kind::FullOffload)),
+            Client::open(&mut world, 1, Setup::of(Kind::SameSocket)),
         );
         let card_qp = Some(mcm_proto::QpAddr { lid: 0x77, qpn: 0x99, ..Default::default() });
         let qps = (a.create_qp(&mut world, None, None), b.create_qp(&mut world, None, card_qp));
@@ -362,9 +364,9 @@ fn f18_hundreds_of_clients_come_and_go() {
         &[small_pool(), small_pool()].map(|s| Settings { max_message: 4096, ring_slots: 4, ..s }),
     );
     let setup = Setup { window: 8, ..Setup::of(Kind::FullOffload) };
-    let server = world.open(1, setup);
+    let server = Client::open(&mut world, 1, setup);
     for _ in 0..200 {
-        world.open(0, setup).join(&mut world, &server);
+        Client::open(&mut world, 0, setup).join(&mut world, &server);
     }
     assert_eq!(world.snapshot(1).connections.len(), 200);
     world.close_and_check_for_leaks();

@@ -5,7 +5,7 @@ use std::time::Duration;
 use mcm_proto::ring::opcode::{SEND, WRITE, WRITE_IMM};
 use mcm_proto::{Kind, Op, RingInfo};
 use mix_proto::model::{Event, Op as Verb, Remote, Request, Status};
-use mpxy_sim::endpoint::{Setup, pattern};
+use mpxy_sim::endpoint::{Client, Setup, pattern};
 use mpxy_sim::host::Host;
 use mpxy_sim::link::Heard;
 
@@ -105,7 +105,7 @@ fn p5_only_its_own_valid_rtu_opens_it() {
         |card| card.host.send(&mut card.world, Op::Drep),
         |card| card.world.run_for(Duration::from_secs(10)),
         |card| {
-            let other = card.world.open(0, Setup::of(Kind::FullOffload));
+            let other = Client::open(&mut card.world, 0, Setup::of(Kind::FullOffload));
             other.register(&mut card.world, false, 8);
             let qp = other.create_qp(&mut card.world, None, None);
             other.listen(&mut card.world, mcm_proto::Dialect::Mcm, SERVICE + 1);

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mcm_proto::{Dialect, Kind};
 use mix_proto::model::{Access, ErrorCode, Event, Op, ReceiveQueue, Request, Status};
-use mpxy_sim::endpoint::{Setup, pattern};
+use mpxy_sim::endpoint::{Client, Setup, pattern};
 use mpxy_sim::link::{Heard, NOTICE_BYTES, Submission, Work};
 use mpxy_sim::world::{Daemon, World};
 use proxy_core::{Caps, Level, Limits, Resource, Settings};
@@ -54,7 +54,7 @@ fn each_memory_limit_refuses_and_recovers() {
     for (limit, words) in cases {
         let mut world = World::new(1, &[Settings::default()]);
         limit(&mut world.daemons[0]);
-        let client = world.open(0, Setup::of(Kind::Host));
+        let client = Client::open(&mut world, 0, Setup::of(Kind::Host));
         let first = client.register(&mut world, true, 8192);
         let error = client.try_register(&mut world, true, 8192, Access::all()).err().unwrap();
         assert!(error.code == ErrorCode::Limit && error.message.contains(words), "{error}");
@@ -332,7 +332,7 @@ fn clients_that_want_more_staging_than_the_daemon_has_memory_all_finish() {
 #[test]
 fn a_service_is_free_for_any_worker_once_unlisten_is_answered() {
     let mut world = World::new(1, &[Settings::default()]);
-    let clients = [(); 8].map(|()| world.open(0, Setup::of(Kind::Host)));
+    let clients = [(); 8].map(|()| Client::open(&mut world, 0, Setup::of(Kind::Host)));
     for client in clients.iter().cycle().take(200) {
         let listener = client.listen(&mut world, Dialect::Mcm, SERVICE);
         world.request(client.id, Request::Unlisten { listener }).unwrap();

@@ -36,7 +36,7 @@ impl Card {
     fn awaiting_rtu(seed: u64) -> Self {
         let mut world = World::new(seed, &[Settings::default(), Settings::default()]);
         world.net.borrow_mut().journal = Some(Vec::new());
-        let client = world.open(0, Setup::of(Kind::CrossSocket));
+        let client = Client::open(&mut world, 0, Setup::of(Kind::CrossSocket));
         let (area, qp) =
             (client.register(&mut world, false, 4 << 20), client.create_qp(&mut world, None, None));
         client.listen(&mut world, Dialect::Mcm, SERVICE);
@@ -79,7 +79,7 @@ struct End {
 impl End {
     /// Joins a new client of daemon 0 to one of daemon 1. A direct domain gets shared memory.
     fn pair(world: &mut World, setups: [Setup; 2]) -> (Self, Self) {
-        let mut clients = [world.open(0, setups[0]), world.open(1, setups[1])];
+        let mut clients = [Client::open(world, 0, setups[0]), Client::open(world, 1, setups[1])];
         let [a, b] = clients
             .each_mut()
             .map(|client| client.register(world, client.kind == Kind::Host, 4 << 20));

@@ -26,7 +26,7 @@ struct Qp {
 impl Qp {
     fn open(world: &mut World, daemon: usize, tenant: &'static str) -> Self {
         let setup = Setup { window: 1 << 20, tenant, ..Setup::of(Kind::FullOffload) };
-        let client = world.open(daemon, setup);
+        let client = Client::open(world, daemon, setup);
         Self::of(world, client)
     }
 

@@ -34,7 +34,8 @@ struct Side {
 
 impl Side {
     fn new(world: &mut World, daemon: usize, kind: Kind) -> Self {
-        let client = world.open(daemon, Setup { plain: kind != Kind::Host, ..Setup::of(kind) });
+        let client =
+            Client::open(world, daemon, Setup { plain: kind != Kind::Host, ..Setup::of(kind) });
         let own = (kind == Kind::SameSocket).then(|| {
             let (mut fabric, memory) = (SimFabric::new(&world.net, 8), Bytes::new(SIZE));
             let domain = fabric.create_domain(PortId(0)).unwrap();

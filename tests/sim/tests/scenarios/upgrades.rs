@@ -29,8 +29,9 @@ fn at_every_step(scenario: impl Fn(&mut World, [Client; 2], (u32, u32), &dyn Fn(
     for (medium, kinds) in pairings {
         for cut in 0..40 {
             let mut world = World::on(medium, cut, &[Settings::default(), Settings::default()]);
-            let clients =
-                [0, 1].map(|at| world.open(at, Setup { window: 4096, ..Setup::of(kinds[at]) }));
+            let clients = [0, 1].map(|at| {
+                Client::open(&mut world, at, Setup { window: 4096, ..Setup::of(kinds[at]) })
+            });
             let qps = clients[0].join(&mut world, &clients[1]);
             let upgrade = |world: &mut World| {
                 world.run_steps(cut as usize / 2);
