@@ -7,7 +7,7 @@ use mcm_proto::{
 use mix_proto::model::{Error, ErrorCode, Event, PeerInfo};
 use saved_state::{self as saved, IdState};
 
-use super::connection::Dial;
+use super::handshake::Dial;
 use super::peers::{departure, peer_info};
 use crate::context::Context;
 use crate::env::{Owned, Platform};

@@ -1,54 +1,33 @@
 //! One connection of a queue pair, from its handshake to its end.
 //!
-//! An orderly end drains, tells the peer, serves the peer until it has drained too, stops the fabric
-//! and waits until nothing uses the client's memory. Any other end goes straight to stopping.
+//! An orderly end drains, tells the peer, serves the peer until it has drained too, stops the
+//! fabric and waits until nothing uses the client's memory. Any other end goes straight to
+//! stopping.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mcm_proto::{
-    Command, ConnectError, Dialect, DisconnectReason, Notice, Offer, Outcome, Owner, Peer, Phase,
-    Principal, PrivateData, Purpose, RequestId, RingInfo, Target, limited,
+    Command, Dialect, DisconnectReason, Notice, Offer, Outcome, Owner, Peer, Phase, Principal,
+    PrivateData, Purpose, RequestId, RingInfo,
 };
 use mix_proto::model::{Error, ErrorCode, Event, PeerInfo, QpState, Status};
 use saved_state as saved;
 
 use super::drain::ProgressWatch;
-use super::peers::{check_dialect, check_private, departure, peer_info, peer_relinks};
-use super::relink::{LEAST_PATIENCE, Relink, Side};
-use super::state::{Ending, State};
+use super::ending::{EndCause, Ending};
+use super::handshake::{self, Dial, broken, log_broken};
+use super::peers::{is_extended, peer_info, peer_name, peer_relinks};
+use super::relink::{Relink, Side};
+use super::state::State;
+use super::teardown::{Teardown, farewell};
 use crate::context::Context;
 use crate::env::{Owned, Platform};
 use crate::fabric::{Fabric, PathError};
 use crate::handover::Cause;
 use crate::link::Link;
 use crate::proxy_in::Serving;
-use crate::qp::{DataPath, Failure, LocalEnd, Needs, QueuePair};
+use crate::qp::{DataPath, Failure, QueuePair};
 use crate::traffic::{Fault, Stage};
-
-/// How long our requests get once a peer that serves no more has said that it is leaving.
-const LAST_ACKNOWLEDGEMENTS: Duration = Duration::from_millis(500);
-/// An original peer sends its DREQ without draining, so entries may still be on their way.
-const STRAGGLERS: Duration = Duration::from_millis(50);
-/// A peer that leaves on purpose may close its queue pair before its DREQ reaches us.
-const FAREWELL: Duration = Duration::from_millis(250);
-/// The same where mistaking that for a death would flush receives: time for a second DREQ.
-const FAREWELL_BY_NUMBER: Duration = Duration::from_millis(1500);
-/// An adapter would have sent what a program posts just before it destroys its queue pair.
-const LAST_REQUESTS: Duration = Duration::from_millis(50);
-/// How long it may wait for an upgrade to end first.
-const LAST_REQUESTS_PAUSED: Duration = Duration::from_secs(5);
-/// The connection service stops waiting for a DREP at some time after this.
-const PROMPT_DREP: Duration = Duration::from_secs(2);
-
-/// Whom to call, and how.
-pub struct Dial {
-    pub dialect: Dialect,
-    pub target: Target,
-    pub service: u16,
-    pub purpose: Purpose,
-    pub private: PrivateData,
-    pub timeout: Option<Duration>,
-}
 
 /// What a connection needs next.
 pub enum Step {
@@ -67,8 +46,7 @@ pub struct Connection {
     pub by_number: bool,
     pub peer_principal: Option<Principal>,
     state: State,
-    /// The first cause of its end.
-    ending: Option<Box<Ending>>,
+    cause: EndCause,
     to_itself: bool,
     /// It can outlive its transport, unless the REP will say otherwise.
     can_relink: bool,
@@ -76,15 +54,6 @@ pub struct Connection {
 }
 
 type Qp<P> = QueuePair<<P as Platform>::Memory>;
-
-fn peer_name<P: Platform>(qp: &Qp<P>) -> &str {
-    qp.path.as_ref().map_or("the peer", |path| &path.peer)
-}
-
-fn broken(peer: &str, phase: Phase, cause: String) -> ConnectError {
-    let (outcome, peer, private) = (Outcome::Broken, peer.into(), PrivateData::new());
-    ConnectError { outcome, phase, peer, cause, private }
-}
 
 impl Connection {
     fn new<P: Platform>(
@@ -101,7 +70,7 @@ impl Connection {
         }
         cx.client.connections += 1;
         let can_relink = qp.config.can_relink(cx, dialect);
-        let (peer_principal, ending, to_itself, relink) = Default::default();
+        let (peer_principal, cause, to_itself, relink) = Default::default();
         Self {
             owner,
             dialect,
@@ -109,7 +78,7 @@ impl Connection {
             by_number,
             peer_principal,
             state,
-            ending,
+            cause,
             to_itself,
             can_relink,
             relink,
@@ -122,32 +91,10 @@ impl Connection {
         qp: &mut Qp<P>,
         dial: Dial,
     ) -> Result<Self, Error> {
+        let (port, offer) = dial.prepare(cx, qp)?;
         let Dial { dialect, target, service, purpose, private, timeout } = dial;
-        let config = qp.config;
-        check_dialect(dialect, config.domain.landing)?;
-        check_private(dialect, purpose, &private)?;
-        let port = cx.env.active_port(config.port)?;
-        let host = match target {
-            Target::Ip(addr) => addr.to_string(),
-            Target::Raw(_) if dialect == Dialect::Scm => {
-                return Err(Error::new(
-                    ErrorCode::Invalid,
-                    "an scm peer is named by its IP address",
-                ));
-            }
-            Target::Raw(addr) => format!("lid {} qp {:#x}", addr.qp.lid, addr.qp.qpn),
-        };
-        let (needs, name) = match purpose.number() {
-            Some(number) => (Needs::STAGED, format!("{host} queue pair {number:#x}")),
-            None => (
-                Needs::of(cx.env, config.domain.landing, dialect, None),
-                format!("{host} service {service}"),
-            ),
-        };
-        let end = LocalEnd { port: &port, gid: port.route(dialect).gid, active: true };
-        let offer = qp.prepare(cx, needs, name)?.transport.offer(cx, &config, dialect, end);
         let connection = Self::new(cx, qp, dialect, purpose, State::Connecting);
-        let (owner, port, offer) = (connection.owner, port.id, Offer { private, purpose, ..offer });
+        let (owner, offer) = (connection.owner, Offer { private, purpose, ..offer });
         cx.env.command(Command::Connect { owner, port, dialect, target, service, offer, timeout });
         Ok(connection)
     }
@@ -159,20 +106,10 @@ impl Connection {
         (request, peer): (RequestId, &Peer),
         private: PrivateData,
     ) -> Result<Self, Error> {
-        let (config, dialect, purpose) = (qp.config, peer.dialect, peer.offer.purpose);
-        check_dialect(dialect, config.domain.landing)?;
-        check_private(dialect, purpose, &private)?;
-        let port = cx.env.active_port(config.port)?;
-        let needs = Needs::of(cx.env, config.domain.landing, dialect, Some(&peer.offer));
-        let end = LocalEnd { port: &port, gid: port.gid_towards(peer.offer.tx.gid), active: false };
-        let offer =
-            qp.prepare(cx, needs, peer.name.clone())?.transport.offer(cx, &config, dialect, end);
-        let mtu = Self::pair_or_release(cx, qp, peer, needs, end)?;
-        let state =
-            State::Completing { peer: peer_info(peer, Some(&port), cx.client.plain), leave: None };
-        let mut connection = Self::new(cx, qp, dialect, purpose, state);
+        let (offer, info) = handshake::prepare_reply(cx, qp, peer, private)?;
+        let state = State::Completing { peer: info, leave: None };
+        let mut connection = Self::new(cx, qp, peer.dialect, peer.offer.purpose, state);
         connection.can_relink &= peer_relinks(peer);
-        let offer = Offer { private, purpose, mtu, ..offer };
         cx.env.command(Command::Accept { owner: connection.owner, request, offer });
         Ok(connection)
     }
@@ -188,31 +125,6 @@ impl Connection {
         cx.env.forget(connection.owner);
         connection.establish(cx, qp, None);
         Ok(connection)
-    }
-
-    fn pair_or_release<P: Platform>(
-        cx: &mut Context<P>,
-        qp: &mut Qp<P>,
-        peer: &Peer,
-        needs: Needs,
-        end: LocalEnd,
-    ) -> Result<u8, Error> {
-        qp.pair(cx, peer, needs, end).map_err(|PathError { phase, cause }| {
-            let error = Self::log_broken(cx, qp, phase, cause);
-            qp.release(cx);
-            Error::new(ErrorCode::Broken, error.to_string())
-        })
-    }
-
-    fn log_broken<P: Platform>(
-        cx: &mut Context<P>,
-        qp: &Qp<P>,
-        phase: Phase,
-        cause: String,
-    ) -> ConnectError {
-        let error = broken(peer_name::<P>(qp), phase, cause);
-        limited!(cx.env.log.failure, cx.env.now, warn, "{error}");
-        error
     }
 
     /// Takes a notice of the connection service.
@@ -242,8 +154,8 @@ impl Connection {
                 self.end(cx, qp, Ending::Refused(error, image), DisconnectReason::Broken);
             }
             // The peer may still be draining, in which case the fabric will tell us of its end.
-            (Notice::Disconnected, State::Leaving { watch })
-                if watch.began + PROMPT_DREP <= cx.env.now
+            (Notice::Disconnected, State::Teardown(teardown))
+                if teardown.is_drep_overdue(cx.env.now)
                     && self.relink.as_ref().is_none_or(|relink| relink.is_linked()) => {}
             (Notice::Disconnected, _) => {
                 self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Orderly)
@@ -255,7 +167,6 @@ impl Connection {
 
     fn replied<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, peer: &Peer) {
         let port = cx.env.port(qp.config.port).cloned();
-        let needs = Needs::of(cx.env, qp.config.domain.landing, peer.dialect, Some(&peer.offer));
         self.can_relink &= peer_relinks(peer);
         let paired = match &port {
             Some(_) if self.is_paused() && !self.can_relink => Err(PathError {
@@ -264,18 +175,13 @@ impl Connection {
             }),
             // The transport that the REQ offered is gone, which the RTU will say.
             Some(port) if self.is_paused() => Ok(port.mtu),
-            Some(port) => qp.pair(
-                cx,
-                peer,
-                needs,
-                LocalEnd { port, gid: port.route(peer.dialect).gid, active: true },
-            ),
+            Some(port) => handshake::pair_with_reply(cx, qp, peer, port),
             None => Err(PathError { phase: Phase::QueryingPort, cause: "the port is gone".into() }),
         };
         let mtu = match paired {
             Ok(mtu) => mtu,
             Err(PathError { phase, cause }) => {
-                self.note(Ending::SetupFailed(broken(&peer.name, phase, cause.clone())));
+                self.cause.note(Ending::SetupFailed(broken(&peer.name, phase, cause.clone())));
                 return cx.env.command(Command::Fail { owner: self.owner, phase, cause });
             }
         };
@@ -346,7 +252,8 @@ impl Connection {
     ) {
         match (&mut self.state, &qp.path) {
             (State::Established, Some(path)) => {
-                self.state = State::Draining { reason, watch: ProgressWatch::new(cx.env, path) };
+                let watch = ProgressWatch::new(cx.env, path);
+                self.state = State::Teardown(Teardown::Draining { reason, watch });
             }
             (State::Completing { leave, .. }, _) if self.active => *leave = leave.or(Some(reason)),
             (State::Connecting | State::Replied { .. } | State::Completing { .. }, _) => {
@@ -356,7 +263,7 @@ impl Connection {
                 return self.end(
                     cx,
                     qp,
-                    Self::own_ending(reason),
+                    Ending::ours(reason),
                     if unfinished { DisconnectReason::Abrupt } else { reason },
                 );
             }
@@ -365,25 +272,14 @@ impl Connection {
         qp.draining = true;
     }
 
-    /// What our own client is told of an end for our own `reason`.
-    fn own_ending(reason: DisconnectReason) -> Ending {
-        match reason {
-            DisconnectReason::Stopping => {
-                Ending::Broken(Error::new(ErrorCode::ShuttingDown, "the daemon is stopping"))
-            }
-            _ => Ending::Asked,
-        }
-    }
-
     /// Ends it without waiting for what has been posted.
     pub fn abort<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) {
         match self.state {
             State::Established if self.by_number => {
-                (self.state, qp.draining) =
-                    (State::Closing { until: cx.env.now + LAST_REQUESTS }, true);
-                self.ending.get_or_insert(Box::new(Ending::Asked));
+                (self.state, qp.draining) = (State::Teardown(Teardown::closing(cx.env.now)), true);
+                self.cause.note(Ending::Asked);
             }
-            State::Closing { .. } => {}
+            State::Teardown(Teardown::Closing { .. }) => {}
             _ => self.end(cx, qp, Ending::Asked, DisconnectReason::Abrupt),
         }
     }
@@ -394,71 +290,26 @@ impl Connection {
         qp: &mut Qp<P>,
         reason: DisconnectReason,
     ) {
-        let ending = match (reason, departure(reason, peer_name::<P>(qp))) {
-            (DisconnectReason::Died | DisconnectReason::Stopping, Some(error)) => {
-                Ending::Broken(error)
-            }
-            (_, error) => Ending::PeerLeft(error),
-        };
-        let (State::Established | State::Draining { .. }, Some(path)) = (&self.state, &qp.path)
+        let ending = Ending::theirs(reason, peer_name(qp));
+        let (State::Established | State::Teardown(Teardown::Draining { .. }), Some(path)) =
+            (&self.state, &qp.path)
         else {
             return self.end(cx, qp, ending, DisconnectReason::Orderly);
         };
-        let ours = self.can_relink || path.routes().is_some_and(|routes| routes.route.extended);
+        let ours = self.can_relink || is_extended(path);
         let peer_serves =
             ours && matches!(reason, DisconnectReason::Orderly | DisconnectReason::Stopping);
-        self.state = State::PeerLeaving { peer_serves, watch: ProgressWatch::new(cx.env, path) };
-        self.note(ending);
+        let watch = ProgressWatch::new(cx.env, path);
+        self.state = State::Teardown(Teardown::PeerLeaving { peer_serves, watch });
+        self.cause.note(ending);
         qp.draining = true;
-    }
-
-    /// Keeps `ending` unless an earlier one says as much. Whatever is wrong outranks an orderly end.
-    fn note(&mut self, ending: Ending) {
-        let outranks = match self.ending.as_deref() {
-            None => true,
-            Some(Ending::PeerLeft(None)) => !matches!(ending, Ending::PeerLeft(None)),
-            Some(Ending::Asked) => matches!(ending, Ending::Broken(_)),
-            Some(_) => false,
-        };
-        if outranks && !matches!(self.state, State::Stopping) {
-            self.ending = Some(Box::new(ending));
-        }
-    }
-
-    /// Logs a fault, and keeps it as the cause of the end.
-    fn report<P: Platform>(&mut self, cx: &mut Context<P>, qp: &Qp<P>, fault: &Fault) {
-        let (Some(path), false) =
-            (&qp.path, matches!(self.ending.as_deref(), Some(Ending::Broken(_))))
-        else {
-            return;
-        };
-        let (client, env) = (&cx.client.identity, &mut *cx.env);
-        let text = format!("the connection with {} failed in {fault}", path.peer);
-        limited!(
-            env.log.failure,
-            env.now,
-            error,
-            "client {} ({:?}): {text}; vendor error {:#x}; {}",
-            client.id,
-            client.name,
-            fault.vendor_error,
-            path.describe(&qp.queues.sends)
-        );
-        if !matches!(self.state, State::Stopping) {
-            cx.client.channel.counters.connections_broken += u64::from(path.is_open());
-            // By number, a failed request is the queue pair's own affair, and no loss of the peer.
-            let lost =
-                matches!(fault.stage, Stage::Fabric | Stage::AwaitingPeer | Stage::Relinking);
-            let code = if self.by_number && !lost { ErrorCode::Aborted } else { ErrorCode::Broken };
-            self.ending = Some(Box::new(Ending::Broken(Error::new(code, text))));
-        }
     }
 
     /// Ends it for a fault.
     pub fn fail<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>, fault: &Fault) {
         // A request that the peer flushes means only that the peer is leaving.
         if (fault.stage, fault.status) != (Stage::PeerProxyIn, Status::FLUSHED) {
-            self.report(cx, qp, fault);
+            self.cause.report(cx, qp, fault, self.by_number);
         }
         self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Broken);
     }
@@ -471,7 +322,7 @@ impl Connection {
         phase: Phase,
         cause: String,
     ) {
-        let error = Self::log_broken(cx, qp, phase, cause);
+        let error = log_broken(cx, qp, phase, cause);
         self.end(cx, qp, Ending::SetupFailed(error), DisconnectReason::Broken);
     }
 
@@ -491,7 +342,8 @@ impl Connection {
         ending: Ending,
         reason: DisconnectReason,
     ) {
-        self.note(ending);
+        self.cause.note(ending);
+        self.cause.seal();
         if matches!(std::mem::replace(&mut self.state, State::Stopping), State::Stopping) {
             return;
         }
@@ -542,7 +394,7 @@ impl Connection {
         match failure {
             Failure::Fatal(fault) => self.fail(cx, qp, &fault),
             Failure::Refused(fault) => {
-                self.report(cx, qp, &fault);
+                self.cause.report(cx, qp, &fault, self.by_number);
                 self.drain(cx, qp, DisconnectReason::Broken);
             }
         }
@@ -587,111 +439,48 @@ impl Connection {
             Some(now)
         });
         if !self.is_paused() {
-            if let Some(path) = qp.path.as_deref_mut().filter(|_| was_paused) {
-                self.resume(cx, path);
+            if was_paused
+                && let (State::Teardown(teardown), Some(path)) = (&mut self.state, &mut qp.path)
+            {
+                teardown.resume(cx.env, path);
             }
             return repeat;
         }
-        // An end that has nothing left to send needs no new transport: its DREQ or DREP says what arrived.
-        let drained = qp.queues.sends.is_drained();
-        let over = match self.state {
-            State::Replied { .. } => {
-                self.ready(cx);
-                false
+        match &self.state {
+            State::Replied { .. } => self.ready(cx),
+            State::Teardown(teardown)
+                if teardown.ends_in_pause(is_unlinked, qp.queues.sends.is_drained(), age) =>
+            {
+                self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt)
             }
-            State::Connecting | State::Completing { .. } | State::Established => false,
-            State::PeerLeaving { peer_serves, .. } if is_unlinked && (drained || !peer_serves) => {
-                true
-            }
-            State::Closing { .. } => (is_unlinked && drained) || age >= LAST_REQUESTS_PAUSED,
-            _ => age >= LEAST_PATIENCE,
-        };
-        if over {
-            self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt);
+            _ => {}
         }
         repeat
     }
 
-    /// It has a new transport, and the pause does not count against an end that is under way.
-    fn resume<P: Platform>(&mut self, cx: &mut Context<P>, path: &mut DataPath<P::Memory>) {
-        if let State::Leaving { .. } = self.state {
-            path.restrict(Serving::WithoutWaiting);
-        }
-        match &mut self.state {
-            State::Draining { watch, .. }
-            | State::Leaving { watch }
-            | State::PeerLeaving { watch, .. } => *watch = ProgressWatch::new(cx.env, path),
-            State::Closing { until } => *until = cx.env.now + LAST_REQUESTS,
-            _ => {}
-        }
-    }
-
     /// Takes a connection that is not simply up one step further. Returns when to look again.
     fn wind_down<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Option<Instant> {
-        let path = qp.path.as_deref_mut()?;
-        let (now, patience) = (cx.env.now, cx.env.settings.drain_timeout);
-        let drained = qp.queues.sends.is_drained();
-        let deadline = match (&mut self.state, &path.lost) {
-            (State::Stopping, _) => return None,
-            (State::Closing { until }, _) => {
-                Some(*until).filter(|until| now < *until && (!drained || path.is_placing()))
-            }
-            (State::Leaving { .. } | State::PeerLeaving { .. }, Some((at, _))) => {
-                Some(*at + FAREWELL).filter(|until| now < *until && path.is_placing())
-            }
-            (_, Some((at, fault))) => {
-                let until =
-                    *at + if self.by_number && drained { FAREWELL_BY_NUMBER } else { FAREWELL };
-                if until <= now {
-                    let fault = fault.clone();
-                    self.give_up(cx, qp, fault);
-                }
-                return Some(until).filter(|until| now < *until);
-            }
-            (&mut State::Draining { reason, ref mut watch }, None) => {
-                if !drained && let Some(deadline) = watch.deadline(cx.env, path, patience) {
+        match (&mut self.state, &qp.path.as_ref()?.lost) {
+            (State::Teardown(teardown), lost) if lost.is_none() || teardown.expects_loss() => {
+                if let Some(deadline) = teardown.deadline(cx, qp, self.dialect) {
                     return Some(deadline);
                 }
-                return self.leave(cx, qp, reason);
-            }
-            (State::Leaving { watch }, None) => {
-                // Plain clients spin until their receives are flushed, so that does not wait for the DREP.
-                if cx.client.plain && path.proxy_in().is_some_and(|inbound| inbound.is_idle()) {
-                    qp.queues.receives.flush(cx.client);
+                if let Teardown::Draining { reason, .. } = *teardown {
+                    return self.leave(cx, qp, reason);
                 }
-                watch.deadline(cx.env, path, patience)
+                self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt);
             }
-            (State::PeerLeaving { peer_serves, watch }, None) => {
-                let ours = path.routes().is_some_and(|routes| routes.route.extended);
-                let original = !ours && self.dialect == Dialect::Mcm;
-                let answering = path
-                    .proxy_in()
-                    .is_some_and(|inbound| path.backlog() > 0 || !inbound.has_answered());
-                if (answering || !drained) && (*peer_serves || !ours) {
-                    let brief = !*peer_serves && !answering;
-                    watch.deadline(
-                        cx.env,
-                        path,
-                        if brief { patience.min(LAST_ACKNOWLEDGEMENTS) } else { patience },
-                    )
-                } else if answering || !drained {
-                    watch.quiet_at(now, path, patience.min(LAST_ACKNOWLEDGEMENTS))
-                } else {
-                    watch.quiet_at(now, path, STRAGGLERS).filter(|_| original)
+            (State::Stopping, _) | (_, None) => {}
+            (_, Some((at, fault))) => {
+                let until = *at + farewell(self.by_number, qp.queues.sends.is_drained());
+                if cx.env.now < until {
+                    return Some(until);
                 }
+                let fault = fault.clone();
+                self.give_up(cx, qp, fault);
             }
-            (
-                State::Connecting
-                | State::Replied { .. }
-                | State::Completing { .. }
-                | State::Established,
-                None,
-            ) => return None,
-        };
-        if deadline.is_none() {
-            self.end(cx, qp, Ending::PeerLeft(None), DisconnectReason::Abrupt);
         }
-        deadline
+        None
     }
 
     /// Sends the DREQ, at the end of our drain.
@@ -705,7 +494,8 @@ impl Connection {
         if !qp.queues.sends.is_drained() {
             let detail =
                 format!("nothing moved for {} ms (drain_timeout_ms)", patience.as_millis());
-            self.report(cx, qp, &Fault::new(Stage::Draining, Status::FLUSHED, detail));
+            let fault = Fault::new(Stage::Draining, Status::FLUSHED, detail);
+            self.cause.report(cx, qp, &fault, self.by_number);
             let reason = if reason == DisconnectReason::Stopping {
                 reason
             } else {
@@ -714,12 +504,13 @@ impl Connection {
             self.end(cx, qp, Ending::Asked, reason);
             return None;
         }
-        self.note(Self::own_ending(reason));
+        self.cause.note(Ending::ours(reason));
         let path = qp.path.as_deref_mut()?;
         // An original peer does not drain, and a plain client's receives are flushed at once.
-        let drains = !cx.client.plain && path.routes().is_some_and(|routes| routes.route.extended);
+        let drains = !cx.client.plain && is_extended(path);
         path.restrict(if drains { Serving::WithoutWaiting } else { Serving::None });
-        self.state = State::Leaving { watch: ProgressWatch::new(cx.env, path) };
+        let watch = ProgressWatch::new(cx.env, path);
+        self.state = State::Teardown(Teardown::Leaving { watch });
         cx.env.command(Command::Disconnect { owner: self.owner, reason });
         // At once, since an entry may be waiting for a receive that will now never come.
         Some(cx.env.now)
@@ -731,7 +522,7 @@ impl Connection {
             let phase = if self.active { Phase::SendingRtu } else { Phase::AwaitingRtu };
             return self.abandon(cx, qp, phase, fault.detail);
         }
-        self.report(cx, qp, &fault);
+        self.cause.report(cx, qp, &fault, self.by_number);
         if let Some(path) = &mut qp.path {
             path.fail_undelivered(
                 &mut qp.queues.sends,
@@ -742,18 +533,13 @@ impl Connection {
     }
 
     fn finish<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Step {
-        tracing::info!(
-            "client {} is disconnected from {}",
-            cx.client.identity.id,
-            peer_name::<P>(qp)
-        );
+        let peer = peer_name(qp);
+        tracing::info!("client {} is disconnected from {peer}", cx.client.identity.id);
         let cut_short = qp.queues.sends.unfinished();
-        let ending = match self.ending.take().map_or(Ending::Asked, |ending| *ending) {
+        let ending = match self.cause.take() {
             Ending::PeerLeft(None) if cut_short > 0 => {
-                let text = format!(
-                    "{} disconnected before {cut_short} requests were carried out",
-                    peer_name::<P>(qp)
-                );
+                let text =
+                    format!("{peer} disconnected before {cut_short} requests were carried out");
                 Ending::PeerLeft(Some(Error::new(ErrorCode::Aborted, text)))
             }
             ending => ending,
@@ -777,7 +563,7 @@ impl Connection {
 
     /// What keeps it from being saved.
     pub fn obstacle<P: Platform>(&self, cx: &Context<P>, qp: &Qp<P>) -> Option<Cause> {
-        let peer = peer_name::<P>(qp).to_owned();
+        let peer = peer_name(qp).to_owned();
         match &self.relink {
             _ if self.is_stopping() => Some(Cause::Ending(peer)),
             _ if !self.can_relink && cx.env.settings.eager_completion => {
@@ -809,7 +595,7 @@ impl Connection {
             peer: path.peer.clone(),
             peer_principal: self.peer_principal.clone().map(Into::into),
             state: self.state.save()?,
-            ending: self.ending.as_deref().and_then(Ending::save),
+            ending: self.cause.save(),
             relink: self.relink.as_ref()?.save(cx, qp),
             bytes_in: path.traffic.bytes_in,
             bytes_out: path.traffic.bytes_out,
@@ -839,7 +625,7 @@ impl Connection {
             by_number,
             peer_principal: saved.peer_principal.map(Into::into),
             state,
-            ending: saved.ending.map(|ending| Ending::restore(ending).into()),
+            cause: EndCause::restore(saved.ending),
             to_itself,
             can_relink: true,
             relink: Some(Relink::restore(cx.env.now, saved.relink).into()),

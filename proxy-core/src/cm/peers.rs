@@ -7,7 +7,8 @@ use mcm_proto::{
 use mix_proto::model::{Error, ErrorCode, PeerInfo};
 
 use crate::domain::Landing;
-use crate::qp::peer_serves;
+use crate::memory::Memory;
+use crate::qp::{DataPath, QueuePair, peer_serves};
 
 /// What the client is told about a peer. A `plain` one is handed the message itself too.
 pub fn peer_info(peer: &Peer, port: Option<&PortInfo>, plain: bool) -> Box<PeerInfo> {
@@ -23,6 +24,16 @@ pub fn peer_info(peer: &Peer, port: Option<&PortInfo>, plain: bool) -> Box<PeerI
         principal: peer.offer.principal.clone(),
         image: peer.image.clone().filter(|_| plain),
     })
+}
+
+/// What messages call the peer of `qp`.
+pub fn peer_name<M>(qp: &QueuePair<M>) -> &str {
+    qp.path.as_ref().map_or("the peer", |path| &path.peer)
+}
+
+/// Whether `path` is staged, and leads to one of our daemons and not to an original.
+pub fn is_extended<M: Memory>(path: &DataPath<M>) -> bool {
+    path.routes().is_some_and(|routes| routes.route.extended)
 }
 
 /// Whether a connection with `peer` can outlive its transport, as far as the peer goes.

@@ -10,7 +10,8 @@
 //!    └── the peer asks ──▲                  └▶ Paired ──┘              the other
 //! ```
 //!
-//! A side that is held for an upgrade stays in `Unlinked`. From any phase, a higher epoch starts over.
+//! A side that is held for an upgrade stays in `Unlinked`. From any phase, a higher epoch starts
+//! over.
 
 use std::time::{Duration, Instant};
 
@@ -31,8 +32,8 @@ use crate::traffic::{Fault, Stage};
 
 /// The first wait before a statement is repeated, and the longest.
 const REPEAT: (Duration, Duration) = (Duration::from_millis(200), Duration::from_secs(1));
-/// Both grow by as much again for every so many connections of the worker, and at most so many times:
-/// repeats that come faster than a slow peer answers would only slow it further.
+/// Both grow by as much again for every so many connections of the worker, and at most so many
+/// times: repeats that come faster than a slow peer answers would only slow it further.
 const CROWD: (usize, usize) = (25, 8);
 /// How long a peer may be silent, whatever `peer_timeout_ms` says: longer than a handover may take.
 pub const LEAST_PATIENCE: Duration = Duration::from_secs(30);

@@ -9,7 +9,8 @@ use mcm_proto::{Command, Dialect, Peer, PrivateData, Purpose, QpAddr, Refusal, R
 use mix_proto::model::{Error, ErrorCode};
 use saved_state as saved;
 
-use super::connection::{Connection, Dial};
+use super::connection::Connection;
+use super::handshake::Dial;
 use super::peers::HostName;
 use crate::context::Context;
 use crate::env::{Env, Platform};
