@@ -10,9 +10,11 @@ use mix_proto::model::Request;
 use mix_proto::{Dialect, Outcome, Target};
 
 use super::lifecycle;
+use super::owner::Owner;
 use super::qp::QpState;
 use super::session::Session;
 use super::wakeups::Topics;
+use crate::error::{Error, Result};
 
 /// The most addresses that are asked, and how long they get to answer.
 const MOST: usize = 8;
@@ -21,8 +23,21 @@ const TIMEOUT: Duration = Duration::from_secs(3);
 /// Of the service numbers of ids, which follow those of TCP. A daemon answers that nobody listens.
 const UNUSED_SERVICE: u16 = 1;
 
+/// The one of `targets` to connect to: the first at which a daemon answers, or else the first.
+pub(super) fn resolve(owner: &Owner, mut targets: Vec<Target>) -> Result<Target> {
+    keep_reachable(&mut targets, owner.info.listen);
+    let first = *targets.first().ok_or_else(|| Error::invalid("the target has no address"))?;
+    if targets.len() == 1 {
+        return Ok(first);
+    }
+    let queue = owner.queues.create()?;
+    let answered = first_to_answer(&owner.session, &targets, queue);
+    owner.queues.destroy(queue)?;
+    Ok(answered.unwrap_or(first))
+}
+
 /// Leaves those of `targets` that a daemon at `listen` can send to, if there are any.
-pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
+fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
     let reachable = |target: &Target| match target {
         Target::Ip(addr) => {
             listen.ip() == Ipv6Addr::UNSPECIFIED || addr.is_ipv4() == listen.is_ipv4()
@@ -35,7 +50,7 @@ pub(super) fn keep_reachable(targets: &mut Vec<Target>, listen: SocketAddr) {
 }
 
 /// The first of `targets` at which a daemon answers. The ids' events go to `queue`.
-pub(super) fn first_to_answer(session: &Session, targets: &[Target], queue: u32) -> Option<Target> {
+fn first_to_answer(session: &Session, targets: &[Target], queue: u32) -> Option<Target> {
     let ask = |&target: &Target| {
         let qp = lifecycle::create_id(session, queue).ok()?;
         let (dialect, private, timeout) = (Dialect::Mcm, Default::default(), Some(TIMEOUT));

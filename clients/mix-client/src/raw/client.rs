@@ -1,93 +1,31 @@
-//! The raw layer's one handle, and all of its calls.
+//! The raw layer's one handle, and all of its calls. The work is done in the modules below it.
 
 use std::os::fd::RawFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 use mix_proto::model::{
-    Access, Opened, PeerInfo, Post, QpAttributes, QpState as VerbsState, Receive, Reply, Request,
-    Segment,
+    Access, Opened, PeerInfo, Post, QpAttributes, QpState as VerbsState, Receive, Request, Segment,
 };
 use mix_proto::{QpAddr, Target};
 use mix_shm::Mapping;
 
 use super::choose;
 use super::datagram::Destination;
-use super::event_thread::EventThread;
 use super::lifecycle::{self, private_data};
 use super::memory::{self, RegionOptions, Registered, SharedPiece};
-use super::objects::{Objects, unknown};
+use super::objects::{Object, unknown};
+use super::owner::Owner;
 use super::post::Poster;
-use super::qp::{Driver, Qp, QpOptions, QpState, Transport};
-use super::queue::{Arm, Entry, Item, Notifier, Queue};
+use super::qp::{Driver, QpOptions, QpState, Transport};
+use super::queue::{Arm, Entry, Item, Notifier};
 use super::region::{Backing, RegionInfo};
-use super::session::{Session, wrong_reply};
-use super::wakeups::Topics;
-use crate::error::{Error, ErrorKind, Result, timed_out};
+use super::session::Session;
+use crate::error::{Error, Result, timed_out};
 use crate::options::{ConnectOptions, Landing, ListenOptions, OpenOptions};
 use crate::target::ToTarget;
-
-/// The most items in a queue that still takes [`Client::notify`].
-const NOTIFY_LIMIT: usize = 1 << 20;
-/// Entries that leave a queue under one hold of its lock.
-const TAKEN_AT_ONCE: usize = 16;
-
-/// Something that can be given a context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Object {
-    /// A queue pair, or a bare connection id.
-    Qp(u32),
-    /// A shared receive queue.
-    Srq(u32),
-    /// A listener of either kind.
-    Listener(u32),
-    /// A region.
-    Region(u32),
-}
-
-/// What the clones of a client share. The library's own threads hold only the [`Session`].
-struct Owner {
-    session: Arc<Session>,
-    info: Opened,
-    events: EventThread,
-    last_queue: AtomicU32,
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        let (session, thread) = (&self.session, self.events.take_handle());
-        if session.check_process().is_err() {
-            // The sockets are closed already, the threads stayed with the parent, and the addresses
-            // of mappings that were not inherited may be in use again.
-            return std::mem::forget((session.clone(), thread));
-        }
-        // The daemon must have let go of adopted pages before they move back.
-        let adopted = session.objects.regions.adopted();
-        if !adopted.is_empty() {
-            session
-                .objects
-                .qps
-                .handles()
-                .into_iter()
-                .for_each(|qp| _ = lifecycle::destroy_qp(session, qp));
-            session
-                .objects
-                .srqs
-                .handles()
-                .into_iter()
-                .for_each(|srq| _ = lifecycle::destroy_srq(session, srq));
-            adopted.into_iter().for_each(|region| _ = memory::deregister(session, region, true));
-        }
-        session.close();
-        if let Some(thread) = thread {
-            let _ = thread.join();
-        }
-    }
-}
 
 /// One attachment to the daemon. Clones share it; dropping the last ends its connections, frees
 /// its resources and joins its threads.
@@ -100,26 +38,11 @@ impl std::fmt::Debug for Client {
     }
 }
 
-fn opened(reply: Reply) -> Result<Opened> {
-    match reply {
-        Reply::Opened(opened) => Ok(*opened),
-        _ => Err(wrong_reply()),
-    }
-}
-
 /// # The attachment
 impl Client {
     /// Attaches to the daemon and opens one of its ports.
     pub fn open(options: &OpenOptions) -> Result<Self> {
-        let session = Arc::new(Session::attach(options)?);
-        let OpenOptions { device, port, path, .. } = options.clone();
-        let info = opened(session.request(&Request::Open { device, port, path, plain: false })?)?;
-        session.opened(info.port.host);
-        if info.max_carried > 0 {
-            session.request(&Request::TakeDeliveries)?;
-        }
-        let (events, last_queue) = Default::default();
-        Ok(Self(Arc::new(Owner { session, info, events, last_queue })))
+        Ok(Self(Arc::new(Owner::open(options)?)))
     }
 
     /// The daemon's address, port and limits, as they were when the client was opened.
@@ -130,7 +53,7 @@ impl Client {
 
     /// The same as they are now.
     pub fn query(&self) -> Result<Opened> {
-        opened(self.session().request(&Request::Query)?)
+        self.0.query()
     }
 
     /// The daemon's socket.
@@ -154,43 +77,17 @@ impl Client {
     /// Gives an object a value of the program's own, which is 0 at first. Entries that arrive from
     /// now on carry it.
     pub fn set_context(&self, object: Object, context: u64) -> Result<()> {
-        self.with_context(object, |place| *place = context)
+        self.session().objects()?.with_context(object, |place| *place = context)
     }
 
     /// That value.
     pub fn context(&self, object: Object) -> Result<u64> {
-        self.with_context(object, |place| *place)
-    }
-
-    fn with_context<T>(&self, object: Object, access: impl FnOnce(&mut u64) -> T) -> Result<T> {
-        let objects = self.objects()?;
-        Ok(match object {
-            Object::Qp(qp) => access(&mut objects.qp(qp)?.context),
-            Object::Srq(srq) => access(&mut objects.srq(srq)?.context),
-            Object::Listener(handle) => {
-                let listener = objects.listeners.lock(handle);
-                access(&mut listener.ok_or_else(|| unknown("listener", handle))?.context)
-            }
-            Object::Region(handle) => {
-                let region = objects.regions.lock(handle);
-                access(&mut region.ok_or_else(|| unknown("region", handle))?.context)
-            }
-        })
+        self.session().objects()?.with_context(object, |place| *place)
     }
 
     #[inline]
     fn session(&self) -> &Session {
         &self.0.session
-    }
-
-    #[inline]
-    fn objects(&self) -> Result<&Objects> {
-        self.session().check_process().map(|()| &self.session().objects)
-    }
-
-    /// The objects, with all that the daemon has said so far.
-    fn current_objects(&self) -> Result<&Objects> {
-        self.objects().inspect(|_| self.session().catch_up())
     }
 
     /// Whether the session has ended, as far as is known without a look at the socket.
@@ -295,7 +192,7 @@ impl Client {
     /// What a region was registered with.
     #[inline]
     pub fn region_info(&self, region: u32) -> Result<RegionInfo> {
-        let found = self.objects()?.regions.read(region);
+        let found = self.session().objects()?.regions.read(region);
         found.map(|region| region.info).ok_or_else(|| unknown("region", region))
     }
 
@@ -304,7 +201,8 @@ impl Client {
     /// `LOCAL_PROTECTION`.
     #[inline]
     pub fn segment(&self, region: u32, addr: u64, len: u32) -> Segment {
-        let iova = self.objects().ok().and_then(|it| Some(it.regions.read(region)?.info.iova));
+        let iova =
+            self.session().objects().ok().and_then(|it| Some(it.regions.read(region)?.info.iova));
         let offset = iova.and_then(|iova| addr.checked_sub(iova)).unwrap_or(u64::MAX);
         Segment { region, len, offset }
     }
@@ -333,35 +231,18 @@ impl Client {
 impl Client {
     /// Creates a queue.
     pub fn create_queue(&self) -> Result<u32> {
-        let objects = self.objects()?;
-        let last = self.0.last_queue.try_update(Relaxed, Relaxed, |last| last.checked_add(1));
-        let used_up = |_| Error::new(ErrorKind::Limit, "this client has used up its queues");
-        let handle = last.map_err(used_up)? + 1;
-        objects.queues.insert(handle, Queue::default());
-        // Afterwards, so that the end of the session cannot miss a queue that is handed out.
-        self.session().alive().inspect_err(|_| drop(objects.queues.remove(handle)))?;
-        Ok(handle)
+        self.0.queues.create()
     }
 
     /// Destroys a queue and its items. Busy while something reports to it. Its waiters get `Invalid`.
     pub fn destroy_queue(&self, handle: u32) -> Result<()> {
-        let objects = self.objects()?;
-        let Some(mut queue) = objects.queues.remove_if(handle, |queue| queue.users == 0) else {
-            let why =
-                "a queue pair, a shared receive queue or a listener still reports to the queue";
-            return objects.queue(handle).and(Err(Error::new(ErrorKind::Busy, why)));
-        };
-        let mut entries = Vec::new();
-        queue.take(usize::MAX, &mut entries);
-        objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
-        self.session().wakeups.wake(Topics::queue(handle));
-        Ok(())
+        self.0.queues.destroy(handle)
     }
 
     /// Says where the [events](super::Event) `Port`, `Draining` and `Closing`
     /// go; at first, nowhere. `Closing` also comes when the daemon has died.
     pub fn set_news_queue(&self, queue: Option<u32>) -> Result<()> {
-        let objects = self.objects()?;
+        let objects = self.session().objects()?;
         queue.map(|queue| objects.queue(queue)).transpose()?;
         objects.port_queue.store(queue.unwrap_or(0), Relaxed);
         Ok(())
@@ -418,114 +299,50 @@ impl Client {
         max: usize,
         timeout: Option<Duration>,
         only: Option<u32>,
-        mut sink: impl FnMut(Entry),
+        sink: impl FnMut(Entry),
     ) -> Result<usize> {
-        let objects = self.objects()?;
-        self.0.events.note_poll();
-        let mut entries = ArrayVec::<Entry, TAKEN_AT_ONCE>::new();
-        let fill = |entries: &mut ArrayVec<_, TAKEN_AT_ONCE>, max: usize| {
-            objects.queue(queue).map(|mut queue| queue.take(max.min(TAKEN_AT_ONCE), entries))
-        };
-        let ready = || {
-            // Asked first: its last completions were queued before it could be settled.
-            let settled = only.and_then(|qp| objects.qps.read(qp)?.settled());
-            match fill(&mut entries, max) {
-                Ok(()) if entries.is_empty() && max > 0 => settled.map(Err),
-                filled => Some(filled),
-            }
-        };
-        let topics = Topics::queue(queue) | only.map_or(Topics::NONE, |_| Topics::CONNECTIONS);
-        let Some(()) = self.session().wait_until(topics, timeout, ready)?.transpose()? else {
-            mix_shm::poll_missed();
-            return Ok(0);
-        };
-        mix_shm::poll_succeeded();
-        crate::adopt::wait_for_fork();
-        let mut count = 0;
-        loop {
-            let more = entries.is_full();
-            count += entries.len();
-            objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
-            entries.drain(..).for_each(&mut sink);
-            if !more || count == max || fill(&mut entries, max - count).is_err() {
-                return Ok(count);
-            }
-        }
+        self.0.queues.take(queue, max, timeout, only, sink)
     }
 
     /// Takes nothing. Waits until one of `queues` holds `count` items and returns it, or `TimedOut`.
     pub fn wait_any(&self, queues: &[u32], count: usize, timeout: Option<Duration>) -> Result<u32> {
-        let objects = self.objects()?;
-        self.0.events.note_poll();
-        let topics = queues.iter().fold(Topics::NONE, |all, queue| all | Topics::queue(*queue));
-        let found = self.session().wait_until(topics, timeout, || {
-            queues.iter().find_map(|handle| match objects.queue(*handle) {
-                Ok(queue) => (queue.len() >= count).then_some(Ok(*handle)),
-                Err(error) => Some(Err(error)),
-            })
-        })?;
-        found.ok_or_else(timed_out)?
+        self.0.queues.wait_any(queues, count, timeout)
     }
 
     /// How many items a queue holds.
     pub fn queue_len(&self, queue: u32) -> Result<usize> {
-        let objects = self.current_objects()?;
+        let objects = self.session().current_objects()?;
         self.session().publish();
         Ok(objects.queue(queue)?.len())
     }
 
     /// Appends [`Item::User`], which wakes the queue's waiters.
     pub fn notify(&self, handle: u32, value: u64) -> Result<()> {
-        let mut queue = self.objects()?.queue(handle)?;
-        if queue.len() >= NOTIFY_LIMIT {
-            return Err(Error::new(ErrorKind::QueueFull, "the queue is full: take its items"));
-        }
-        queue.push(Entry::new(Item::User(value)));
-        drop(queue);
-        self.session().wakeups.wake(Topics::queue(handle));
-        Ok(())
+        self.0.queues.notify(handle, value)
     }
 
     /// A descriptor for `epoll`, readable while the queue holds something or the daemon is gone.
     /// Do not read or close it: it lasts as long as the queue. The first one starts a thread.
     pub fn descriptor(&self, queue: u32) -> Result<RawFd> {
-        let objects = self.objects()?;
-        self.0.events.start(&self.0.session)?;
-        let fd = objects.queue(queue)?.descriptor(&self.0.events.descriptors)?;
-        self.rouse_event_thread();
-        Ok(fd)
+        self.0.queues.descriptor(queue)
     }
 
     /// Makes the next item write to the descriptor even if that is readable already, for those who
     /// watch it by its edges.
     pub fn want_edge(&self, queue: u32) -> Result<()> {
-        self.objects()?.queue(queue).map(|mut queue| queue.want_edge())
+        self.session().objects()?.queue(queue).map(|mut queue| queue.want_edge())
     }
 
     /// Sets or removes what [`Self::arm`] fires. The old one never runs once this, or destroying
     /// the queue, has returned. The first one starts a thread.
     pub fn set_notifier(&self, queue: u32, notifier: Option<Notifier>) -> Result<()> {
-        let objects = self.objects()?;
-        if notifier.is_some() {
-            self.0.events.start(&self.0.session)?;
-        }
-        let _old = objects.queue(queue)?.set_notifier(notifier);
-        Ok(())
+        self.0.queues.set_notifier(queue, notifier)
     }
 
     /// Has the queue's notifier called for entries that arrive from now on, with no call by the
     /// program. Those that the queue holds already do not count.
     pub fn arm(&self, queue: u32, arm: Arm) -> Result<()> {
-        self.current_objects()?.queue(queue)?.arm(arm, &self.0.events.armed)?;
-        self.0.events.note_arming();
-        self.rouse_event_thread();
-        Ok(())
-    }
-
-    fn rouse_event_thread(&self) {
-        // Either the thread sees the new demand before it naps, or we see it napping.
-        std::sync::atomic::fence(SeqCst);
-        self.session().wakeups.wake_followers(Topics::DEMAND);
+        self.0.queues.arm(queue, arm)
     }
 }
 
@@ -566,7 +383,7 @@ impl Client {
     pub fn create_verbs_qp(&self, domain: u32, options: &QpOptions, datagram: bool) -> Result<u32> {
         self.session().check_process()?;
         let transport = if datagram {
-            self.0.events.start(&self.0.session)?;
+            self.0.queues.start_event_thread()?;
             Transport::Datagram(Default::default())
         } else {
             Transport::Reliable
@@ -582,12 +399,12 @@ impl Client {
     /// Drops its completions, those in its queues and all later ones, until it is reset. For one
     /// that is about to be destroyed.
     pub fn discard_completions(&self, qp: u32) -> Result<()> {
-        self.objects()?.discard_completions(qp)
+        self.session().objects()?.discard_completions(qp)
     }
 
     /// The 24-bit number by which peers name it.
     pub fn qp_number(&self, qp: u32) -> Result<u32> {
-        Ok(self.objects()?.qp(qp)?.number)
+        Ok(self.session().objects()?.qp(qp)?.number)
     }
 
     /// All that a peer needs to name it: our daemon's GID and LID, and its number.
@@ -612,12 +429,12 @@ impl Client {
 
     /// Its state of verbs, which is `Error` after a failure.
     pub fn verbs_state(&self, qp: u32) -> Result<VerbsState> {
-        Ok(self.current_objects()?.qp(qp)?.verbs_state)
+        Ok(self.session().current_objects()?.qp(qp)?.verbs_state)
     }
 
     /// Sets the Q_Key that a datagram queue pair expects; 0 at first.
     pub fn set_qkey(&self, qp: u32, qkey: u32) -> Result<()> {
-        match &mut self.current_objects()?.qp(qp)?.transport {
+        match &mut self.session().current_objects()?.qp(qp)?.transport {
             Transport::Datagram(datagrams) => datagrams.qkey = qkey,
             _ => return Err(Error::invalid("the queue pair is not for datagrams")),
         }
@@ -626,7 +443,7 @@ impl Client {
 
     /// The state of its connection, which may be ahead of the events that have been taken.
     pub fn qp_state(&self, qp: u32) -> Result<QpState> {
-        Ok(self.current_objects()?.qp(qp)?.state.clone())
+        Ok(self.session().current_objects()?.qp(qp)?.state.clone())
     }
 }
 
@@ -785,23 +602,14 @@ impl Client {
 
     /// Who made a connection request that has not been answered.
     pub fn request_peer(&self, request: u32) -> Result<PeerInfo> {
-        let peer = self.objects()?.requests.read(request).map(|peer| peer.clone());
+        let peer = self.session().objects()?.requests.read(request).map(|peer| peer.clone());
         peer.ok_or_else(|| Error::invalid("no such request waits for an answer"))
     }
 
     /// The address to connect to. Of a name that has several, it is the first at which a daemon
     /// answers, which may take 3 s to find out.
     pub fn resolve(&self, target: impl ToTarget) -> Result<Target> {
-        let mut targets = target.to_targets()?;
-        choose::keep_reachable(&mut targets, self.info().listen);
-        let first = *targets.first().ok_or_else(|| Error::invalid("the target has no address"))?;
-        if targets.len() == 1 {
-            return Ok(first);
-        }
-        let queue = self.create_queue()?;
-        let answered = choose::first_to_answer(self.session(), &targets, queue);
-        self.destroy_queue(queue)?;
-        Ok(answered.unwrap_or(first))
+        choose::resolve(&self.0, target.to_targets()?)
     }
 
     /// Starts connecting, which ends in `Event::Established` or `Event::Failed`. A bare id first
@@ -821,7 +629,7 @@ impl Client {
 
     /// Who has accepted a bare id, between `Event::Replied` and the end of its handshake.
     pub fn replying_peer(&self, id: u32) -> Result<PeerInfo> {
-        let peer = self.objects()?.qp(id)?.replied.clone();
+        let peer = self.session().objects()?.qp(id)?.replied.clone();
         peer.map(|peer| *peer).ok_or_else(|| Error::invalid("no reply waits for an answer"))
     }
 
@@ -841,7 +649,7 @@ impl Client {
     /// Rejects a request. Without `user` it is the provider's refusal, which carries no data.
     pub fn reject(&self, request: u32, user: bool, private: &[u8]) -> Result<()> {
         let private = private_data(private)?;
-        self.objects()?.requests.remove(request);
+        self.session().objects()?.requests.remove(request);
         self.session().request(&Request::Reject { request, user, private }).map(drop)
     }
 
@@ -854,34 +662,12 @@ impl Client {
     /// Waits for the handshake, and takes no event. It succeeds if the connection was established,
     /// even if that has ended since.
     pub fn wait_connected(&self, qp: u32, timeout: Option<Duration>) -> Result<PeerInfo> {
-        self.wait_for(qp, timeout, |qp| match (&qp.state, &qp.last_peer) {
-            (QpState::Connecting, _) => None,
-            (QpState::Idle, _) => Some(Err(Error::invalid("connect or accept first"))),
-            (QpState::Connected(peer), _) | (_, Some(peer)) => Some(Ok(PeerInfo::clone(peer))),
-            (QpState::Ended(error), None) => Some(Err(error.clone())),
-        })
+        lifecycle::wait_connected(self.session(), qp, timeout)
     }
 
     /// Waits until there is no connection or handshake, and takes no event. Fails with the cause if
     /// the last one did not end in order.
     pub fn wait_disconnected(&self, qp: u32, timeout: Option<Duration>) -> Result<()> {
-        self.wait_for(qp, timeout, |qp| match &qp.state {
-            QpState::Connecting | QpState::Connected(_) => None,
-            QpState::Ended(error) if error.kind() != ErrorKind::Disconnected => {
-                Some(Err(error.clone()))
-            }
-            QpState::Idle | QpState::Ended(_) => Some(Ok(())),
-        })
-    }
-
-    fn wait_for<T>(
-        &self,
-        qp: u32,
-        timeout: Option<Duration>,
-        ready: impl Fn(&Qp) -> Option<Result<T>>,
-    ) -> Result<T> {
-        let objects = self.objects()?;
-        let ready = || objects.qp(qp).map_or_else(|error| Some(Err(error)), |qp| ready(&qp));
-        self.session().wait_until(Topics::CONNECTIONS, timeout, ready)?.ok_or_else(timed_out)?
+        lifecycle::wait_disconnected(self.session(), qp, timeout)
     }
 }

@@ -1,16 +1,18 @@
 //! Creating, modifying and destroying what the daemon and the library both keep a record of.
 
+use std::time::Duration;
+
 use mix_proto::PrivateData;
 use mix_proto::ext::WireRequest;
-use mix_proto::model::{QpAttributes, QpState as VerbsState, Request};
+use mix_proto::model::{PeerInfo, QpAttributes, QpState as VerbsState, Request};
 
 use super::objects::{Listener, Srq, unknown};
 use super::post::Poster;
-use super::qp::{Driver, Qp, QpOptions, Transport};
+use super::qp::{Driver, Qp, QpOptions, QpState, Transport};
 use super::session::{Session, Turn};
 use super::wakeups::Topics;
 use super::work_queue::Receives;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, timed_out};
 
 pub(super) fn private_data(bytes: &[u8]) -> Result<PrivateData> {
     bytes.try_into().map_err(|_| {
@@ -243,4 +245,44 @@ pub(super) fn handshake(session: &Session, qp: u32, request: &WireRequest) -> Re
         }
     });
     started.map(drop)
+}
+
+/// Waits for the handshake on `qp`. It succeeds even if the connection has ended since.
+pub(super) fn wait_connected(
+    session: &Session,
+    qp: u32,
+    timeout: Option<Duration>,
+) -> Result<PeerInfo> {
+    wait_for(session, qp, timeout, |qp| match (&qp.state, &qp.last_peer) {
+        (QpState::Connecting, _) => None,
+        (QpState::Idle, _) => Some(Err(Error::invalid("connect or accept first"))),
+        (QpState::Connected(peer), _) | (_, Some(peer)) => Some(Ok(PeerInfo::clone(peer))),
+        (QpState::Ended(error), None) => Some(Err(error.clone())),
+    })
+}
+
+/// Waits until `qp` has neither a connection nor a handshake.
+pub(super) fn wait_disconnected(
+    session: &Session,
+    qp: u32,
+    timeout: Option<Duration>,
+) -> Result<()> {
+    wait_for(session, qp, timeout, |qp| match &qp.state {
+        QpState::Connecting | QpState::Connected(_) => None,
+        QpState::Ended(error) if error.kind() != ErrorKind::Disconnected => {
+            Some(Err(error.clone()))
+        }
+        QpState::Idle | QpState::Ended(_) => Some(Ok(())),
+    })
+}
+
+fn wait_for<T>(
+    session: &Session,
+    qp: u32,
+    timeout: Option<Duration>,
+    ready: impl Fn(&Qp) -> Option<Result<T>>,
+) -> Result<T> {
+    let objects = session.objects()?;
+    let ready = || objects.qp(qp).map_or_else(|error| Some(Err(error)), |qp| ready(&qp));
+    session.wait_until(Topics::CONNECTIONS, timeout, ready)?.ok_or_else(timed_out)?
 }

@@ -32,6 +32,10 @@ mod lifecycle;
 mod memory;
 mod post;
 
+mod queues;
+
+mod owner;
+
 mod choose;
 
 mod client;
@@ -43,9 +47,10 @@ pub use mix_proto::model::{
 pub use mix_proto::{Gid, MAX_ID_PRIVATE_DATA, QpAddr};
 pub use mix_shm::{Accessor, Mapping};
 
-pub use self::client::{Client, Object};
+pub use self::client::Client;
 pub use self::datagram::{DATAGRAM_HEADER, Destination};
 pub use self::memory::{RegionOptions, Registered, SharedPiece, check_servable};
+pub use self::objects::Object;
 pub(crate) use self::qp::end_reason;
 pub use self::qp::{QpOptions, QpState};
 pub use self::queue::{Arm, Entry, Item, Notifier, Source};

@@ -24,6 +24,19 @@ use crate::error::{Error, Result};
 
 const STRAY: Malformed = Malformed("a completion names no outstanding request");
 
+/// Something that can be given a context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Object {
+    /// A queue pair, or a bare connection id.
+    Qp(u32),
+    /// A shared receive queue.
+    Srq(u32),
+    /// A listener of either kind.
+    Listener(u32),
+    /// A region.
+    Region(u32),
+}
+
 pub(super) struct Srq {
     pub domain: u32,
     pub queue: u32,
@@ -82,6 +95,22 @@ impl Objects {
     #[inline]
     pub fn srq(&self, srq: u32) -> Result<Locked<'_, Srq>> {
         self.srqs.lock(srq).ok_or_else(|| unknown("shared receive queue", srq))
+    }
+
+    /// Lets `access` at an object's context, under the object's lock.
+    pub fn with_context<T>(&self, object: Object, access: impl FnOnce(&mut u64) -> T) -> Result<T> {
+        Ok(match object {
+            Object::Qp(qp) => access(&mut self.qp(qp)?.context),
+            Object::Srq(srq) => access(&mut self.srq(srq)?.context),
+            Object::Listener(handle) => {
+                let listener = self.listeners.lock(handle);
+                access(&mut listener.ok_or_else(|| unknown("listener", handle))?.context)
+            }
+            Object::Region(handle) => {
+                let region = self.regions.lock(handle);
+                access(&mut region.ok_or_else(|| unknown("region", handle))?.context)
+            }
+        })
     }
 
     /// Keeps `queues` from being destroyed, for something that is about to report to them.

@@ -150,6 +150,17 @@ impl Session {
         Ok(())
     }
 
+    /// The objects, except in a forked child.
+    #[inline]
+    pub fn objects(&self) -> Result<&Objects> {
+        self.check_process().map(|()| &self.objects)
+    }
+
+    /// The objects, with all that the daemon has said so far.
+    pub fn current_objects(&self) -> Result<&Objects> {
+        self.objects().inspect(|_| self.catch_up())
+    }
+
     /// Fails once the session has ended. Work that passes this under its object's lock gets flushed.
     #[inline]
     pub fn alive(&self) -> Result<()> {
