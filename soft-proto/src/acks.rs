@@ -11,18 +11,36 @@ use std::time::{Duration, Instant};
 use crate::frame::{Ack, MAX_LOANS};
 use crate::idle;
 
-/// The longest that an acknowledgement which was asked for waits for a reply to ride on.
-const HOLD: Duration = Duration::from_micros(80);
-/// The longest that it waits for the rest of a train.
-const TRAIN_HOLD: Duration = Duration::from_micros(300);
-/// The longest that returned loans wait. Only deregistering and stopping wait for them in turn.
-const LOAN_HOLD: Duration = Duration::from_millis(1);
+/// A reply within this time is quick.
+const QUICK: Duration = Duration::from_micros(80);
 /// Returned loans that are told at once, so that the lender's window stays open.
 const MANY_LOANS: u32 = MAX_LOANS as u32 / 4;
 /// More requests than this at once are a stream, whose sender needs its acknowledgements.
 const FEW_REQUESTS: u32 = 4;
 /// Quick replies in a row before holding begins: at first, and after holds in vain.
 const PROOF: std::ops::RangeInclusive<u16> = 2..=64;
+
+/// Why an acknowledgement waits.
+#[derive(Clone, Copy)]
+enum Hold {
+    /// It was asked for, but a reply that it can ride on is likely.
+    PingPong,
+    /// For the rest of a train.
+    Train,
+    /// It would only return loans, which nothing but deregistering and stopping waits for.
+    Loans,
+}
+
+impl Hold {
+    /// The longest that it waits.
+    const fn limit(self) -> Duration {
+        match self {
+            Self::PingPong => QUICK,
+            Self::Train => Duration::from_micros(300),
+            Self::Loans => Duration::from_millis(1),
+        }
+    }
+}
 
 /// What else bears on whether an acknowledgement should leave by itself.
 #[derive(Clone, Copy, Default)]
@@ -109,7 +127,7 @@ impl Acks {
     #[inline]
     pub fn requesting(&mut self, now: Instant) {
         let Some(heard) = self.heard.take() else { return };
-        let quick = now.saturating_duration_since(heard) < HOLD;
+        let quick = now.saturating_duration_since(heard) < QUICK;
         self.quick_replies = if quick { self.quick_replies.saturating_add(1) } else { 0 };
         if self.quick_replies > PROOF.start() + self.doubt + 8 {
             self.doubt = 0;
@@ -155,15 +173,16 @@ impl Acks {
             && !urgency.waiting;
         let hold = match needed {
             _ if urgency.resting => return true,
-            false => LOAN_HOLD,
-            true if urgency.mid_train => TRAIN_HOLD,
-            true if ping_pong => HOLD,
+            false => Hold::Loans,
+            true if urgency.mid_train => Hold::Train,
+            true if ping_pong => Hold::PingPong,
             true => return true,
         };
-        let limit = now + hold;
+        let limit = now + hold.limit();
         let until = self.held_until.map_or(limit, |until| until.min(limit));
         self.held_until = Some(until);
-        if now >= until && hold == HOLD {
+        if now >= until && matches!(hold, Hold::PingPong) {
+            // No reply came in time, so the next hold takes more proof.
             self.quick_replies = 0;
             self.doubt = (self.doubt * 2 + 1).min(PROOF.end() - PROOF.start());
         }
@@ -179,6 +198,8 @@ impl Acks {
 mod tests {
     use super::*;
 
+    const HOLD: Duration = Hold::PingPong.limit();
+    const TRAIN_HOLD: Duration = Hold::Train.limit();
     const CALM: Urgency =
         Urgency { credits: false, waiting: false, resting: false, mid_train: false };
 
