@@ -90,7 +90,8 @@ pub struct Env<P: Platform> {
     /// When to look at an object. Early is harmless.
     pub timers: BinaryHeap<Reverse<(Instant, ObjectId)>>,
     pub log: LogLimits,
-    /// An upgrade is under way: nothing new is taken from clients, and connections stay without a transport.
+    /// An upgrade is under way: nothing new is taken from clients, and connections stay without a
+    /// transport.
     pub held: bool,
     /// The present pass has given a client a notice or a copy job.
     pub told_client: bool,

@@ -96,11 +96,12 @@ pub fn restore_regions<P: Platform>(
             cx.client.regions.publish(domain, key, handle);
         }
         let footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
-        // The requests that name it are counted as they are restored.
-        let mut region =
-            Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
-        region.revoked = revoked;
-        Ok(region)
+        Ok(Region::restore(
+            RegionInfo { domain, addr, len, access, key },
+            store,
+            footprint,
+            revoked,
+        ))
     })?;
     cx.client.regions.table = table;
     Ok(())
