@@ -34,6 +34,7 @@ pub use offer::{
 pub use port::{DeviceLimits, LinkLayer, PortId, PortInfo};
 pub use relink::{ATOMICS_IN_DOUBT, RelinkStep, Statement};
 pub use rules::{Dialect, MAX_PRIVATE_DATA};
+pub use saved::{restore_request, save_request};
 pub use service::{Damaged, Service};
 pub use settings::{KeyPolicy, Retries, ServiceSettings};
 pub use wire::{Malformed, Op, Packet, WireAddr};

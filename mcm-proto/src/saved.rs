@@ -96,50 +96,48 @@ impl From<saved::Principal> for Principal {
     }
 }
 
-impl Peer {
-    /// The MCM request that this peer has made.
-    pub fn save(&self, RequestId(id): RequestId) -> saved::Request {
-        let ring = |RingInfo { addr, key, stride, end }| saved::Ring { addr, key, stride, end };
-        let offer = self.offer.clone();
-        saved::Request {
-            id,
-            route: self.route.into(),
-            service: self.service,
-            name: self.name.clone(),
-            kind: offer.kind as u8,
-            rx: offer.rx.into(),
-            tx: offer.tx.into(),
-            mtu: offer.mtu,
-            reads_in: offer.reads_in,
-            segment_log2: offer.segment_log2,
-            wr_ring: offer.wr_ring.map(ring),
-            wc_ring: offer.wc_ring.map(ring),
-            features: offer.features.bits(),
-            private: offer.private.to_vec(),
-            purpose: offer.purpose.into(),
-            principal: offer.principal.map(Into::into),
-        }
+/// Saves an MCM request that `peer` has made, and that has not been answered.
+pub fn save_request(RequestId(id): RequestId, peer: &Peer) -> saved::Request {
+    let ring = |RingInfo { addr, key, stride, end }| saved::Ring { addr, key, stride, end };
+    let offer = peer.offer.clone();
+    saved::Request {
+        id,
+        route: peer.route.into(),
+        service: peer.service,
+        name: peer.name.clone(),
+        kind: offer.kind as u8,
+        rx: offer.rx.into(),
+        tx: offer.tx.into(),
+        mtu: offer.mtu,
+        reads_in: offer.reads_in,
+        segment_log2: offer.segment_log2,
+        wr_ring: offer.wr_ring.map(ring),
+        wc_ring: offer.wc_ring.map(ring),
+        features: offer.features.bits(),
+        private: offer.private.to_vec(),
+        purpose: offer.purpose.into(),
+        principal: offer.principal.map(Into::into),
     }
+}
 
-    /// The reverse of [`Self::save`], unless `saved` is damaged.
-    pub fn restore(saved: saved::Request) -> Option<(RequestId, Self)> {
-        let ring = |saved::Ring { addr, key, stride, end }| RingInfo { addr, key, stride, end };
-        let offer = Offer {
-            kind: Kind::from_wire(saved.kind)?,
-            rx: saved.rx.into(),
-            tx: saved.tx.into(),
-            mtu: saved.mtu,
-            reads_in: saved.reads_in,
-            segment_log2: saved.segment_log2,
-            wr_ring: saved.wr_ring.map(ring),
-            wc_ring: saved.wc_ring.map(ring),
-            features: Features::from_bits_truncate(saved.features),
-            private: saved.private[..].try_into().ok()?,
-            purpose: saved.purpose.into(),
-            principal: saved.principal.map(Into::into),
-        };
-        let saved::Request { id, route, service, name, .. } = saved;
-        let (dialect, route) = (Dialect::Mcm, route.into());
-        Some((RequestId(id), Self { dialect, route, service, name, offer, image: None }))
-    }
+/// The reverse of [`save_request`], unless `saved` is damaged.
+pub fn restore_request(saved: saved::Request) -> Option<(RequestId, Peer)> {
+    let ring = |saved::Ring { addr, key, stride, end }| RingInfo { addr, key, stride, end };
+    let offer = Offer {
+        kind: Kind::from_wire(saved.kind)?,
+        rx: saved.rx.into(),
+        tx: saved.tx.into(),
+        mtu: saved.mtu,
+        reads_in: saved.reads_in,
+        segment_log2: saved.segment_log2,
+        wr_ring: saved.wr_ring.map(ring),
+        wc_ring: saved.wc_ring.map(ring),
+        features: Features::from_bits_truncate(saved.features),
+        private: saved.private[..].try_into().ok()?,
+        purpose: saved.purpose.into(),
+        principal: saved.principal.map(Into::into),
+    };
+    let saved::Request { id, route, service, name, .. } = saved;
+    let (dialect, route) = (Dialect::Mcm, route.into());
+    Some((RequestId(id), Peer { dialect, route, service, name, offer, image: None }))
 }

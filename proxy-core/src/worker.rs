@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Command, Notice, Owner, Peer, PortId, PortInfo, Purpose, Refusal, RequestId};
+use mcm_proto::{
+    Command, Notice, Owner, Peer, PortId, PortInfo, Purpose, Refusal, RequestId, restore_request,
+    save_request,
+};
 use mix_proto::model::{Error, ErrorCode, Event};
 use saved_state as saved;
 use slab::Slab;
@@ -296,7 +299,7 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
             datagram_requests: self
                 .deferred
                 .iter()
-                .map(|(request, peer)| peer.save(*request))
+                .map(|(request, peer)| save_request(*request, peer))
                 .collect(),
             departed: departed.collect(),
         }
@@ -326,7 +329,7 @@ impl<F: Fabric + ?Sized, L: Link<Memory = F::Memory> + ?Sized> Worker<F, L> {
                 self.carriers.restore(sender, unsent);
             }
         }
-        let deferred = saved.datagram_requests.into_iter().map(Peer::restore);
+        let deferred = saved.datagram_requests.into_iter().map(restore_request);
         self.deferred = deferred.collect::<Option<_>>().ok_or_else(damaged)?;
         for (tenant, totals) in &saved.departed {
             self.departed.count(tenant, Counters::restore(totals));

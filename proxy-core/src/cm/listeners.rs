@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use mcm_proto::{
     Command, Dialect, DisconnectReason, ListenError, Owner, Peer, PortId, Purpose, Refusal,
-    RequestId,
+    RequestId, restore_request, save_request,
 };
 use mix_proto::model::{Error, ErrorCode, Event, Reply};
 use saved_state as saved;
@@ -203,7 +203,7 @@ impl Listeners {
             let (dialect, purpose) = (dialect.into(), purpose.into());
             saved::Listener { owner: owner.id, port: port.0, dialect, purpose, service, backlog }
         };
-        let requests = self.requests.save(|(request, peer)| peer.save(*request));
+        let requests = self.requests.save(|(request, peer)| save_request(*request, peer));
         saved::Listeners { listeners: self.listeners.save(save), requests }
     }
 
@@ -229,7 +229,7 @@ impl Listeners {
         })?;
         let mut request_handles = HashMap::new();
         let requests = Table::restore(saved.requests, |handle, saved| {
-            let (request, peer) = Peer::restore(saved).ok_or_else(damaged)?;
+            let (request, peer) = restore_request(saved).ok_or_else(damaged)?;
             request_handles.insert(request, handle);
             Ok((request, peer))
         })?;

@@ -5,7 +5,10 @@
 
 use std::time::{Duration, Instant};
 
-use mcm_proto::{Command, Dialect, Peer, PrivateData, Purpose, QpAddr, Refusal, RequestId};
+use mcm_proto::{
+    Command, Dialect, Peer, PrivateData, Purpose, QpAddr, Refusal, RequestId, restore_request,
+    save_request,
+};
 use mix_proto::model::{Error, ErrorCode};
 use saved_state as saved;
 
@@ -131,7 +134,7 @@ impl Rendezvous {
             },
             State::Alone(cause) => saved::Rendezvous::Alone(cause.save()),
         };
-        (state, self.held.iter().map(|(request, peer)| peer.save(*request)).collect())
+        (state, self.held.iter().map(|(request, peer)| save_request(*request, peer)).collect())
     }
 
     pub fn restore(
@@ -148,7 +151,7 @@ impl Rendezvous {
             saved::Rendezvous::Alone(cause) => State::Alone(Error::restore(cause)),
         };
         let held =
-            held.into_iter().map(Peer::restore).collect::<Option<_>>().ok_or_else(damaged)?;
+            held.into_iter().map(restore_request).collect::<Option<_>>().ok_or_else(damaged)?;
         Ok(Self { state, held, give_up: None })
     }
 
