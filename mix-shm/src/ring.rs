@@ -51,7 +51,8 @@ impl Ring {
     }
 }
 
-/// The writing end. No record may be longer than half the ring.
+/// The writing end. No record may be longer than three quarters of the ring, since the consumer
+/// may keep the rest.
 #[derive(Debug)]
 pub struct Producer {
     ring: Ring,
@@ -165,18 +166,43 @@ impl Consumer {
     /// Copies out the next of the records known so far. Each shared word is read once.
     #[inline(always)]
     pub fn pop<'a>(&mut self, into: &'a mut [u64]) -> Result<Option<&'a [u64]>, Malformed> {
+        self.pop_with(into.len(), |_| into)
+    }
+
+    /// The same into a buffer that grows as needed, for records of up to `most` words.
+    #[inline(always)]
+    pub fn pop_growing<'a>(
+        &mut self,
+        into: &'a mut Vec<u64>,
+        most: usize,
+    ) -> Result<Option<&'a [u64]>, Malformed> {
+        self.pop_with(most, |len| {
+            if into.len() < len {
+                into.resize(len, 0);
+            }
+            into
+        })
+    }
+
+    #[inline(always)]
+    fn pop_with<'a>(
+        &mut self,
+        most: usize,
+        buffer: impl FnOnce(usize) -> &'a mut [u64],
+    ) -> Result<Option<&'a [u64]>, Malformed> {
         if self.head == self.tail {
             return Ok(None);
         }
         let first = self.ring.slots[self.ring.span(self.head, 1).0].load(Relaxed);
         let len = record_words(first);
-        if len == 0 || len > into.len() || len as u64 > self.tail - self.head {
+        if len == 0 || len > most || len as u64 > self.tail - self.head {
             return Err(Malformed("a record in a ring has an impossible length"));
         }
-        into[0] = first;
-        self.ring.read(self.head + 1, &mut into[1..len]);
+        let record = &mut buffer(len)[..len];
+        record[0] = first;
+        self.ring.read(self.head + 1, &mut record[1..]);
         self.head += len as u64;
-        Ok(Some(&into[..len]))
+        Ok(Some(record))
     }
 
     /// Gives slots back once a quarter of the ring has been read, which a producer that waits for

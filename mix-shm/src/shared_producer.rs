@@ -27,7 +27,7 @@ pub enum Pushed {
     Published,
 }
 
-/// The writing end. No record may be longer than half the ring.
+/// The writing end. No record may be longer than three quarters of the ring.
 #[derive(Debug)]
 pub struct SharedProducer {
     ring: Ring,

@@ -81,9 +81,9 @@ impl<L: Link + ?Sized> Channel<L> {
 
     /// Ends a receive whose bytes the client itself stores at `window`.
     #[inline]
-    pub fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
+    pub fn deliver(&mut self, completion: &Completion, window: u64, from: (&L::Memory, u64)) {
         self.count(completion);
-        self.link.deliver(completion, window, bytes);
+        self.link.deliver(completion, window, from);
     }
 
     #[inline(always)]

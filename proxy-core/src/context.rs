@@ -2,6 +2,7 @@
 
 use mix_proto::model::CopyKind;
 
+use crate::carried::LongBuffer;
 use crate::channel::Channel;
 use crate::env::{Env, ObjectId, Platform};
 use crate::fair_share::TenantId;
@@ -25,6 +26,7 @@ pub struct ClientResources<P: Platform> {
     pub paced: bool,
     pub regions: RegionTable<P::Memory>,
     pub srqs: SharedQueues,
+    pub long_buffer: LongBuffer,
     pub staging: Staging<P::Memory>,
     /// It has yet to finish copies that an earlier process gave it, so its staging is not ours.
     pub settling: bool,

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use mcm_proto::{Command, DisconnectReason, LogLimit, Owner, PortId, PortInfo};
-use mix_proto::model::{Access, Error, ErrorCode, MAX_CARRIED, Remote};
+use mix_proto::model::{Access, Error, ErrorCode, Remote};
 
 use crate::fabric::{DomainId, Fabric, RegionId, Registration};
 use crate::link::Link;
@@ -95,8 +95,6 @@ pub struct Env<P: Platform> {
     pub held: bool,
     /// The present pass has given a client a notice or a copy job.
     pub told_client: bool,
-    /// Room for one carried message.
-    pub scratch: Box<[u8]>,
     seed: u64,
     pub serial: u64,
 }
@@ -130,7 +128,6 @@ impl<P: Platform> Env<P> {
             owners,
             timers,
             log,
-            scratch: vec![0; MAX_CARRIED].into(),
             held: false,
             told_client: false,
             seed,

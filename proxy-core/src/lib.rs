@@ -20,6 +20,7 @@
 #![forbid(unsafe_code)]
 
 mod budget;
+mod carried;
 mod channel;
 mod client;
 mod cm;

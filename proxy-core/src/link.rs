@@ -40,10 +40,10 @@ pub trait Link {
     fn complete(&mut self, completion: &Completion);
     /// Queues a datagram. A link whose clients can make no datagram queue pair never gets one.
     fn datagram(&mut self, _datagram: &Datagram<'_>) {}
-    /// Queues the completion of a receive, with the `bytes` that the client is to store at `window`
-    /// first, and before it does any copy that starts later. Only a client that has sent
-    /// `TakeDeliveries` gets one.
-    fn deliver(&mut self, _completion: &Completion, _window: u64, _bytes: &[u8]) {}
+    /// Queues the completion of a receive, with the message, which lies `from` an offset of a
+    /// memory. The client is to store that at `window` first, and before it does any copy that
+    /// starts later. Only a client that has sent `TakeDeliveries` gets one.
+    fn deliver(&mut self, _completion: &Completion, _window: u64, _from: (&Self::Memory, u64)) {}
     /// Whether the client keeps up well enough for that. Deliveries are long, and would congest it.
     fn can_deliver(&self) -> bool {
         true

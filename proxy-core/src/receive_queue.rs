@@ -136,16 +136,16 @@ impl ReceiveQueue {
         }
     }
 
-    /// The same, leaving it to the client to store `bytes` at `window`.
+    /// The same, leaving it to the client to store the message at `window`.
     #[inline]
     pub fn deliver_oldest<P: Platform>(
         &mut self,
         client: &mut ClientResources<P>,
         window: u64,
-        bytes: &[u8],
+        from: (&P::Memory, u64),
     ) {
         if let Some(receive) = self.claimed.front() {
-            client.channel.deliver(&receive.finish(&mut client.regions, self.qp), window, bytes);
+            client.channel.deliver(&receive.finish(&mut client.regions, self.qp), window, from);
             self.claimed.pop_front();
         }
     }

@@ -7,6 +7,7 @@ use mix_proto::model::{
 };
 use saved_state as saved;
 
+use crate::carried::{Kept, LongBuffer, Payloads};
 use crate::context::ClientResources;
 use crate::env::Platform;
 use crate::handover::Saves;
@@ -19,8 +20,9 @@ pub struct WorkRequest {
     id: u64,
     pub op: Op,
     pub spans: Spans,
-    /// Carried bytes that fit here; longer ones are in [`SendQueue::carried`].
+    /// Carried bytes that fit here; longer ones are `kept` in [`SendQueue::payloads`].
     small: [u8; SMALL],
+    kept: Option<Kept>,
     /// 0 for an atomic.
     pub len: u32,
     /// Its data came inside the request.
@@ -64,10 +66,12 @@ impl WorkRequest {
         if self.executed.is_some() { Op::Write(Remote::default()) } else { self.op }
     }
 
-    /// How many bytes it has in [`SendQueue::carried`].
+    /// Forgets its payload, which is the oldest of `payloads`.
     #[inline]
-    fn spilled(&self) -> usize {
-        if self.carried && self.len as usize > SMALL { self.len as usize } else { 0 }
+    fn drop_payload(&mut self, payloads: &mut Payloads, long: &mut LongBuffer) {
+        if let Some(kept) = self.kept.take() {
+            payloads.pop(kept, self.len as usize, long);
+        }
     }
 
     #[inline]
@@ -93,24 +97,22 @@ pub struct SendQueue {
     first: u32,
     /// Requests at the front that have completed eagerly.
     reported: usize,
-    /// The longer carried payloads, in order, and how much of them proxy-out has taken.
-    carried: VecDeque<u8>,
-    taken: usize,
+    payloads: Payloads,
     /// Some request has had more spans than fit in place.
     wide: bool,
 }
 
 impl SendQueue {
     pub fn new(qp: u32, depth: u32) -> Self {
-        let (requests, carried) = Default::default();
-        Self { qp, depth, requests, first: 0, reported: 0, carried, taken: 0, wide: false }
+        let (requests, payloads) = Default::default();
+        Self { qp, depth, requests, first: 0, reported: 0, payloads, wide: false }
     }
 
     /// The most that it holds of the heap.
     #[inline]
     pub fn heap_bytes(&self) -> usize {
         let each = size_of::<WorkRequest>() + usize::from(self.wide) * SPANS_HEAP;
-        self.requests.capacity() * each + self.carried.capacity()
+        self.requests.capacity() * each + self.payloads.heap_bytes()
     }
 
     /// Whether nothing is left that could still succeed.
@@ -139,6 +141,7 @@ impl SendQueue {
     pub fn push<M>(
         &mut self,
         regions: &mut RegionTable<M>,
+        long_buffer: &mut LongBuffer,
         domain: u32,
         max_message: u32,
         post: &Post,
@@ -151,6 +154,7 @@ impl SendQueue {
             op,
             spans: Spans::new(),
             small: [0; SMALL],
+            kept: None,
             len: 0,
             carried: false,
             signaled,
@@ -172,7 +176,7 @@ impl SendQueue {
                 request.carried = true;
                 match request.small.get_mut(..bytes.len()) {
                     Some(small) => small.copy_from_slice(bytes),
-                    None => self.carried.extend(bytes),
+                    None => request.kept = Some(self.payloads.push(bytes, long_buffer)),
                 }
                 Ok(bytes.len() as u64)
             }
@@ -204,19 +208,11 @@ impl SendQueue {
         len: u32,
         mut take: impl FnMut(&[u8]),
     ) {
-        let len = len as usize;
-        if let Some(bytes) = self.requests[index].small_data() {
-            return take(&bytes[offset as usize..][..len]);
+        let (request, offset, len) = (&self.requests[index], offset as usize, len as usize);
+        match request.kept {
+            None => take(&request.small[offset..][..len]),
+            Some(kept) => self.payloads.take(kept, offset, len, take),
         }
-        let (front, back) = self.carried.as_slices();
-        let (start, end) = (self.taken, self.taken + len);
-        if start < front.len() {
-            take(&front[start..end.min(front.len())]);
-        }
-        if end > front.len() {
-            take(&back[start.saturating_sub(front.len())..end - front.len()]);
-        }
-        self.taken = end;
     }
 
     /// Reports the request at `index` ahead of its delivery, if all before it have been.
@@ -234,18 +230,14 @@ impl SendQueue {
             Some(rest) => self.reported = rest,
             None => self.requests[0].complete(client, self.qp, Status::SUCCESS),
         }
-        let spilled = self.requests[0].spilled();
-        if spilled > 0 {
-            self.carried.drain(..spilled);
-            self.taken -= spilled;
-        }
+        self.requests[0].drop_payload(&mut self.payloads, &mut client.long_buffer);
         self.requests.pop_front();
         self.first = self.first.wrapping_add(1);
     }
 
     /// The transport is gone, so each request that is left starts again from its first byte.
     pub fn rewind(&mut self) {
-        self.taken = 0;
+        self.payloads.rewind();
     }
 
     /// After that, the peer says that it had carried out the first `count`, whose atomics found the
@@ -259,8 +251,9 @@ impl SendQueue {
         let is_unmarked = |request: &WorkRequest| {
             request.executed.is_none() && !matches!(request.op, Op::Read(_))
         };
-        let spilled: usize = self.requests.iter().take(count).map(WorkRequest::spilled).sum();
-        self.carried.drain(..spilled);
+        for request in self.requests.iter_mut().take(count) {
+            request.drop_payload(&mut self.payloads, &mut client.long_buffer);
+        }
         let mut values = values.iter().rev();
         for request in
             self.requests.iter_mut().take(count).rev().filter(|request| is_unmarked(request))
@@ -287,13 +280,14 @@ impl SendQueue {
     }
 
     pub fn save(&self) -> saved::SendQueue {
-        let mut spilled = self.carried.iter().copied();
+        let mut payload = self.payloads.reader();
         let save = |request: &WorkRequest| {
             let WorkRequest {
                 id,
                 op,
                 ref spans,
                 small,
+                kept,
                 len,
                 carried,
                 signaled,
@@ -304,9 +298,9 @@ impl SendQueue {
                 status,
                 value,
             } = *request;
-            let carried = carried.then(|| match request.spilled() {
-                0 => small[..len as usize].to_vec(),
-                len => spilled.by_ref().take(len).collect(),
+            let carried = carried.then(|| match kept {
+                None => small[..len as usize].to_vec(),
+                Some(kept) => payload(kept, len as usize),
             });
             let (op, spans, status) = (op.save(), save_spans(spans), status.0);
             saved::WorkRequest {
@@ -349,9 +343,10 @@ impl SendQueue {
             regions.count_posted(&spans, 1);
             queue.wide |= spans.spilled();
             let (bytes, mut small) = (carried.as_deref().unwrap_or_default(), [0; SMALL]);
+            let mut kept = None;
             match small.get_mut(..bytes.len()) {
                 Some(small) => small.copy_from_slice(bytes),
-                None => queue.carried.extend(bytes),
+                None => kept = Some(queue.payloads.enqueue(bytes)),
             }
             let carried = carried.is_some();
             queue.requests.push_back(WorkRequest {
@@ -359,6 +354,7 @@ impl SendQueue {
                 op,
                 spans,
                 small,
+                kept,
                 len,
                 carried,
                 signaled,
@@ -400,12 +396,13 @@ impl SendQueue {
 
     /// Ends every request. Neither the fabric nor a copy may still be using them.
     pub fn flush<P: Platform>(&mut self, client: &mut ClientResources<P>) {
+        for request in &mut self.requests {
+            request.drop_payload(&mut self.payloads, &mut client.long_buffer);
+        }
         for request in self.requests.drain(..).skip(std::mem::take(&mut self.reported)) {
             let status = if request.status.is_ok() { Status::FLUSHED } else { request.status };
             request.complete(client, self.qp, status);
         }
-        self.carried.clear();
-        self.taken = 0;
     }
 }
 

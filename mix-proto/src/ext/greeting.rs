@@ -120,7 +120,7 @@ impl Layout {
     /// The layout that this daemon offers. Only pages that have been used take memory.
     pub fn new(staging: u64) -> Self {
         let mut end = control::LEN;
-        let rings = [128 << 10, 64 << 10, 16 << 10, 8 << 10].map(|len| {
+        let rings = [128 << 10, 128 << 10, 16 << 10, 8 << 10].map(|len| {
             end += len;
             Extent { offset: end - len, len }
         });

@@ -10,8 +10,13 @@ use crate::model::{
 };
 
 /// The longest record of the notice ring.
-pub const MAX_NOTICE_WORDS: usize = 6 + MAX_CARRIED / 8;
+pub const MAX_NOTICE_WORDS: usize = notice_words(MAX_CARRIED);
 const _: () = assert!(MAX_CARRIED >= super::MAX_BODY && MAX_CARRIED >= MAX_DATAGRAM);
+
+/// The longest record of a delivery or a datagram of `bytes`.
+pub const fn notice_words(bytes: usize) -> usize {
+    6 + bytes.div_ceil(8)
+}
 
 const COMPLETION: u8 = 1;
 const REPLY: u8 = 2;
@@ -27,21 +32,21 @@ pub fn encode_completion(completion: &Completion) -> ([u64; 5], usize) {
     ([first, id, value, pair(len, status.0.into()), flags.bits().into()], words)
 }
 
-/// Writes the record of a completion that brings its `bytes`, and returns its length.
+/// Writes the record of a completion that brings its message. Returns its length, and where the
+/// caller is to put that message.
 #[inline]
-pub fn encode_delivery(
+pub fn encode_delivery<'a>(
     completion: &Completion,
     window: u64,
-    bytes: &[u8],
-    out: &mut [u64],
-) -> usize {
-    let words = 6 + bytes.len().div_ceil(8);
+    out: &'a mut [u64],
+) -> (usize, &'a mut [u8]) {
+    let len = completion.len as usize;
+    let words = notice_words(len);
     out[words - 1] = 0;
     out[..5].copy_from_slice(&encode_completion(completion).0);
     out[0] = first_word(words, DELIVERY, completion.opcode as u8, completion.qp);
     out[5] = window;
-    out[6..].as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
-    words
+    (words, &mut out[6..].as_mut_bytes()[..len])
 }
 
 /// A record whose flags say which message it is, and whose argument counts the body's bytes.

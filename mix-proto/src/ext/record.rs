@@ -11,7 +11,7 @@ use crate::model::{
 use crate::{Gid, QpAddr};
 
 /// The longest record of the submission ring.
-pub const MAX_SUBMISSION_WORDS: usize = 5 + MAX_CARRIED / 8;
+pub const MAX_SUBMISSION_WORDS: usize = carrying_words(MAX_CARRIED);
 /// The longest record of a datagram, in either ring.
 pub const MAX_DATAGRAM_WORDS: usize = 5 + MAX_DATAGRAM / 8;
 /// The length of a copy job.
@@ -39,6 +39,11 @@ const FETCH: u8 = 1;
 const PLACE: u8 = 2;
 const PLACE_LAST: u8 = 3;
 const RESULT: u8 = 1;
+
+/// The length of a request that carries `bytes`.
+pub const fn carrying_words(bytes: usize) -> usize {
+    5 + bytes.div_ceil(8)
+}
 
 /// The length of the record that begins with `first`.
 #[inline]
@@ -87,10 +92,11 @@ fn join_atomic(kind: u8, first: u64, new: u64) -> Atomic {
     }
 }
 
-/// Writes the record of `post`, whose data is within the model's limits, and returns its length.
+/// Writes the first four words of a request's record, and returns its length.
 #[inline]
-pub fn encode_post(post: &Post<'_>, out: &mut [u64; MAX_SUBMISSION_WORDS]) -> usize {
-    let mut flags = (u8::from(post.signaled) * SIGNALED)
+fn put_header(post: &Post<'_>, words: usize, inline: bool, out: &mut [u64]) -> usize {
+    let flags = (u8::from(inline) * INLINE)
+        | (u8::from(post.signaled) * SIGNALED)
         | (u8::from(post.fence) * FENCE)
         | (u8::from(post.solicited) * SOLICITED);
     let (kind, remote, immediate) = match post.op {
@@ -101,6 +107,14 @@ pub fn encode_post(post: &Post<'_>, out: &mut [u64; MAX_SUBMISSION_WORDS]) -> us
         Op::Read(remote) => (READ, remote, 0),
         Op::Atomic(remote, atomic) => (split_atomic(atomic).0, remote, 0),
     };
+    let first = first_word(words, kind, flags, post.qp);
+    out[..4].copy_from_slice(&[first, post.id, remote.addr, pair(remote.key, immediate)]);
+    words
+}
+
+/// Writes the record of `post`, whose data is within the model's limits, and returns its length.
+#[inline]
+pub fn encode_post(post: &Post<'_>, out: &mut [u64]) -> usize {
     let words = match (post.op, post.data) {
         (Op::Atomic(_, atomic), data) => {
             (_, out[4], out[5]) = split_atomic(atomic);
@@ -111,22 +125,32 @@ pub fn encode_post(post: &Post<'_>, out: &mut [u64; MAX_SUBMISSION_WORDS]) -> us
         }
         (_, Data::Segments(segments)) => 4 + put_segments(segments, &mut out[4..]),
         (_, Data::Inline(bytes)) => {
-            let words = 5 + bytes.len().div_ceil(8);
-            flags |= INLINE;
-            out[words - 1] = 0;
-            out[4] = bytes.len() as u64;
-            out[5..].as_mut_bytes()[..bytes.len()].copy_from_slice(bytes);
-            words
+            let (words, room) = encode_carrying(post, bytes.len(), out);
+            room.copy_from_slice(bytes);
+            return words;
         }
     };
-    let first = first_word(words, kind, flags, post.qp);
-    out[..4].copy_from_slice(&[first, post.id, remote.addr, pair(remote.key, immediate)]);
-    words
+    put_header(post, words, false, out)
+}
+
+/// The same for a send or write that carries `len` bytes in place of its data. Also returns where
+/// the caller is to put them.
+#[inline]
+pub fn encode_carrying<'a>(
+    post: &Post<'_>,
+    len: usize,
+    out: &'a mut [u64],
+) -> (usize, &'a mut [u8]) {
+    let words = put_header(post, carrying_words(len), true, out);
+    // The padding. With no bytes that is the word of the count, so it comes first.
+    out[words - 1] = 0;
+    out[4] = len as u64;
+    (words, &mut out[5..].as_mut_bytes()[..len])
 }
 
 /// The same for a receive.
 #[inline]
-pub fn encode_receive(receive: &Receive<'_>, out: &mut [u64; MAX_SUBMISSION_WORDS]) -> usize {
+pub fn encode_receive(receive: &Receive<'_>, out: &mut [u64]) -> usize {
     let words = 2 + put_segments(receive.segments, &mut out[2..]);
     out[0] = match receive.queue {
         ReceiveQueue::Qp(qp) => first_word(words, RECEIVE, 0, qp),

@@ -258,9 +258,10 @@ proptest! {
         (qp, id, addr, key, immediate, a, b) in any::<(u32, u64, u64, u32, [u8; 4], u64, u64)>(),
         [signaled, fence, solicited] in any::<[bool; 3]>(),
         segments in segments(),
-        bytes in prop::collection::vec(any::<u8>(), 0..=MAX_CARRIED),
+        len in 0..=MAX_CARRIED,
     ) {
-        let (remote, mut record, mut scratch) = (Remote { addr, key }, [0; _], Scratch::default());
+        let bytes: Vec<u8> = (0..len).map(|at| (at % 251) as u8).collect();
+        let (remote, mut record, mut scratch) = (Remote { addr, key }, [0; MAX_SUBMISSION_WORDS], Scratch::default());
         let atomics = [Atomic::FetchAdd(a), Atomic::CompareSwap { expected: a, new: b }];
         let mut shapes = vec![(Op::Read(remote), Data::Segments(&segments))];
         shapes.extend(atomics.map(|atomic| (Op::Atomic(remote, atomic), Data::Segments(&segments))));
@@ -287,7 +288,8 @@ proptest! {
         let (opcode, status, flags) = (Opcode::Receive, Status::SUCCESS, CompletionFlags::from_bits_truncate(a as u8));
         let completion = Completion { id, value: b, qp, len: bytes.len() as u32, opcode, status, flags };
         let mut notice = [0; MAX_NOTICE_WORDS];
-        let words = encode_delivery(&completion, addr, &bytes, &mut notice);
+        let (words, room) = encode_delivery(&completion, addr, &mut notice);
+        room.copy_from_slice(&bytes);
         prop_assert_eq!(Notice::decode(&notice[..words]), Ok(Notice::Delivery { completion, window: addr, bytes: &bytes }));
         let kinds = [CopyKind::Fetch, CopyKind::Place, CopyKind::PlaceLast];
         for kind in kinds.into_iter().chain(atomics.map(CopyKind::Atomic)) {

@@ -5,6 +5,7 @@ use mix_proto::model::{
 };
 
 use super::endpoints::Endpoints;
+use crate::carried::LongBuffer;
 use crate::context::Context;
 use crate::env::{Env, Platform};
 use crate::fabric::Fabric;
@@ -47,6 +48,7 @@ pub struct Intake<'a, P: Platform> {
     pub endpoints: &'a mut Endpoints<P>,
     pub regions: &'a mut RegionTable<P::Memory>,
     pub srqs: &'a mut SharedQueues,
+    pub long_buffer: &'a mut LongBuffer,
     pub outstanding: &'a mut u32,
     pub limit: u32,
     /// Set to a queue pair that is now over its depth.
@@ -71,7 +73,7 @@ impl<P: Platform> Intake<'_, P> {
         let admitted = self.admit();
         let unknown = || Rejected::unknown_queue(post.qp, post.id, post.op.opcode());
         let qp = &mut self.endpoints.touch_reliable(post.qp).ok_or_else(unknown)?.qp;
-        let queued = qp.post(env, self.regions, post);
+        let queued = qp.post(env, self.regions, self.long_buffer, post);
         if qp.is_overfull(env) {
             *self.overfull = Some(post.qp);
         }

@@ -75,6 +75,7 @@ impl<P: Platform> Client<P> {
             paced: false,
             regions: Default::default(),
             srqs: Default::default(),
+            long_buffer: Default::default(),
             staging: Staging::new(&env.settings, link.staging().clone(), identity.budget.clone()),
             settling: false,
             connections: 0,
@@ -223,13 +224,14 @@ impl<P: Platform> Client<P> {
                 }
                 return count > 0;
             }
-            let ClientResources { channel, regions, srqs, identity, paced, .. } =
+            let ClientResources { channel, regions, srqs, long_buffer, identity, paced, .. } =
                 &mut self.resources;
             let port = self.objects.port();
             let mut intake = Intake {
                 endpoints: &mut self.objects.endpoints,
                 regions,
                 srqs,
+                long_buffer,
                 outstanding: &mut channel.outstanding,
                 limit: identity.limits.requests_per_client,
                 overfull: &mut self.overfull,

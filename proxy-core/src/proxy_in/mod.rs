@@ -588,9 +588,7 @@ impl ProxyIn {
         };
         at.traffic.moved(&mut cx.client.channel.counters, cx.env.now, inbound, bytes.into());
         if let Action::Carry(span, from) = fragment.action {
-            let bytes = &mut cx.env.scratch[..span.len as usize];
-            at.rings.memory.read(from, bytes);
-            at.receives.deliver_oldest(cx.client, span.at, bytes);
+            at.receives.deliver_oldest(cx.client, span.at, (&at.rings.memory, from));
         } else if fragment.receives && fragment.last {
             at.receives.complete_oldest(cx.client);
         }

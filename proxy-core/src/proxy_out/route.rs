@@ -1,7 +1,7 @@
 //! The way to the peer, and how each fragment of a request takes it.
 
 use mcm_proto::ring::{PeerRing, WR_INLINE, WR_STRIDE};
-use mix_proto::model::{MAX_CARRIED, MAX_INLINE, Op};
+use mix_proto::model::{MAX_INLINE, Op, SHORT_MESSAGE};
 
 use crate::fabric::MAX_SGES;
 use crate::regions::parts;
@@ -107,7 +107,7 @@ impl Route {
         let zero_copy = now.streaming && now.cheap_windows && shared && !request.carried;
         // A long payload is copied once more this way, which pays only for a lone message.
         let lone = !now.backlog && !now.paced;
-        let most = if lone { now.segment_size } else { now.segment_size.min(MAX_CARRIED as u32) };
+        let most = if lone { now.segment_size } else { now.segment_size.min(SHORT_MESSAGE as u32) };
         if offset == 0 && rest <= now.eager_room.min(most) && !request.reads() && !zero_copy {
             let as_it_is = match request.carried {
                 true => rest as usize <= MAX_INLINE,
@@ -115,7 +115,7 @@ impl Route {
             };
             // Where staging is short, the rest of a long one follows in further fragments.
             return Plan {
-                whole: rest as usize <= MAX_CARRIED,
+                whole: rest as usize <= SHORT_MESSAGE,
                 ..whole(Transfer::Eager, !as_it_is)
             };
         }
@@ -133,7 +133,8 @@ impl Route {
         let segment = rest.min(if long { now.stream_segment_size } else { now.segment_size });
         let first = parts(&request.spans, offset, segment).next();
         // A small read is cheaper to copy than to open a window for.
-        let windows = now.cheap_windows && (!request.reads() || request.len as usize > MAX_CARRIED);
+        let windows =
+            now.cheap_windows && (!request.reads() || request.len as usize > SHORT_MESSAGE);
         let in_place = windows && first.is_some_and(|span| span.is_shared());
         let len = first.filter(|_| in_place || request.reads()).map_or(segment, |span| span.len);
         Plan { len, transfer: Transfer::ByPeer, staged: !in_place, whole: false }

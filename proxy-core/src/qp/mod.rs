@@ -17,6 +17,7 @@ use self::data_path::{Gate, Queues};
 use self::transport::Transport;
 pub use self::transport::{LocalEnd, Needs, QpConfig, peer_serves};
 use crate::budget::{Receipt, Resource};
+use crate::carried::LongBuffer;
 use crate::context::Context;
 use crate::domain::{Domain, Landing};
 use crate::env::{Env, Platform};
@@ -81,6 +82,7 @@ impl<M: Memory> QueuePair<M> {
         &mut self,
         env: &Env<P>,
         regions: &mut RegionTable<M>,
+        long_buffer: &mut LongBuffer,
         post: &Post,
     ) -> Result<(), Fault> {
         if let Some(path) = &mut self.path {
@@ -91,7 +93,7 @@ impl<M: Memory> QueuePair<M> {
             path.traffic.stopwatch.posted(sends.number(sends.requests.len()), env.now);
         }
         let (domain, late) = (self.config.domain.handle, self.is_late());
-        self.queues.sends.push(regions, domain, env.settings.max_message, post, late);
+        self.queues.sends.push(regions, long_buffer, domain, env.settings.max_message, post, late);
         self.charge()
     }
 

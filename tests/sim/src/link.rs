@@ -249,8 +249,15 @@ impl Link for SimLink {
         self.unsent.push(Heard::Completion(*completion));
     }
 
-    fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
-        self.deliveries.push((window, bytes.to_vec()));
+    fn deliver(
+        &mut self,
+        completion: &Completion,
+        window: u64,
+        (memory, offset): (&Self::Memory, u64),
+    ) {
+        let mut bytes = vec![0; completion.len as usize];
+        memory.read(offset, &mut bytes);
+        self.deliveries.push((window, bytes));
         self.complete(completion);
     }
 

@@ -55,7 +55,7 @@ fn immediates_solicited_flags_and_sixteen_parts_arrive() {
         let (near, far) = (domain(&near, landing), domain(&far, landing));
         let (active, passive) = connect(&near, &far);
         // Within a ring's entry, carried in the rings, and by copy jobs.
-        for (part, solicited) in [(1, true), (500, false), (9000, true)] {
+        for (part, solicited) in [(1, true), (500, false), (4096, false), (9000, true)] {
             let bytes: Vec<u8> = (0..16 * part).map(|at| (at % 251) as u8).collect();
             let mut parts = near.buffer(bytes.len(), kind).unwrap();
             parts.copy_from_slice(&bytes);

@@ -166,8 +166,9 @@ fn every_access_to_a_region_goes_through_its_accessor_and_counts_from_its_iova()
     let daemon = Daemon::start();
     let client = open(&daemon);
     // Carried in the rings, and by copy jobs.
-    for (len, failing) in
-        [8, 20_000].into_iter().flat_map(|len| ["source", "write", "receive"].map(|it| (len, it)))
+    for (len, failing) in [8, 20_000, 70_000]
+        .into_iter()
+        .flat_map(|len| ["source", "write", "receive"].map(|it| (len, it)))
     {
         let (rig, accessor) = (Rig::looped(&client), Arc::new(Revocable::default()));
         let memory = raw::Mapping::private(4 * u64::from(len)).unwrap();
@@ -271,21 +272,35 @@ fn a_thread_that_is_stuck_in_a_post_holds_up_no_other_queue() {
 }
 
 #[test]
-fn a_small_send_from_ordinary_memory_is_copied_by_its_post_unless_it_is_fenced() {
+fn a_small_or_lone_send_from_ordinary_memory_is_copied_by_its_post_unless_it_is_fenced() {
     let daemon = Daemon::start();
     let [near, far] = [(); 2].map(|()| domain(&daemon, Landing::Staged));
     let (active, passive) = connect(&near, &far);
-    let source = near.region(8193, MemoryKind::Ordinary, Access::empty()).unwrap();
-    for (len, fenced, expected) in [(8192, false, 1), (8193, false, 2), (8, true, 2)] {
-        passive.receive(0, far.buffer(len, MemoryKind::Ordinary).unwrap()).unwrap();
-        source.write(0, &[1; 8193]);
-        let work = Work::send(source.slice(0..len)).unsignaled();
-        // Until the batch ends, the daemon knows nothing of the request.
+    let source = near.region(65_537, MemoryKind::Ordinary, Access::empty()).unwrap();
+    // Of two long ones, the second finds the first outstanding.
+    for (len, fenced, expected) in [
+        (8192, false, [1, 1]),
+        (8193, false, [1, 2]),
+        (65_536, false, [1, 2]),
+        (65_537, false, [2, 2]),
+        (8, true, [2, 2]),
+        (20_000, false, [1, 2]),
+    ] {
+        source.write(0, &[1; 65_537]);
+        // Until the batch ends, the daemon knows nothing of the requests.
         let mut batch = active.batch();
-        batch.post(if fenced { work.fence() } else { work }).unwrap();
-        source.write(0, &[2; 8193]);
+        for last in [false, true] {
+            passive.receive(0, far.buffer(len, MemoryKind::Ordinary).unwrap()).unwrap();
+            let work = Work::send(source.slice(0..len)).id(last.into());
+            let work = if last { work } else { work.unsignaled() };
+            batch.post(if fenced { work.fence() } else { work }).unwrap();
+        }
+        source.write(0, &[2; 65_537]);
         drop(batch);
-        assert!(passive.wait(patience()).unwrap().data() == vec![expected; len], "{len}");
+        for expected in expected {
+            assert!(passive.wait(patience()).unwrap().data() == vec![expected; len], "{len}");
+        }
+        assert_eq!(active.wait(patience()).unwrap().ok().unwrap().id, 1);
     }
 }
 

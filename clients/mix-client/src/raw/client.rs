@@ -379,7 +379,7 @@ impl Client {
 
     /// Creates a reliable or a `datagram` queue pair that keeps the rules of verbs: it starts in
     /// `Reset`, takes receives from `Init` on and sends from `ReadyToSend` on, and up to
-    /// [`MAX_CARRIED`](super::MAX_CARRIED) bytes of inline data.
+    /// [`SHORT_MESSAGE`](super::SHORT_MESSAGE) bytes of inline data.
     pub fn create_verbs_qp(&self, domain: u32, options: &QpOptions, datagram: bool) -> Result<u32> {
         self.session().check_process()?;
         let transport = if datagram {

@@ -15,6 +15,7 @@ mod wakeups;
 mod work_queue;
 
 mod queue;
+mod records;
 mod region;
 
 mod datagram;
@@ -41,8 +42,8 @@ mod choose;
 mod client;
 
 pub use mix_proto::model::{
-    Atomic, Completion, CompletionFlags, Data, Event, MAX_CARRIED, MAX_DATAGRAM, MAX_INLINE,
-    MAX_SEGMENTS, Op, Post, QpAttributes, QpState as VerbsState, Receive, ReceiveQueue, Segment,
+    Atomic, Completion, CompletionFlags, Data, Event, MAX_DATAGRAM, MAX_INLINE, MAX_SEGMENTS, Op,
+    Post, QpAttributes, QpState as VerbsState, Receive, ReceiveQueue, SHORT_MESSAGE, Segment,
 };
 pub use mix_proto::{Gid, MAX_ID_PRIVATE_DATA, QpAddr};
 pub use mix_shm::{Accessor, Mapping};

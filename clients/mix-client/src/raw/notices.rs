@@ -48,7 +48,7 @@ impl Call {
 
 pub(super) struct Notices {
     pub ring: Consumer,
-    record: Box<[u64; MAX_NOTICE_WORDS]>,
+    record: Vec<u64>,
     /// What datagrams are told that they were sent to.
     pub our_gid: Gid,
     /// Why the daemon said that it would close the session.
@@ -57,7 +57,7 @@ pub(super) struct Notices {
 
 impl Notices {
     pub fn new(ring: Ring) -> Self {
-        let (ring, record) = (Consumer::new(ring), Box::new([0; MAX_NOTICE_WORDS]));
+        let (ring, record) = (Consumer::new(ring), Vec::new());
         Self { ring, record, our_gid: Gid::default(), farewell: None }
     }
 
@@ -66,7 +66,7 @@ impl Notices {
     pub fn sort(&mut self, objects: &Objects, call: &Mutex<Call>) -> Result<Topics, Malformed> {
         let mut topics = Topics::NONE;
         self.ring.refresh()?;
-        while let Some(record) = self.ring.pop(&mut *self.record)? {
+        while let Some(record) = self.ring.pop_growing(&mut self.record, MAX_NOTICE_WORDS)? {
             topics |= match Notice::decode(record)? {
                 Notice::Completion(completion) => objects.complete(completion)?,
                 Notice::Datagram(datagram) => {

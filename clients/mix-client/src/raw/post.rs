@@ -1,18 +1,17 @@
 //! Posting work: the checks, the depths, and the payloads that travel in the ring.
 
-use std::cell::RefCell;
-use std::mem::MaybeUninit;
-
-use mix_proto::ext::{MAX_SUBMISSION_WORDS, encode_datagram, encode_post, encode_receive};
+use mix_proto::ext::{encode_carrying, encode_datagram, encode_post, encode_receive};
 use mix_proto::model::{
     Completion, Data, Datagram, MAX_CARRIED, MAX_DATAGRAM, MAX_INLINE, MAX_SEGMENTS, Op, Opcode,
-    Opened, Post, QpState as VerbsState, Receive, ReceiveQueue, Segment, Segments, Status,
+    Opened, Post, QpState as VerbsState, Receive, ReceiveQueue, SHORT_MESSAGE, Segment, Segments,
+    Status,
 };
 use mix_shm::Pushed;
 
 use super::datagram::{Destination, Waiting};
 use super::objects::{completion, unknown};
 use super::qp::{Driver, Qp, QpState, Transport};
+use super::records::with_short;
 use super::session::Session;
 use super::wakeups::Topics;
 use super::work_queue::{Posted, Receives, Sent, receive_id};
@@ -21,11 +20,6 @@ use crate::error::{Error, ErrorKind, Result};
 /// The daemon has to hold what is carried. With this many requests outstanding, nobody waits for
 /// the next one's hand-off, and a copy job does as well.
 const MOST_CARRIED: usize = 128;
-
-thread_local! {
-    /// Where a record is built.
-    static RECORD: RefCell<[u64; MAX_SUBMISSION_WORDS]> = const { RefCell::new([0; _]) };
-}
 
 /// Why something was not posted.
 enum Obstacle {
@@ -87,7 +81,7 @@ fn length(data: Data<'_>) -> u64 {
 /// The most bytes that the daemon takes within a request.
 #[inline]
 fn carried(opened: &Opened) -> usize {
-    MAX_INLINE.max(opened.max_carried as usize)
+    (opened.max_carried as usize).clamp(MAX_INLINE, MAX_CARRIED)
 }
 
 /// Refuses what cannot work.
@@ -191,48 +185,105 @@ impl Poster<'_> {
 
     /// Called under the lock of the work's queue, which keeps that queue's records in order.
     #[inline]
-    fn push(self, encode: impl FnOnce(&mut [u64; MAX_SUBMISSION_WORDS]) -> usize) -> Attempt {
-        let pushed = RECORD.with_borrow_mut(|record| {
+    fn push(self, encode: impl FnOnce(&mut [u64]) -> usize) -> Attempt {
+        with_short(|record| {
             let words = encode(record);
-            self.session.push(&record[..words], self.publish)
-        });
-        match pushed {
+            self.push_record(&record[..words])
+        })
+    }
+
+    #[inline]
+    fn push_record(self, record: &[u64]) -> Attempt {
+        match self.session.push(record, self.publish) {
             Pushed::Full => Err(Obstacle::Ring),
             pushed => Ok(pushed == Pushed::Published),
         }
     }
 
+    /// The segments of `post` and their length, if their bytes had better travel in the ring.
+    #[inline]
+    fn worth_carrying<'p>(self, post: &Post<'p>, qp: &Qp) -> Option<(&'p [Segment], usize)> {
+        let (Op::Send | Op::SendImm(_) | Op::Write(_) | Op::WriteImm(..), Data::Segments(list)) =
+            (post.op, post.data)
+        else {
+            return None;
+        };
+        let len = length(post.data) as usize;
+        // Behind a fence, the bytes may be those that an earlier read has yet to bring.
+        let worth = len <= carried(self.info)
+            && !post.fence
+            && (len <= MAX_INLINE || qp.sends.len() < MOST_CARRIED);
+        worth.then_some((list, len))
+    }
+
+    /// Writes the record of `post` with the bytes of `list`, unless some are not ordinary memory.
+    #[inline]
+    fn encode_gathered(
+        self,
+        post: &Post<'_>,
+        domain: u32,
+        (list, len): (&[Segment], usize),
+        record: &mut [u64],
+    ) -> Option<usize> {
+        let (words, room) = encode_carrying(post, len, record);
+        self.session.objects.regions.gather_ordinary(domain, list, room).map(|_| words)
+    }
+
+    /// Posts a request with a long payload inside, if it is the client's turn and the ring has room.
+    /// Returns whether that published it.
+    fn push_long(
+        self,
+        qp: &mut Qp,
+        (wire, sent): (&Post<'_>, Sent),
+        (list, len): (&[Segment], usize),
+    ) -> Option<bool> {
+        if !self.session.objects.regions.is_ordinary(list[0].region) {
+            return None;
+        }
+        // Its completion passes the turn on.
+        let (wire, mut published) = (Post { signaled: true, ..*wire }, None);
+        let turn = self.session.long_record.try_with(len, |record| {
+            let words = self.encode_gathered(&wire, qp.domain, (list, len), record);
+            published = words.and_then(|words| self.push_record(&record[..words]).ok());
+            published.is_some()
+        })?;
+        qp.sends.push_long(sent, turn);
+        published
+    }
+
     #[inline]
     fn try_post(self, post: &Post<'_>) -> Attempt {
-        let objects = &self.session.objects;
-        let mut qp = objects.qp(post.qp)?;
+        let mut qp = self.session.objects.qp(post.qp)?;
         self.session.alive()?;
         qp.check_open(true)?;
         if let Transport::Datagram(_) = qp.transport {
             return Err(Error::invalid("a datagram needs a destination").into());
         }
         // Verbs programs choose their own limit for inline data.
-        let max_inline = if qp.driver == Driver::Verbs { carried(self.info) } else { MAX_INLINE };
+        let max_inline = match qp.driver {
+            Driver::Verbs => carried(self.info).min(SHORT_MESSAGE),
+            _ => MAX_INLINE,
+        };
         check(post, &qp, self.info.max_message, max_inline)?;
         if qp.sends.is_full() {
             return Err(Obstacle::Depth);
         }
         let (id, signaled) = (qp.sends.next_position(), qp.sends.must_report(post.signaled));
-        let mut wire = Post { id, signaled, ..*post };
-        let mut bytes = [MaybeUninit::uninit(); MAX_CARRIED];
-        // Behind a fence, the bytes may be those that an earlier read has yet to bring.
-        if let (Op::Send | Op::SendImm(_) | Op::Write(_) | Op::WriteImm(..), Data::Segments(list)) =
-            (post.op, post.data)
-            && length(post.data) <= carried(self.info) as u64
-            && !post.fence
-            && (length(post.data) <= MAX_INLINE as u64 || qp.sends.len() < MOST_CARRIED)
-            && let Some(bytes) = objects.regions.gather_ordinary(qp.domain, list, &mut bytes)
-        {
-            wire.data = Data::Inline(bytes);
-        }
-        let published = self.push(|record| encode_post(&wire, record))?;
+        let wire = Post { id, signaled, ..*post };
         let (id, tag, opcode, signaled) = (post.id, self.tag, post.op.opcode(), post.signaled);
-        qp.sends.push(Sent { id, tag, opcode, signaled });
+        let sent = Sent { id, tag, opcode, signaled };
+        let mut payload = self.worth_carrying(post, &qp);
+        if let Some(long) = payload.take_if(|(_, len)| *len > SHORT_MESSAGE)
+            && let Some(published) = self.push_long(&mut qp, (&wire, sent), long)
+        {
+            return Ok(published);
+        }
+        let published = self.push(|record| {
+            let gathered =
+                payload.and_then(|it| self.encode_gathered(&wire, qp.domain, it, record));
+            gathered.unwrap_or_else(|| encode_post(&wire, record))
+        })?;
+        qp.sends.push(sent);
         Ok(published)
     }
 
@@ -355,7 +406,7 @@ impl Poster<'_> {
         if qp.sends.is_full() {
             return Err(Obstacle::Depth);
         }
-        let mut room = [MaybeUninit::uninit(); MAX_DATAGRAM];
+        let mut room = [0; MAX_DATAGRAM];
         let bytes = match post.data {
             _ if qp.verbs_state == VerbsState::Error => Err(Status::FLUSHED),
             Data::Inline(bytes) => Ok(bytes),

@@ -1,6 +1,5 @@
 //! A client's regions, and the copies that the library itself makes from and to them.
 
-use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use mix_proto::model::{Access, Segment, Status};
@@ -97,13 +96,18 @@ impl RegionTable {
         handles
     }
 
+    #[inline]
+    pub fn is_ordinary(&self, handle: u32) -> bool {
+        self.ordinary.read(handle).is_some()
+    }
+
     /// The bytes of `segments`, if they fit and all are valid ordinary memory of `domain`.
     #[inline]
     pub fn gather_ordinary<'a>(
         &self,
         domain: u32,
         segments: &[Segment],
-        into: &'a mut [MaybeUninit<u8>],
+        into: &'a mut [u8],
     ) -> Option<&'a [u8]> {
         gather(|handle| self.ordinary.read(handle), domain, segments, into)
     }
@@ -113,7 +117,7 @@ impl RegionTable {
         &self,
         domain: u32,
         segments: &[Segment],
-        into: &'a mut [MaybeUninit<u8>],
+        into: &'a mut [u8],
     ) -> Option<&'a [u8]> {
         gather(|handle| self.read(handle), domain, segments, into)
     }
@@ -162,16 +166,14 @@ fn gather<'a, 'r>(
     find: impl Fn(u32) -> Found<'r>,
     domain: u32,
     segments: &[Segment],
-    into: &'a mut [MaybeUninit<u8>],
+    into: &'a mut [u8],
 ) -> Option<&'a [u8]> {
     let mut filled = 0;
     for &Segment { region, len, offset } in segments {
         let to = into.get_mut(filled..filled + len as usize)?;
         // SAFETY: `to` is a slice of that length.
-        unsafe { find(region)?.window_in(domain)?.read(offset, to.as_mut_ptr().cast(), to.len()) }
-            .ok()?;
+        unsafe { find(region)?.window_in(domain)?.read(offset, to.as_mut_ptr(), to.len()) }.ok()?;
         filled += to.len();
     }
-    // SAFETY: the loop has written these bytes.
-    Some(unsafe { into[..filled].assume_init_ref() })
+    Some(&into[..filled])
 }

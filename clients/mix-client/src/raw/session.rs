@@ -21,6 +21,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::fork::ForkGuard;
 use super::notices::{Call, Notices};
 use super::objects::Objects;
+use super::records::LongRecord;
 use super::wakeups::{Topics, Wakeups};
 use crate::error::{Error, ErrorKind, Result};
 use crate::options::OpenOptions;
@@ -41,6 +42,7 @@ pub(super) struct Session {
     pub attachment: Attachment,
     pub objects: Objects,
     pub wakeups: Wakeups,
+    pub long_record: LongRecord,
     submissions: SharedProducer,
     notices: Mutex<Notices>,
     notice_ring: Ring,
@@ -119,6 +121,7 @@ impl Session {
             wakeups: Wakeups::new()?,
             fork: ForkGuard::new(sockets.map(AsRawFd::as_raw_fd)),
             objects: Objects::default(),
+            long_record: LongRecord::default(),
             submissions: SharedProducer::new(area.ring(control::SUBMISSIONS)),
             notices: Mutex::new(Notices::new(area.ring(control::NOTICES))),
             notice_ring: area.ring(control::NOTICES),

@@ -6,6 +6,8 @@ use std::collections::VecDeque;
 use mix_proto::model::Opcode;
 use slab::Slab;
 
+use super::records::LongTurn;
+
 /// A request on a send queue. The daemon knows it by its position.
 #[derive(Clone, Copy)]
 pub(super) struct Sent {
@@ -27,6 +29,8 @@ pub(super) struct SendQueue {
     pub untaken: u32,
     /// A request of this connection has failed, so every later one will be reported as flushed.
     pub flushing: bool,
+    /// The position of the request that has the client's turn to carry a long payload.
+    long: Option<(u64, LongTurn)>,
 }
 
 impl SendQueue {
@@ -62,6 +66,12 @@ impl SendQueue {
         self.sent.push_back(sent);
     }
 
+    /// The same for one that the daemon will report in any case, and that keeps `turn` until then.
+    pub fn push_long(&mut self, sent: Sent, turn: LongTurn) {
+        (self.long, self.silent) = (Some((self.next_position(), turn)), 0);
+        self.sent.push_back(sent);
+    }
+
     /// Ends the request at `position`. Those before it were unsignaled, and have succeeded.
     #[inline]
     pub fn retire(&mut self, position: u64) -> Option<Sent> {
@@ -69,6 +79,7 @@ impl SendQueue {
         let sent = *self.sent.get(index)?;
         self.sent.drain(..=index);
         self.retired = position + 1;
+        self.long.take_if(|(long, _)| *long <= position);
         Some(sent)
     }
 
@@ -76,6 +87,7 @@ impl SendQueue {
     pub fn clear(&mut self) {
         self.retired = self.next_position();
         self.sent.clear();
+        self.long = None;
     }
 
     /// The position and kind of each outstanding request.

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 
 use mio::net::UnixStream;
 use mix_proto::ext::{Extent, Hello, Layout, VERSION, Welcome};
-use mix_proto::model::{Error, ErrorCode};
+use mix_proto::model::{Error, ErrorCode, MAX_CARRIED};
 use mix_shm::{Area, sealed_memfd, send_all};
 use nix::sys::socket::{getsockopt, sockopt};
 use proxy_core::{Budget, Receipt, Resource, Settings};
@@ -25,14 +25,16 @@ pub fn charge_for_link(budget: &Budget, resource: Resource, amount: u64) -> Resu
 fn charge_for_channel(budget: &Budget, layout: &Layout) -> Result<(Receipt, [Receipt; 3]), Error> {
     let take = |resource, amount| charge_for_link(budget, resource, amount);
     let op = take(Resource::Descriptors, 1)?;
+    let rings: u64 = layout.rings.iter().map(|ring| ring.len).sum();
+    // The link's copies of a record of each direction, and the core's of a long payload.
+    let buffers = 3 * MAX_CARRIED as u64;
     // `ev`, `tx` and the area's memfd, whose rings and staging are mapped apart.
-    let rings = layout.rings.iter().map(|ring| ring.len).sum();
     Ok((
         op,
         [
             take(Resource::Descriptors, 3)?,
             take(Resource::Mappings, 2)?,
-            take(Resource::Memory, rings)?,
+            take(Resource::Memory, rings + buffers)?,
         ],
     ))
 }

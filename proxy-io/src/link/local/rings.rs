@@ -5,14 +5,14 @@ use std::io;
 
 use mio::{Interest, Registry, Token};
 use mix_proto::ext::{
-    Extent, Layout, MAX_NOTICE_WORDS, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission,
-    control, encode_completion, encode_datagram, encode_delivery, encode_event, encode_reply,
+    Extent, Layout, MAX_SUBMISSION_WORDS, Malformed, Scratch, Submission, control,
+    encode_completion, encode_datagram, encode_delivery, encode_event, encode_reply, notice_words,
     record_words,
 };
 use mix_proto::model::{Completion, CopyJob, Datagram, Error, Event, Reply};
 use mix_shm::{Consumer, Producer, SleepFlag, ring_bell};
 use proxy_core::handover::Imported;
-use proxy_core::{Identity, Incoming, Link};
+use proxy_core::{Identity, Incoming, Link, Memory};
 use saved_state as saved;
 
 use super::requests::Requests;
@@ -42,10 +42,10 @@ struct RingLink {
     answering: bool,
     /// Whether we gave slots of the submission ring back since the last flush.
     released: bool,
-    record: [u64; MAX_SUBMISSION_WORDS],
-    scratch: Scratch,
-    /// Empty until it is needed.
+    /// These two are as long as the longest record so far.
+    record: Vec<u64>,
     long_notice: Vec<u64>,
+    scratch: Scratch,
 }
 
 /// Makes the link of a client whose role is [`super::Role::Rings`].
@@ -102,7 +102,7 @@ impl RingLink {
             held: None,
             answering: false,
             released: false,
-            record: [0; MAX_SUBMISSION_WORDS],
+            record: Vec::new(),
             scratch: Scratch::default(),
             long_notice: Vec::new(),
         }
@@ -128,11 +128,11 @@ impl RingLink {
         }
     }
 
-    /// The same for a record that `encode` writes, returning its length.
+    /// The same for a record with `bytes` of payload that `encode` writes, returning its length.
     #[inline]
-    fn notify_long(&mut self, encode: impl FnOnce(&mut [u64]) -> usize) {
+    fn notify_long(&mut self, bytes: usize, encode: impl FnOnce(&mut [u64]) -> usize) {
         let mut record = std::mem::take(&mut self.long_notice);
-        record.resize(MAX_NOTICE_WORDS, 0);
+        record.resize(record.len().max(notice_words(bytes)), 0);
         let len = encode(&mut record);
         self.notify(&record[..len]);
         self.long_notice = record;
@@ -184,7 +184,9 @@ impl Link for RingLink {
         }
         let popped = match self.submissions.has_record() {
             Ok(false) => return None,
-            Ok(true) => self.submissions.pop(&mut self.record).transpose()?,
+            Ok(true) => {
+                self.submissions.pop_growing(&mut self.record, MAX_SUBMISSION_WORDS).transpose()?
+            }
             Err(fault) => Err(fault),
         };
         self.released |= self.submissions.release();
@@ -220,12 +222,16 @@ impl Link for RingLink {
     }
 
     fn datagram(&mut self, datagram: &Datagram<'_>) {
-        self.notify_long(|record| encode_datagram(datagram, record));
+        self.notify_long(datagram.bytes.len(), |record| encode_datagram(datagram, record));
     }
 
     #[inline]
-    fn deliver(&mut self, completion: &Completion, window: u64, bytes: &[u8]) {
-        self.notify_long(|record| encode_delivery(completion, window, bytes, record));
+    fn deliver(&mut self, completion: &Completion, window: u64, (memory, offset): (&Mem, u64)) {
+        self.notify_long(completion.len as usize, |record| {
+            let (words, room) = encode_delivery(completion, window, record);
+            memory.read(offset, room);
+            words
+        });
         self.undelivered = self.backlog.len();
     }
 

@@ -188,7 +188,7 @@ fn a_client_that_scribbles_is_dropped_with_the_reason() {
     for (words, why) in [
         (&[0][..], "impossible length"),
         (&[0x0001_0005, 0, 0, 0], "impossible length"),
-        (&[0x0001_0440; 0x440], "impossible length"),
+        (&[0x0001_2040; 0x2040], "impossible length"),
         (&[0x0001_0002, 0], "too short"),
         (&[0x0063_0004, 0, 0, 0], "no known type"),
         (&[0x8001_0004, 0, 0, 0], "unknown flags"),
@@ -247,9 +247,9 @@ fn a_job_waits_for_an_earlier_delivery_that_has_no_room_yet() {
         jobs.refresh().unwrap();
         jobs.pop(&mut [0; 32]).unwrap().and_then(mix_proto::ext::decode_job)
     };
-    let mut delivered = 0;
+    let (mut delivered, memory) = (0, pair.link.staging().clone());
     while pair.link.can_deliver() {
-        pair.link.deliver(&DONE, 1 << 40, &[1; 4000]);
+        pair.link.deliver(&Completion { len: 4000, ..DONE }, 1 << 40, (&memory, 0));
         delivered += 1;
     }
     let job = CopyJob { kind: CopyKind::Place, window: 1 << 40, staging: 0, len: 8 };

@@ -110,7 +110,7 @@ pub struct Side {
 fn length(rng: &mut Rng) -> u32 {
     match rng.u8(..8) {
         0 | 1 => pick(rng, &[0, 1, 8, 32, 33, 95, 96, 97, 256, 257]),
-        2 => pick(rng, &[4095, 4096, 4097, 8192, 8193]),
+        2 => pick(rng, &[4095, 4096, 4097, 8192, 8193, 12_000]),
         3 => rng.u32(..=MAX_MESSAGE),
         _ => {
             let most = 1 << rng.u32(1..12);
