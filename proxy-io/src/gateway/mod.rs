@@ -13,6 +13,7 @@ mod keys;
 mod lids;
 mod locator;
 mod peer;
+mod peer_table;
 mod published;
 mod queries;
 mod socket;
@@ -21,7 +22,7 @@ mod tests;
 mod version1;
 mod wire;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::time::{Duration, Instant};
@@ -42,7 +43,7 @@ pub use self::keyring::{KeySet, Keyring};
 pub use self::keys::{KeyError, Keys, Origin};
 pub use self::lids::Lids;
 use self::locator::Locator;
-use self::peer::Peer;
+use self::peer_table::{PeerTable, Remote};
 use self::published::Published;
 pub use self::queries::Sizes;
 use self::queries::{Queries, Question};
@@ -51,20 +52,12 @@ use self::wire::{ACK_WANTED, Answer, Kind, Message, Query};
 use crate::fabric::Options;
 
 const MAX_DATAGRAM: usize = 65_000;
-const MAX_PEERS: usize = 1 << 16;
-const MAX_QUEUED: usize = 1 << 16;
 /// Datagrams read in one call, so that a flood leaves the control thread time for the rest.
 const BATCH: usize = 512;
-/// Longer than a session is sent on, so that one keeps its source address.
-const FORGET_PEER_AFTER: Duration = Duration::from_secs(180);
-const SWEEP_EVERY: Duration = Duration::from_secs(30);
 /// How soon a message is tried again if the socket is full.
 const RETRY: Duration = Duration::from_millis(5);
 /// After this many unanswered Hellos, the peer may be of the release that ignores them.
 const PROBE_AFTER: u32 = 2;
-
-/// Names a channel: the other daemon, and the tenant at both ends.
-type Remote = (SocketAddr, Tenant);
 
 #[derive(Default)]
 struct Counters {
@@ -95,10 +88,9 @@ pub struct Gateway {
     published: Published,
     locator: Locator,
     ports: Vec<PortInfo>,
-    peers: HashMap<Remote, Peer>,
+    peers: PeerTable,
     /// The peers with a queue.
     backlog: HashSet<Remote>,
-    queued: usize,
     queries: Queries,
     /// For answers to daemons of the first version.
     budget: Budget,
@@ -108,7 +100,6 @@ pub struct Gateway {
     buffer: Vec<u8>,
     readable: bool,
     nudged: bool,
-    swept: Instant,
 }
 
 impl Gateway {
@@ -135,9 +126,8 @@ impl Gateway {
             locator: Locator { listen: udp.listen(), lids: options.lids.clone() },
             udp,
             ports: Vec::new(),
-            peers: HashMap::new(),
+            peers: PeerTable::new(Instant::now()),
             backlog: HashSet::new(),
-            queued: 0,
             queries: Queries::default(),
             budget: Budget::default(),
             counters: Counters::default(),
@@ -146,7 +136,6 @@ impl Gateway {
             buffer: vec![0; MAX_DATAGRAM],
             readable: true,
             nudged: false,
-            swept: Instant::now(),
         })
     }
 
@@ -224,13 +213,11 @@ impl Gateway {
         match self.socket_addr(to) {
             Err(cause) => self.events.push(NetworkEvent::Unreachable { route: to, cause }),
             Ok(address) => {
-                let (remote, room) = ((address, tenant), self.queued < MAX_QUEUED);
-                let Some(peer) = self.peer(remote, now).filter(|_| room) else {
+                let remote = (address, tenant);
+                if !self.peers.push(remote, message, now) {
                     self.counters.dropped += 1;
                     return;
-                };
-                peer.push(message, now);
-                self.queued += 1;
+                }
                 if self.drain(remote, now).is_some() {
                     self.backlog.insert(remote);
                 }
@@ -295,11 +282,7 @@ impl Gateway {
     /// Does its work, and appends its events. Returns when to call it next at the latest.
     pub fn poll(&mut self, now: Instant, events: &mut Vec<NetworkEvent>) -> Option<Instant> {
         self.set_nudged(false);
-        if now.saturating_duration_since(self.swept) >= SWEEP_EVERY {
-            self.swept = now;
-            self.peers
-                .retain(|_, peer| !peer.queue.is_empty() || now < peer.used + FORGET_PEER_AFTER);
-        }
+        self.peers.sweep(now);
         if self.readable {
             if self.published.refresh() {
                 tracing::info!(target: "life", "this daemon's address is now {}", self.published.address());
@@ -331,22 +314,8 @@ impl Gateway {
         [deadline, self.queries.deadline(), self.channels.expire(now)].into_iter().flatten().min()
     }
 
-    /// The record of a peer, unless the table is full.
-    fn peer(&mut self, remote: Remote, now: Instant) -> Option<&mut Peer> {
-        if self.peers.len() >= MAX_PEERS && !self.peers.contains_key(&remote) {
-            // Under a flood of source addresses, drop the records that can be learnt again.
-            self.peers.retain(|_, peer| !peer.queue.is_empty());
-            if self.peers.len() >= MAX_PEERS {
-                return None;
-            }
-        }
-        let peer = self.peers.entry(remote).or_insert_with(|| Peer::new(now));
-        peer.used = now;
-        Some(peer)
-    }
-
     fn ends(&self, remote: Remote) -> Ends {
-        Ends { remote: remote.0, local: self.peers.get(&remote).and_then(|peer| peer.local) }
+        Ends { remote: remote.0, local: self.peers.local(remote) }
     }
 
     fn send_datagram(&mut self, ends: Ends, bytes: &[u8]) -> Result<(), Errno> {
@@ -378,9 +347,9 @@ impl Gateway {
     fn drain(&mut self, remote: Remote, now: Instant) -> Option<Instant> {
         let lid = self.route().lid;
         loop {
-            let peer = self.peers.get_mut(&remote).filter(|peer| !peer.queue.is_empty())?;
+            let peer = self.peers.waiting(remote)?;
             if now >= peer.expiry() {
-                self.drop_queue(remote);
+                self.counters.dropped += self.peers.drop_queue(remote) as u64;
                 return None;
             }
             // With the caller's time, which may be old, every probe would seem due.
@@ -395,19 +364,12 @@ impl Gateway {
                 Err(Unsent::Failed(Errno::EAGAIN | Errno::ENOBUFS)) => return Some(now + RETRY),
                 Err(Unsent::Failed(errno)) => Some(errno),
             };
-            self.peers.get_mut(&remote)?.note_sent(now);
-            self.queued -= 1;
+            self.peers.note_sent(remote, now);
             if let Some(errno) = failure {
                 self.counters.dropped += 1;
                 self.note_failure(remote.0, errno);
             }
         }
-    }
-
-    fn drop_queue(&mut self, remote: Remote) {
-        let dropped = self.peers.get_mut(&remote).map_or(0, Peer::reset);
-        self.queued -= dropped;
-        self.counters.dropped += dropped as u64;
     }
 
     /// Reports a failed datagram, unless it was merely lost.
@@ -459,13 +421,9 @@ impl Gateway {
         for token in self.queries.abandon(|question| meant((question.to, question.tenant))) {
             self.events.push(NetworkEvent::Resolved { token, result: Err(cause.to_owned()) });
         }
-        let peers: Vec<_> = self.peers.keys().copied().filter(|remote| meant(*remote)).collect();
-        for remote in &peers {
-            self.drop_queue(*remote);
-            // The address that we answered from may be what has gone.
-            self.peers.entry(*remote).and_modify(|peer| peer.local = None);
-        }
-        self.carrier == Carrier::Tcp && !peers.is_empty()
+        let dropped = self.peers.abandon(meant);
+        self.counters.dropped += dropped.unwrap_or(0) as u64;
+        self.carrier == Carrier::Tcp && dropped.is_some()
     }
 
     /// Reads a batch of errors and datagrams, and notes whether more may wait.
@@ -545,7 +503,7 @@ impl Gateway {
         let Some((message, lid)) = Message::parse(bytes) else {
             return self.counters.malformed += 1;
         };
-        if let Some(peer) = self.peer(remote, now) {
+        if let Some(peer) = self.peers.touch(remote, now) {
             peer.local = ends.local;
             if message.kind == Kind::Ack {
                 peer.acknowledge(message.count, now);

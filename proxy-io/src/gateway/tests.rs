@@ -87,7 +87,7 @@ fn a_burst_of_ten_thousand_survives_a_small_receive_buffer() {
         a.gateway.send(Dialect::Mcm, b.gateway.route(), &number.to_be_bytes().repeat(64));
     }
     run(&mut a, &mut b, |_, b| b.events.len() == 10_000);
-    assert_eq!(a.gateway.queued, 0);
+    assert_eq!(a.gateway.peers.queued(), 0);
 }
 
 #[test]
