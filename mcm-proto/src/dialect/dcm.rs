@@ -1,6 +1,6 @@
 //! Reading and filling the message that SCM and UCM share.
 
-use super::{Fields, Inbound, RC};
+use super::message::{Fields, Inbound, RC};
 use crate::dcm::Header;
 use crate::{Addr, MAX_PRIVATE_DATA, Malformed, Offer, Op, Packet, PrivateData, QpAddr, Route};
 

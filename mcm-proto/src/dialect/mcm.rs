@@ -1,6 +1,6 @@
 //! Reading and filling MCM messages.
 
-use super::{Envelope, Fields, Inbound};
+use super::message::{Envelope, Fields, Inbound};
 use crate::mcm::{Message, WireRing};
 use crate::{Addr, Features, Malformed, Offer, Op, Packet, QpAddr, Route};
 

@@ -4,110 +4,23 @@
 
 mod dcm;
 mod mcm;
+mod message;
 pub(crate) mod scm;
 mod ucm;
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
+pub(crate) use self::message::{Envelope, Inbound};
+use self::message::{Fields, RC};
+use crate::{Addr, Dialect, Malformed, Offer, Op, Packet, QpAddr, Route};
 
-use crate::{
-    Addr, Dialect, Extension, Malformed, Offer, Op, Packet, PrivateData, Purpose, QpAddr, Reach,
-    Route,
-};
-
-/// `qp_type` of a reliable connection.
-const RC: u8 = 2;
 /// See [`mark_request`].
 const MARK: [u8; 3] = *b"mx2";
 
-/// A message's fields in its own dialect.
-#[derive(Clone, Debug)]
-enum Fields {
-    Mcm(crate::mcm::Message),
-    Dcm(crate::dcm::Header),
-}
-
-/// A message that has arrived.
-#[derive(Clone, Debug)]
-pub(crate) struct Inbound {
-    pub op: Op,
-    pub sport: u32,
-    pub dport: u16,
-    pub dqpn: u32,
-    /// The sender's connection service, as the message itself has it.
-    pub claimed: Route,
-    /// The sender's number for the connection.
-    pub sender_id: u32,
-    /// Our number for the connection, if the sender can be relied on to have echoed it.
-    pub our_id: Option<u32>,
-    /// Whether the sender is a daemon like this one.
-    pub from_sibling: bool,
-    /// What a REQ or REP states, or why we cannot serve it.
-    pub offer: Result<Offer, &'static str>,
-    pub private: PrivateData,
-    /// What came with it from a daemon that has proved the key.
-    pub extension: Option<Extension>,
-    fields: Fields,
-}
-
-impl Inbound {
-    /// Reads a datagram.
-    pub fn parse(dialect: Dialect, bytes: &[u8]) -> Result<Self, Malformed> {
-        match dialect {
-            Dialect::Mcm => mcm::parse(bytes),
-            Dialect::Scm | Dialect::Ucm => ucm::parse(bytes),
-        }
+/// Reads a datagram.
+pub(crate) fn parse(dialect: Dialect, bytes: &[u8]) -> Result<Inbound, Malformed> {
+    match dialect {
+        Dialect::Mcm => mcm::parse(bytes),
+        Dialect::Scm | Dialect::Ucm => ucm::parse(bytes),
     }
-
-    /// Takes in what came beside the message.
-    pub fn extend(&mut self, extension: &Extension) {
-        if extension.purpose == Purpose::Id {
-            self.private.clone_from(&extension.private);
-        }
-        if let Ok(offer) = &mut self.offer {
-            (offer.purpose, offer.principal) = (extension.purpose, Some(extension.principal()));
-            offer.private.clone_from(&self.private);
-        }
-        self.extension = Some(extension.clone());
-    }
-
-    /// Who may be sent the answers to it.
-    pub fn reach(&self) -> Reach {
-        if self.extension.is_some() { Reach::Proven } else { Reach::Bare }
-    }
-
-    /// The 256 bytes of an MCM message.
-    pub fn image(&self) -> Option<Box<[u8; 256]>> {
-        match &self.fields {
-            Fields::Mcm(message) => Some(Box::new(message.to_bytes())),
-            Fields::Dcm(_) => None,
-        }
-    }
-
-    /// Equal for copies of one REQ, and different for a new REQ between the same two ports.
-    pub fn fingerprint(&self) -> u64 {
-        // It outlasts an upgrade, so it takes no hasher, which may change from build to build.
-        let qps = self.offer.as_ref().map(|offer| (offer.rx.qpn, offer.tx.qpn));
-        let (rx, tx) = qps.unwrap_or_default();
-        u64::from(self.sender_id) << 32 ^ u64::from(rx) << 20 ^ u64::from(tx)
-    }
-
-    /// Equal for messages with the same private data.
-    pub fn data_fingerprint(&self) -> u64 {
-        hash(&self.private)
-    }
-}
-
-fn hash(value: impl Hash) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
-}
-
-/// Both ends of a REQ that travels as a datagram.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Envelope {
-    pub sport: u16,
-    pub sqpn: u32,
-    pub dport: u16,
-    pub target: Addr,
 }
 
 /// A connection's one outgoing message, which is sent again and again under different ops.
@@ -212,7 +125,7 @@ impl Draft {
 /// Marks a REQ, in bytes that uDAPL ignores, as one whose sender would rather send it with its
 /// extension. Any other message stays as it is.
 pub fn mark_request(dialect: Dialect, bytes: &mut [u8]) {
-    if Inbound::parse(dialect, bytes).is_ok_and(|message| message.op == Op::Req)
+    if parse(dialect, bytes).is_ok_and(|message| message.op == Op::Req)
         && let Some(place) = bytes.get_mut(mark_range(dialect))
     {
         place.copy_from_slice(&MARK);
@@ -222,7 +135,7 @@ pub fn mark_request(dialect: Dialect, bytes: &mut [u8]) {
 /// The sender of a REQ that has that mark, as the message names it.
 pub fn marked_sender(dialect: Dialect, bytes: &[u8]) -> Option<Route> {
     bytes.get(mark_range(dialect)).filter(|place| **place == MARK)?;
-    let message = Inbound::parse(dialect, bytes).ok()?;
+    let message = parse(dialect, bytes).ok()?;
     // A real GUID might end as the mark does, but its daemon would not have our kind of id.
     let ours = message.from_sibling || dialect != Dialect::Mcm;
     (message.op == Op::Req && ours).then_some(message.claimed)

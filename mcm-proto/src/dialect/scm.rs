@@ -2,7 +2,8 @@
 
 use std::net::SocketAddr;
 
-use super::{Draft, Inbound, dcm};
+use super::message::{Fields, Inbound};
+use super::{Draft, dcm};
 use crate::dcm::{Header, OLDEST_VERSION, VERSION};
 use crate::{DisconnectReason, Malformed, Op, Packet, Phase, WireAddr};
 
@@ -112,7 +113,7 @@ pub fn address(draft: &mut Draft, local: SocketAddr, daemon_port: u32) {
 
 /// Gives a reject the requester's address, from which stock picks its event.
 pub fn answer(draft: &mut Draft, request: &Inbound) {
-    if let (Draft::Dcm(draft), super::Fields::Dcm(request)) = (draft, &request.fields) {
+    if let (Draft::Dcm(draft), Fields::Dcm(request)) = (draft, &request.fields) {
         let Header { saddr, rd_in, mtu, .. } = *request;
         draft.fields = Header { saddr, rd_in, mtu, ..draft.fields };
     }

@@ -1,7 +1,7 @@
 //! UCM: the shared message in datagrams.
 
 use super::dcm::{self, Draft};
-use super::{Envelope, Inbound};
+use super::message::{Envelope, Inbound};
 use crate::dcm::Header;
 use crate::{Addr, Malformed, Op, QpAddr, Route};
 

@@ -38,7 +38,7 @@ use self::outgoing::Outgoing;
 use self::ports::Host;
 use self::state::State;
 use self::table::Table;
-use crate::dialect::{Draft, Inbound};
+use crate::dialect::{self, Draft, Inbound};
 use crate::{
     Action, Command, Dialect, Extension, KeyPolicy, LinkLayer, ListenError, Notice, Op, Owner,
     Phase, PortId, PortInfo, Reach, RequestId, Route, ServiceSettings, StreamAction, StreamEvent,
@@ -434,7 +434,7 @@ impl Service {
     }
 
     fn parse(&mut self, dialect: Dialect, from: Option<Route>, bytes: &[u8]) -> Option<Inbound> {
-        let parsed = Inbound::parse(dialect, bytes).inspect_err(|error| {
+        let parsed = dialect::parse(dialect, bytes).inspect_err(|error| {
             self.cx.counters.add(Count::Malformed);
             tracing::debug!(target: "cm", "dropped a datagram from {from:?}: {error}");
         });
