@@ -24,6 +24,7 @@ fn millis(count: u32) -> Duration {
     Duration::from_millis(count.into())
 }
 
+// The table in `keys` generates the struct. Beside it, these would make a circle with `tenants`.
 impl Config {
     /// The client socket.
     pub fn socket(&self) -> PathBuf {

@@ -7,8 +7,8 @@ use std::path::Path;
 use proxy_io::fabric::host::{is_selected, rank_gids};
 use proxy_io::fabric::verbs::NoUsablePort;
 
+use super::report::{Level, Report};
 use super::sysfs::{Device, Port};
-use super::{Level, Report};
 use crate::config::Config;
 use crate::daemon::fabric::Choice;
 

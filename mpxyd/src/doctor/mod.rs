@@ -2,19 +2,20 @@
 
 mod adapters;
 mod peer;
+mod report;
 mod self_test;
 mod service;
 mod sysfs;
 #[cfg(test)]
 mod tests;
 
-use std::fmt;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use proxy_io::fabric::host::SYSFS_DEVICES;
 use proxy_io::fabric::{Options, verbs};
 
+use self::report::Report;
 use crate::config::{Config, ConfigArgs};
 
 /// `mpxyd doctor`.
@@ -33,60 +34,6 @@ pub struct DoctorArgs {
     /// TEXT to run only the checks that have it in their names
     #[arg(long, value_name = "TEXT", num_args = 0..=1, default_missing_value = "")]
     self_test: Option<String>,
-}
-
-/// How much a finding matters.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Level {
-    Ok,
-    /// Worth knowing, and nothing to mend.
-    Note,
-    /// It works, with a drawback.
-    Warn,
-    /// It keeps the daemon, or this user, from working.
-    Fail,
-}
-
-/// The findings so far, each with its level, subject, text and perhaps a fix.
-#[derive(Debug, Default)]
-struct Report(Vec<(Level, String, String, Option<String>)>);
-
-impl Report {
-    fn say(&mut self, level: Level, subject: &str, text: impl fmt::Display) {
-        self.0.push((level, subject.into(), text.to_string(), None));
-    }
-
-    fn advise(
-        &mut self,
-        level: Level,
-        subject: &str,
-        text: impl fmt::Display,
-        fix: impl fmt::Display,
-    ) {
-        self.0.push((level, subject.into(), text.to_string(), Some(fix.to_string())));
-    }
-
-    fn failures(&self) -> usize {
-        self.0.iter().filter(|finding| finding.0 == Level::Fail).count()
-    }
-}
-
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (level, subject, text, fix) in &self.0 {
-            let label = match level {
-                Level::Ok => "ok",
-                Level::Note => "note",
-                Level::Warn => "warn",
-                Level::Fail => "FAIL",
-            };
-            writeln!(f, "{label:<5} {subject}: {}", text.replace('\n', "\n      "))?;
-            if let Some(fix) = fix {
-                writeln!(f, "      fix: {fix}")?;
-            }
-        }
-        Ok(())
-    }
 }
 
 /// The settings that bear on an adapter. The key, which this user may not read, is not among them.

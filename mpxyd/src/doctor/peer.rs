@@ -12,7 +12,7 @@ use proxy_io::NetworkEvent;
 use proxy_io::fabric::Options;
 use proxy_io::gateway::{Carrier, Gateway, Origin, Sizes};
 
-use super::{Level, Report};
+use super::report::{Level, Report};
 use crate::config::Config;
 
 const PATIENCE: Duration = Duration::from_secs(3);

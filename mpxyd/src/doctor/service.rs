@@ -11,7 +11,7 @@ use proxy_io::fabric::host::{MEMLOCK_FIX, memlock_limit, memlock_limit_of};
 use proxy_io::gateway::{Carrier, Gateway, Keys};
 use proxy_io::link::scif;
 
-use super::{Level, Report};
+use super::report::{Level, Report};
 use crate::config::{Config, ConfigArgs, FabricChoice, Loaded};
 use crate::status::Status;
 

@@ -33,7 +33,7 @@ use nix::sys::signal::Signal;
 use nix::sys::signalfd::SignalFd;
 use proxy_core::status::Snapshot;
 use proxy_io::Network;
-use proxy_io::handover::BoundSockets;
+use proxy_io::handover::{BoundSockets, Outgoing};
 use proxy_io::link::local::{Hello, Role};
 use sd_notify::NotifyState;
 use tracing::{info, warn};
@@ -186,7 +186,10 @@ impl Control {
             started,
         };
         if let Some(Inheritance { state, mut descriptors, .. }) = inheritance {
-            handover::restore(&mut control, state, &mut descriptors)?;
+            if state.draining {
+                control.state = State::Draining;
+            }
+            control.handover_parts().restore(state, &mut descriptors)?;
         }
         Ok(control)
     }
@@ -460,12 +463,56 @@ impl Control {
         Some(now)
     }
 
+    fn handover_parts(&mut self) -> handover::Parts<'_> {
+        let Self { config, acceptor, admin, admission, connections, workers, reports, .. } = self;
+        let clients = &mut admission.clients;
+        handover::Parts { config, acceptor, admin, clients, connections, workers, reports }
+    }
+
+    /// Freezes and saves the held workers. `None` if one has obstacles again.
+    ///
+    /// The workers and the connection service must be saved with no message between them on its way.
+    /// Nothing comes in from the network meanwhile, so a few rounds bring that about.
+    fn save_workers(
+        &mut self,
+        deadline: Instant,
+    ) -> anyhow::Result<Option<(Vec<saved_state::Worker>, Outgoing)>> {
+        loop {
+            self.workers.tell_all(|| Order::Save);
+            self.workers.flush();
+            let mut parts = Vec::new();
+            while parts.len() < self.workers.count() {
+                for report in
+                    self.reports.wait(Some(deadline)).context("a worker does not answer")?
+                {
+                    match report {
+                        Report::Saved(index, part) => parts.push((index, part)),
+                        report => self.note(Instant::now(), report),
+                    }
+                }
+            }
+            self.connections.flush(Instant::now(), &mut self.workers);
+            if self.workers.is_quiet() {
+                parts.sort_by_key(|(index, _)| *index);
+                let (mut workers, mut descriptors) = (Vec::new(), Outgoing::default());
+                for (_, part) in parts {
+                    let Some((worker, theirs)) = part else { return Ok(None) };
+                    workers.push(*worker);
+                    descriptors.0.extend(theirs.0);
+                }
+                return Ok(Some((workers, descriptors)));
+            }
+        }
+    }
+
     /// Gives everything to the new process, and ends this one. Returns `Ok` if that is too early.
     fn hand_over(&mut self, now: Instant) -> anyhow::Result<()> {
         let timeout = self.upgrade.as_ref().map_or(Duration::ZERO, |upgrade| upgrade.timeout);
-        let Some((mut state, mut descriptors)) = handover::save(self, now + timeout)? else {
+        let Some((workers, mut descriptors)) = self.save_workers(now + timeout)? else {
             return Ok(());
         };
+        let draining = self.state == State::Draining;
+        let mut state = self.handover_parts().save(draining, workers, &mut descriptors);
         let (ours, theirs): (OwnedFd, OwnedFd) =
             UnixStream::pair().map(|(a, b)| (a.into(), b.into()))?;
         state.keeper = match &self.process.supervision {
