@@ -87,7 +87,7 @@ impl ReceiveQueue {
     #[inline]
     pub fn landed(&mut self, srqs: &mut SharedQueues, id: u64) -> Option<&mut PostedReceive> {
         let receive = match self.srq {
-            Some(srq) => srqs.table.get_mut(srq)?.receives.try_remove(id as usize)?,
+            Some(srq) => srqs.table.get_mut(srq)?.remove(id as usize)?,
             None => {
                 self.handed_over = self.handed_over.checked_sub(1)?;
                 self.posted.pop_front()?

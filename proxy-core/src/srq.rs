@@ -20,11 +20,8 @@ pub struct Srq {
     /// Set in a direct domain, where the fabric takes receives and names them by their index.
     pub fabric: Option<SrqId>,
     pub receives: Slab<PostedReceive>,
-    /// The indices in posting order, in a staged domain.
+    /// Their indices in posting order.
     order: VecDeque<usize>,
-    /// In a direct domain, each index's place in that order, and the lowest and highest given.
-    ranks: Vec<i64>,
-    ends: (i64, i64),
     /// Queue pairs that wait for a receive. The first gets the next one, and then goes to the back
     /// if it wants another, so senders take turns.
     line: VecDeque<u32>,
@@ -45,7 +42,7 @@ impl Srq {
         memory: Receipt,
         _adapter: Receipt,
     ) -> Self {
-        let (receives, order, ranks, ends, line) = Default::default();
+        let (receives, order, line) = Default::default();
         Self {
             domain,
             depth,
@@ -54,8 +51,6 @@ impl Srq {
             fabric,
             receives,
             order,
-            ranks,
-            ends,
             line,
             each: 0,
             memory,
@@ -81,34 +76,26 @@ impl Srq {
         receive: PostedReceive,
     ) -> Result<(), Box<PostedReceive>> {
         let index = self.receives.vacant_key();
-        match self.fabric {
-            Some(id) if fabric.return_to_srq(id, index as u64, &receive.sges()).is_err() => {
-                return Err(Box::new(receive));
-            }
-            Some(_) => {
-                self.ends.0 -= 1;
-                self.rank(index, self.ends.0);
-            }
-            None => self.order.push_front(index),
+        if let Some(id) = self.fabric
+            && fabric.return_to_srq(id, index as u64, &receive.sges()).is_err()
+        {
+            return Err(Box::new(receive));
         }
-        self.receives.insert(receive);
+        self.order.push_front(self.receives.insert(receive));
         Ok(())
     }
 
+    /// Takes out a receive that the fabric has used up.
     #[inline]
-    fn rank(&mut self, index: usize, rank: i64) {
-        self.ranks.resize(self.ranks.len().max(index + 1), 0);
-        self.ranks[index] = rank;
+    pub fn remove(&mut self, index: usize) -> Option<PostedReceive> {
+        // The fabric uses them in order, so only messages that are still arriving come before it.
+        self.order.remove(self.order.iter().position(|posted| *posted == index)?);
+        Some(self.receives.remove(index))
     }
 
     pub fn save(&self) -> saved_state::Srq {
         let Self { domain, depth, users, follows_verbs, .. } = *self;
-        let mut order = Vec::from(self.order.clone());
-        if self.fabric.is_some() {
-            order.extend(self.receives.iter().map(|(index, _)| index));
-            order.sort_by_key(|index| self.ranks[*index]);
-        }
-        let receives = order.into_iter().map(|index| self.receives[index].save()).collect();
+        let receives = self.order.iter().map(|index| self.receives[*index].save()).collect();
         saved_state::Srq { domain, depth, users, follows_verbs, receives }
     }
 
@@ -131,13 +118,10 @@ impl SharedQueues {
     #[inline]
     pub fn post(&mut self, handle: u32, receive: PostedReceive) {
         let Some(srq) = self.table.get_mut(handle) else { return };
-        let index = srq.receives.insert(receive);
+        srq.order.push_back(srq.receives.insert(receive));
         if srq.fabric.is_some() {
-            srq.ends.1 += 1;
-            srq.rank(index, srq.ends.1);
             self.due.extend(&srq.line);
         } else {
-            srq.order.push_back(index);
             self.due.extend(srq.line.front());
         }
     }
