@@ -272,10 +272,8 @@ impl<M: Memory> Staging<M> {
             Some(index) => index,
             None => {
                 let len = extent_len(&env.settings, padded);
-                match share.run_len(env, kind).filter(|run| *run > len) {
-                    Some(run) => self.open(env, share, class, run),
-                    None => self.open(env, share, class, len),
-                }?
+                let len = share.run_len(env, kind).map_or(len, |run| run.max(len));
+                self.open(env, share, class, len)?
             }
         };
         let extent = &mut self.extents[index as usize];
