@@ -9,13 +9,15 @@ use crate::budget::{Budget, Receipt, Resource};
 use crate::env::ObjectId;
 use crate::fabric::{Fabric, Path, PathError, QpId, QpSpec, Work};
 
-/// Which of a connection's two fabric queue pairs.
+/// Which of a connection's fabric queue pairs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     /// QP1.
     Rx,
     /// QP2.
     Tx,
+    /// See [`crate::bypass`].
+    Bypass,
 }
 
 /// Names a fabric queue pair in events.
@@ -27,13 +29,17 @@ pub struct QpToken {
 
 impl QpToken {
     pub fn pack(self) -> u64 {
-        (self.object.slot as u64) << 33 | (self.role as u64) << 32 | u64::from(self.object.handle)
+        (self.object.slot as u64) << 34 | (self.role as u64) << 32 | u64::from(self.object.handle)
     }
 
     #[inline]
     pub fn unpack(token: u64) -> Self {
-        let role = if token >> 32 & 1 == 0 { Role::Rx } else { Role::Tx };
-        Self { object: ObjectId { slot: (token >> 33) as usize, handle: token as u32 }, role }
+        let role = match token >> 32 & 3 {
+            0 => Role::Rx,
+            1 => Role::Tx,
+            _ => Role::Bypass,
+        };
+        Self { object: ObjectId { slot: (token >> 34) as usize, handle: token as u32 }, role }
     }
 }
 
@@ -46,6 +52,10 @@ pub enum Poster {
     Prelude,
     /// Proxy-out, to read how many receives the peer has.
     CreditQuery,
+    /// Proxy-out, to reserve a receive of a shared queue.
+    Reservation,
+    /// Proxy-out, with the send for that receive. Its completion is the delivery.
+    Bypass,
     ProxyIn,
 }
 

@@ -14,12 +14,13 @@
 //! | `cm` | Drives queue pairs through handshakes, by listener or by number |
 //! | `qp` | A queue pair, and the data path of its connection |
 //! | `proxy_out`, `proxy_in` | The two engines |
-//! | `send_queue`, `receive_queue`, `rings`, `mailbox`, `pacer` | The parts of a queue pair |
+//! | `send_queue`, `receive_queue`, `rings`, `mailbox`, `bypass`, `pacer` | The parts of a queue pair |
 //! | `context`, `regions`, `staging`, `srq`, `channel` | What a client's queue pairs share |
 //! | `env`, `shared`, `budget` | What a worker's clients, and a daemon's workers, share |
 #![forbid(unsafe_code)]
 
 mod budget;
+mod bypass;
 mod carried;
 mod channel;
 mod client;

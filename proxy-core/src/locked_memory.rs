@@ -14,7 +14,7 @@ const OVERDUE: Duration = Duration::from_millis(20);
 /// The time that one reclaimed message's memory gets to come back, before the next is given up.
 pub const RECLAIM_PERIOD: Duration = Duration::from_secs(1);
 
-/// What staging is for. Each kind can always lock one extent, so none starves another.
+/// What staging is for. Each kind has room of its own, and can always lock one extent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StagingKind {
     /// Proxy-out's fragments.
@@ -24,7 +24,7 @@ pub enum StagingKind {
     /// Messages that cannot be fragmented, and that the peer has a receive for. Once posted they
     /// finish, whatever the peer's program and daemon do.
     Whole,
-    /// Those that the peer may have no receive for. A posted send cannot be taken back, so they
+    /// Those for a stock peer, which may have no receive. A posted send cannot be taken back, so they
     /// keep their memory until the peer takes them, or [`LockedMemory::reclaims`] it.
     Unassured,
 }
@@ -75,6 +75,12 @@ impl LockedMemory {
         self.parts.lock().iter().map(|part| part.held).sum()
     }
 
+    /// The longest message of this kind, if there is a limit. One that may never move must not
+    /// reach beyond its kind's room, into what the system would let other work lock.
+    pub fn longest(&self, kind: StagingKind) -> Option<u64> {
+        self.budget.filter(|_| kind == StagingKind::Unassured).map(|budget| budget / 2)
+    }
+
     /// Charges `len` bytes, or says when to ask again.
     pub fn take(
         &self,
@@ -84,14 +90,12 @@ impl LockedMemory {
         claim: Claim,
     ) -> Result<(), Instant> {
         use StagingKind::{Inbound, Outbound, Unassured, Whole};
-        let parts = &mut *self.parts.lock();
-        let whole = parts[Whole as usize].held + parts[Unassured as usize].held;
-        let part = &mut parts[kind as usize];
+        let part = &mut self.parts.lock()[kind as usize];
         let fits = self.budget.is_none_or(|budget| match (kind, claim) {
             (Outbound | Inbound, _) => part.held + len <= budget / 4,
             // One connection that is stuck leaves room for the next.
-            (Unassured, Claim::Further) => whole + len <= budget / 4,
-            (Whole | Unassured, _) => whole + len <= budget / 2,
+            (Unassured, Claim::Further) => part.held + len <= budget / 4,
+            (Whole | Unassured, _) => part.held + len <= budget / 2,
         });
         let since = if let Claim::Ready(since) = claim { since } else { now };
         let in_turn = part.turn.is_none_or(|(oldest, lapses)| since <= oldest || lapses < now);
@@ -164,6 +168,6 @@ mod tests {
             |kind, claim| std::iter::from_fn(|| locked.take(now, kind, 50, claim).ok()).count();
         assert_eq!(granted(Unassured, Claim::Further), 2);
         assert_eq!(granted(Unassured, Claim::First), 2);
-        assert_eq!(granted(Whole, Claim::First), 1);
+        assert_eq!(granted(Whole, Claim::First), 4);
     }
 }

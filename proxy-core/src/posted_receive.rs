@@ -12,6 +12,8 @@ pub struct PostedReceive {
     pub status: Status,
     /// Its memory is in no region, which will fail it if a send claims it.
     pub unusable: bool,
+    /// Its message has yet to come, by the [bypass](crate::bypass).
+    pub reserved: bool,
     /// The length of what arrived.
     pub len: u32,
     pub immediate: Option<[u8; 4]>,
@@ -40,7 +42,8 @@ impl PostedReceive {
             (Ok(capacity), _) => (u32::try_from(capacity).unwrap_or(u32::MAX), Status::SUCCESS),
         };
         let (id, flags) = (receive.id, CompletionFlags::empty());
-        Self { id, spans, capacity, status, unusable: false, len: 0, immediate: None, flags }
+        let (unusable, reserved, len, immediate) = Default::default();
+        Self { id, spans, capacity, status, unusable, reserved, len, immediate, flags }
     }
 
     #[inline]
@@ -54,7 +57,17 @@ impl PostedReceive {
     }
 
     pub fn save(&self) -> saved_state::Receive {
-        let Self { id, ref spans, capacity: _, status, unusable, len, immediate, flags } = *self;
+        let Self {
+            id,
+            ref spans,
+            capacity: _,
+            status,
+            unusable,
+            reserved: _,
+            len,
+            immediate,
+            flags,
+        } = *self;
         let message = (len, immediate, flags.bits());
         saved_state::Receive { id, spans: save_spans(spans), status: status.0, unusable, message }
     }
@@ -66,7 +79,7 @@ impl PostedReceive {
         regions.count_receive(&spans, 1);
         let capacity = spans.iter().fold(0u32, |sum, span| sum.saturating_add(span.len));
         let (status, flags) = (Status(status), CompletionFlags::from_bits_truncate(flags));
-        Self { id, spans, capacity, status, unusable, len, immediate, flags }
+        Self { id, spans, capacity, status, unusable, reserved: false, len, immediate, flags }
     }
 
     /// Makes its status a flush, unless it has failed already.

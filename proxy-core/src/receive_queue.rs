@@ -81,6 +81,7 @@ impl ReceiveQueue {
     /// The fabric's queue pair is gone, and its receives with it.
     pub fn take_back(&mut self) {
         self.handed_over = 0;
+        self.claimed.iter_mut().for_each(|receive| receive.reserved = false);
     }
 
     /// Direct landing: the fabric has used up the receive that it calls `id`.
@@ -95,6 +96,11 @@ impl ReceiveQueue {
         };
         self.claimed.push_back(receive);
         self.claimed.back_mut()
+    }
+
+    /// Direct landing: the oldest receive whose message has yet to come by the bypass.
+    pub fn reserved(&mut self) -> Option<&mut PostedReceive> {
+        self.claimed.iter_mut().find(|receive| receive.reserved)
     }
 
     /// Proxy-in: claims the next receive. If it cannot, the queue pair is driven when it may.

@@ -59,6 +59,9 @@ plant "stuck connections keep all the staging" staging/mod.rs \
 plant "a stopped client keeps its locked memory" staging/mod.rs \
     'due <= env.now {' '@ if FAULT { continue; }' \
     a_stopped_client_keeps_no_locked_memory_from_others 'a ready connection waits for others'
+plant "a send that waits at a shared queue keeps its locked memory" proxy_out/mod.rs \
+    'mailbox.shared &&' '!FAULT && @' \
+    progress 'a ready connection waits for others'
 plant "a shared queue serves whoever asked last" srq.rs \
     'srq.line.push_back(qp);' 'if FAULT { srq.line.push_front(qp) } else { @ }' \
     turns 'do not take turns'
@@ -76,7 +79,7 @@ plant "a crash looks like an orderly end" cm/peers.rs \
     'DisconnectReason::Orderly => return None,' '@ DisconnectReason::Died if FAULT => return None,' \
     endings 'reported as an orderly end'
 plant "a write with immediate reports its last segment" mailbox.rs \
-    'Ok(whole)' 'if FAULT { Ok(len) } else { @ }' \
+    'Arrival::Message(whole)' 'if FAULT { Arrival::Message(len) } else { @ }' \
     lengths "a message's length is wrong"
 
 cargo test --quiet --locked -p mpxy-sim --test random --no-run

@@ -21,4 +21,6 @@ for tests in library::{model,protection,one_sided}:: hosts::keys::{a_raw_address
     MPXYD_BIN_DIR=$work "$work/system" "$tests" | tee "$work/tests.out"
     grep -qE '^test result: ok\. [1-9]' "$work/tests.out" || fail "no test ran"
 done
+step "a direct shared receive queue, as an ordinary user under 8 MiB"
+MPXYD_BIN_DIR=$work says "test result: ok. 1 passed" "$(ordinary 8192 "$work/system")" long_and_short_sends_race
 step "passed"

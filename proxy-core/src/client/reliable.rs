@@ -289,8 +289,9 @@ impl<P: Platform> Reliable<P> {
     /// A peer that stalls in mid-message keeps receives of a shared queue. Once others have waited
     /// for those as long as for a peer that is gone, it loses its connection.
     fn watch_shared_receives(&mut self, cx: &mut Context<P>) -> Option<Instant> {
-        let path =
-            self.qp.path.as_ref().filter(|path| path.proxy_in().is_some() && !path.is_placing())?;
+        let reserved = self.qp.queues.receives.reserved().is_some();
+        let path = self.qp.path.as_ref().filter(|path| !path.is_placing());
+        let path = path.filter(|path| reserved || path.proxy_in().is_some())?;
         let connection = self
             .connection
             .as_mut()

@@ -27,7 +27,7 @@ use crate::settings::Identity;
 use crate::table::Table;
 
 /// What stands for a client's slot in the names of carriers.
-pub const SLOT_OF_CARRIERS: usize = (1 << 31) - 1;
+pub const SLOT_OF_CARRIERS: usize = (1 << 30) - 1;
 /// With this many messages queued, a carrier holds its senders back; with four times that, it drops.
 const BACKLOG: usize = 16;
 /// A carrier that has not moved for this long holds nobody back.

@@ -133,9 +133,10 @@ impl Fragment {
         cx: &mut Context<P>,
         queue: &mut SendQueue,
         qp: &mut FabricQp,
+        poster: Poster,
     ) {
         let op = self.op(queue.requests[queue.index(self.request)].wire_op());
-        self.post_data(cx, queue, qp, (Poster::Direct, op));
+        self.post_data(cx, queue, qp, (poster, op));
     }
 
     /// Writes it into the peer's WR ring.

@@ -6,10 +6,11 @@
 
 mod eager;
 mod fragment;
+mod reservation;
 mod route;
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use mcm_proto::ATOMICS_IN_DOUBT;
 use mcm_proto::ring::WcEntry;
@@ -17,14 +18,16 @@ use mix_proto::model::{Access, CopyKind, Op, Status};
 
 use self::eager::EagerBuffer;
 use self::fragment::{EntryHeader, Fragment};
+use self::reservation::Reservation;
 pub use self::route::Route;
 use self::route::{Conditions, Plan, Transfer};
+use crate::bypass::Bypass;
 use crate::context::{Context, CopyToken};
 use crate::env::Platform;
 use crate::fabric::{Fabric, Payload, Work};
 use crate::fabric_qp::{FabricQp, Poster};
 use crate::link::Link;
-use crate::mailbox::MailboxSender;
+use crate::mailbox::{Backoff, MailboxSender};
 use crate::memory::Memory;
 use crate::pacer::Pacer;
 use crate::regions::parts;
@@ -38,6 +41,7 @@ pub struct Outbound<'a, P: Platform> {
     pub queue: &'a mut SendQueue,
     pub qp: &'a mut FabricQp,
     pub rings: Option<&'a Rings<P::Memory>>,
+    pub bypass: Option<&'a mut Bypass>,
     pub traffic: &'a mut Traffic,
     pub rnr_retry: u8,
 }
@@ -65,11 +69,11 @@ pub struct ProxyOut {
     wc_tail: u16,
     eager: EagerBuffer,
     pub mailbox: Option<MailboxSender>,
-    /// Requests that use up a receive: how many have been split, and transmitted.
+    /// How many requests that use up a receive have been split.
     messages_split: u32,
-    messages_sent: u32,
-    /// Since when it has waited for the peer to post a receive, and when it asks next.
-    credit_wait: Option<(Instant, Instant)>,
+    /// Set while it waits for the peer to post a receive.
+    credit_wait: Option<Backoff>,
+    reservation: Reservation,
     share: Share,
     pub pacer: Pacer,
     /// The first failure and its request's number. It ends the connection once all before that
@@ -110,8 +114,8 @@ impl ProxyOut {
             eager: EagerBuffer::new(eager_ring.map_or(0, |ring| rings::eager_len(ring.info().end))),
             mailbox,
             messages_split: 0,
-            messages_sent: 0,
             credit_wait: None,
+            reservation: Reservation::None,
             share,
             pacer: Pacer::default(),
             fault: None,
@@ -129,7 +133,7 @@ impl ProxyOut {
 
     /// Whether all that it has on the wire is its question whether the peer has a receive.
     pub fn only_asks_for_credit(&self) -> bool {
-        self.credit_wait.is_some() && !self.awaits_peer()
+        (self.credit_wait.is_some() || self.reservation.is_pending()) && !self.awaits_peer()
     }
 
     /// Does all that can be done now.
@@ -178,7 +182,8 @@ impl ProxyOut {
         let plain =
             self.route.ring.is_none() && !cx.client.paced && !cx.env.settings.eager_completion;
         let caught_up = self.transmitted == self.fragments.len() && self.split_bytes == 0;
-        if !plain || !caught_up || request.fence || !request.status.is_ok() {
+        let may_overtake = matches!(self.reservation, Reservation::InUse);
+        if !plain || !caught_up || may_overtake || request.fence || !request.status.is_ok() {
             return Ok(false);
         }
         if self.is_full(cx) || !at.qp.has_room(2) {
@@ -312,19 +317,14 @@ impl ProxyOut {
     ) -> Result<(), Blocked> {
         let (Some(mailbox), Some(rings)) = (&mut self.mailbox, rings) else { return Ok(()) };
         if mailbox.has_credit(self.messages_split) || !self.route.can_read {
-            (self.credit_wait, self.share.assured) = (None, mailbox.reserved);
+            (self.credit_wait, self.share.assured) = (None, self.route.can_read);
             return Ok(());
         }
-        let now = cx.env.now;
-        let (since, next) = self.credit_wait.get_or_insert((now, now));
-        if *next <= now {
+        let backoff = self.credit_wait.get_or_insert(Backoff::new(cx.env.now));
+        if backoff.is_due(cx.env.now) {
             mailbox.ask(&mut *cx.env.fabric, qp, rings);
-            // Asking ever more seldom adds an eighth to the wait, and costs a long one nothing.
-            *next = now
-                + ((now - *since) / 8)
-                    .clamp(Duration::from_micros(200), Duration::from_millis(250));
         }
-        Err(Blocked::Stalled(Stall::PeerReceive, Some(*next)))
+        Err(Blocked::Stalled(Stall::PeerReceive, Some(backoff.next)))
     }
 
     /// Gives a fragment its staging, and the peer a way to just the bytes that it is to move.
@@ -392,6 +392,20 @@ impl ProxyOut {
             if self.route.ring.is_some_and(|ring| on_wire >= ring.info().end.min(wc_end).into()) {
                 return at.traffic.stall(&mut cx.client.channel.counters, Stall::PeerRing);
             }
+            if let Some(mailbox) = &mut self.mailbox {
+                if matches!(self.reservation, Reservation::InUse) {
+                    return;
+                }
+                let send = matches!(at.queue.requests[index].op, Op::Send | Op::SendImm(_));
+                let long = fragment.lease.filter(|lease| u64::from(lease.len) > SMALLEST);
+                if let Some(lease) = long.filter(|_| mailbox.shared && send)
+                    && let (Some(rings), Some(bypass)) = (at.rings, &mut at.bypass)
+                    && let Err(blocked) =
+                        self.reservation.advance(cx, mailbox, (at.qp, rings, bypass), lease)
+                {
+                    return self.block(cx, at, index, blocked);
+                }
+            }
             if let Some(lease) = fragment.lease
                 && let Err(shortage) = cx.client.staging.lock(cx.env, &mut self.share, lease)
             {
@@ -407,23 +421,20 @@ impl ProxyOut {
                     rnr_tries: if at.rnr_retry < 7 { u32::from(at.rnr_retry) + 1 } else { 0 },
                 };
                 fragment.post_entry(cx, at.queue, at.qp, &header);
+            } else if self.reservation.is_pending() {
+                let bypass = at.bypass.as_mut().and_then(|bypass| bypass.qp.as_mut());
+                fragment.post_verb(cx, at.queue, bypass.expect("it is connected"), Poster::Bypass);
+                self.reservation = Reservation::InUse;
             } else {
                 let request = &at.queue.requests[index];
                 if let Some(mailbox) = &mut self.mailbox
                     && fragment.last
                     && request.needs_receive()
                 {
-                    if fragment.offset > 0 {
-                        mailbox.state_length(
-                            &mut *cx.env.fabric,
-                            at.qp,
-                            self.messages_sent,
-                            request.len,
-                        );
-                    }
-                    self.messages_sent = self.messages_sent.wrapping_add(1);
+                    let len = (fragment.offset > 0).then_some(request.len);
+                    mailbox.announce(&mut *cx.env.fabric, at.qp, len);
                 }
-                fragment.post_verb(cx, at.queue, at.qp);
+                fragment.post_verb(cx, at.queue, at.qp, Poster::Direct);
             }
             self.transmitted += 1;
             if cx.env.settings.eager_completion && fragment.last {
@@ -454,7 +465,7 @@ impl ProxyOut {
 
     /// The oldest request on the wire has failed. Returns false if there is none.
     pub fn fail_undelivered(&mut self, queue: &mut SendQueue, fault: &Fault) -> bool {
-        if !self.awaits_peer() {
+        if !self.awaits_peer() && !self.reservation.is_pending() {
             return false;
         }
         self.fail(queue, queue.index(self.fragments[self.delivered].request), fault.clone());
@@ -471,6 +482,17 @@ impl ProxyOut {
                 queue.requests[index].value = value;
             }
         }
+    }
+
+    /// A reservation has used up a receive of the peer's.
+    pub fn reserved(&mut self, now: Instant) {
+        self.reservation.taken(now);
+    }
+
+    /// The send on the bypass is at the target.
+    pub fn deliver_reserved(&mut self, queue: &mut SendQueue) {
+        self.reservation = Reservation::None;
+        self.deliver(queue, 1, None);
     }
 
     /// Takes the peer's WC entry in `slot`.

@@ -14,7 +14,7 @@ use crate::domain::Landing;
 use crate::env::{Env, Platform};
 use crate::fabric::{Event, Executed, Fabric};
 use crate::fabric_qp::{Poster, Role};
-use crate::mailbox::{MailboxReceiver, MailboxSender};
+use crate::mailbox::{Arrival, MailboxReceiver, MailboxSender};
 use crate::memory::Memory;
 use crate::proxy_in::{Inbound, ProxyIn, Serving};
 use crate::proxy_out::{Outbound, ProxyOut};
@@ -76,6 +76,8 @@ pub struct DataPath<M> {
     /// Entries that have arrived in our WR ring.
     arrived: u32,
     mailbox: MailboxReceiver,
+    /// The bypass has a receive.
+    bypass_busy: bool,
     /// Something has overtaken the RTU.
     paused: bool,
     /// A fault that the engines have not seen.
@@ -84,11 +86,27 @@ pub struct DataPath<M> {
     pub lost: Option<(Instant, Fault)>,
 }
 
+fn deregistered() -> Fault {
+    Fault::new(Stage::CheckingReceive, Status::LOCAL_PROTECTION, "its region has been deregistered")
+}
+
 impl<M: Memory> DataPath<M> {
     pub fn new(transport: Transport<M>, peer: String, now: Instant) -> Self {
         let (established, arrived, mailbox, paused, fault, lost) = Default::default();
         let (gate, traffic) = (Gate::Offered, Traffic::new(now));
-        Self { transport, gate, established, peer, traffic, arrived, mailbox, paused, fault, lost }
+        Self {
+            transport,
+            gate,
+            established,
+            peer,
+            traffic,
+            arrived,
+            mailbox,
+            bypass_busy: false,
+            paused,
+            fault,
+            lost,
+        }
     }
 
     pub fn routes(&self) -> Option<&Routes> {
@@ -155,7 +173,7 @@ impl<M: Memory> DataPath<M> {
             self.serve_direct_landing(cx, &mut queues.receives);
         }
         let Gate::Open(routes, engines) = &mut self.gate else { return Ok(()) };
-        let Transport { qps, rings } = &mut self.transport;
+        let Transport { qps, bypass, rings } = &mut self.transport;
         let (Queues { sends, receives }, traffic) = (queues, &mut self.traffic);
         let mut refused = Ok(());
         if let (Some(inbound), Some(rings), Some(role)) =
@@ -170,7 +188,8 @@ impl<M: Memory> DataPath<M> {
         }
         if let Some(qp) = qps[routes.out as usize].as_mut().filter(|_| may_send) {
             let (rings, rnr_retry) = (rings.as_ref(), attributes.rnr_retry);
-            let at = &mut Outbound { queue: sends, qp, rings, traffic, rnr_retry };
+            let bypass = bypass.as_deref_mut();
+            let at = &mut Outbound { queue: sends, qp, rings, bypass, traffic, rnr_retry };
             engines.outbound.run(cx, at).map_err(Failure::Fatal)?;
         }
         match self.fault.take() {
@@ -192,19 +211,40 @@ impl<M: Memory> DataPath<M> {
         };
         let mailbox = self.transport.rings.as_ref().filter(|_| routes.serves_mailbox);
         if !receives.hand_over(cx, qp.id) {
-            let why = "its region has been deregistered";
-            self.fault.get_or_insert(Fault::new(
-                Stage::CheckingReceive,
-                Status::LOCAL_PROTECTION,
-                why,
-            ));
+            self.fault.get_or_insert(deregistered());
         }
         if let Some(rings) = mailbox {
             self.mailbox.offer(rings, receives.available(&mut cx.client.srqs));
+            if let Err(fault) = self.grant_reservation(cx, receives) {
+                self.fault.get_or_insert(fault);
+            }
         }
-        while self.is_open() && !receives.claimed.is_empty() {
+        while self.is_open() && receives.claimed.front().is_some_and(|front| !front.reserved) {
             receives.complete_oldest(cx.client);
         }
+    }
+
+    /// Posts the next reserved receive on the bypass, and tells the peer.
+    fn grant_reservation<P: Platform<Memory = M>>(
+        &mut self,
+        cx: &mut Context<P>,
+        receives: &mut ReceiveQueue,
+    ) -> Result<(), Fault> {
+        let Transport { bypass: Some(bypass), rings: Some(rings), .. } = &mut self.transport else {
+            return Ok(());
+        };
+        let Some(receive) = receives.reserved().filter(|_| !self.bypass_busy) else {
+            return Ok(());
+        };
+        if !receive.spans.iter().all(|span| cx.client.regions.is_live(*span)) {
+            receive.status = Status::LOCAL_PROTECTION;
+            return Err(deregistered());
+        }
+        let qp = bypass.connect(cx, receive.immediate.map_or(0, u32::from_le_bytes))?;
+        cx.env.fabric.post_receive(qp.id, 0, &receive.sges());
+        self.mailbox.grant(rings, qp.qpn);
+        self.bypass_busy = true;
+        Ok(())
     }
 
     #[inline]
@@ -225,7 +265,7 @@ impl<M: Memory> DataPath<M> {
                 return self.received(
                     cx,
                     &mut queues.receives,
-                    (id, status, len),
+                    (role, id, status, len),
                     immediate,
                     flags,
                 );
@@ -236,25 +276,28 @@ impl<M: Memory> DataPath<M> {
             }
             Event::Opened { .. } | Event::Registered { .. } | Event::Deregistered { .. } => return,
         };
-        let Transport { qps, rings } = &mut self.transport;
-        let (Some(qp), Gate::Open(_, engines)) = (&mut qps[role as usize], &mut self.gate) else {
+        let (Some(qp), Gate::Open(_, engines)) = (self.transport.qp_mut(role), &mut self.gate)
+        else {
             return;
         };
-        let Engines { outbound, inbound } = &mut **engines;
+        let (Engines { outbound, inbound }, mut answered) = (&mut **engines, false);
         qp.done(count, |poster, count| match poster {
             Poster::Direct => outbound.deliver(&mut queues.sends, count as usize, value),
             Poster::Prelude => {}
-            Poster::CreditQuery => {
-                if let (Some(mailbox), Some(rings)) = (&mut outbound.mailbox, &rings) {
-                    mailbox.answered(rings);
-                }
-            }
+            Poster::CreditQuery => answered = true,
+            Poster::Reservation => outbound.reserved(cx.env.now),
+            Poster::Bypass => outbound.deliver_reserved(&mut queues.sends),
             Poster::ProxyIn => {
                 if let Some(inbound) = inbound {
                     inbound.fabric_done(count);
                 }
             }
         });
+        if answered
+            && let (Some(mailbox), Some(rings)) = (&mut outbound.mailbox, &self.transport.rings)
+        {
+            mailbox.answered(rings);
+        }
     }
 
     /// Direct landing: the fabric has used up a receive.
@@ -263,16 +306,20 @@ impl<M: Memory> DataPath<M> {
         &mut self,
         cx: &mut Context<P>,
         receives: &mut ReceiveQueue,
-        (id, mut status, len): (u64, Status, u32),
+        (role, id, mut status, len): (Role, u64, Status, u32),
         immediate: Option<[u8; 4]>,
         flags: CompletionFlags,
     ) {
-        let mut whole = len;
+        let (mut whole, mut reserved) = (len, false);
         if status.is_ok() {
             let serves_mailbox = self.routes().is_some_and(|routes| routes.serves_mailbox);
-            if let Some(rings) = self.transport.rings.as_ref().filter(|_| serves_mailbox) {
+            // A message on the bypass was counted when it reserved its receive.
+            let counts = serves_mailbox && role != Role::Bypass;
+            if let Some(rings) = self.transport.rings.as_ref().filter(|_| counts) {
                 match self.mailbox.arrived(rings, len) {
-                    Ok(len) => whole = len,
+                    Ok(Arrival::Message(len)) => whole = len,
+                    // That is how the receive ends, unless the message comes.
+                    Ok(Arrival::Reservation) => (status, reserved) = (Status::FLUSHED, true),
                     Err(fault) => status = self.fault.insert(fault).status,
                 }
             }
@@ -281,8 +328,14 @@ impl<M: Memory> DataPath<M> {
         } else if status != Status::FLUSHED {
             self.fault = Some(Fault::new(Stage::Receiving, status, format!("{len} bytes came")));
         }
-        if let Some(receive) = receives.landed(&mut cx.client.srqs, id) {
-            (receive.status, receive.len) = (status, whole);
+        let receive = if role == Role::Bypass {
+            self.bypass_busy = false;
+            receives.reserved()
+        } else {
+            receives.landed(&mut cx.client.srqs, id)
+        };
+        if let Some(receive) = receive {
+            (receive.status, receive.len, receive.reserved) = (status, whole, reserved);
             (receive.immediate, receive.flags) = (immediate, flags);
         }
         if !self.is_open() {
@@ -291,7 +344,7 @@ impl<M: Memory> DataPath<M> {
     }
 
     fn stopped(&mut self, now: Instant, sends: &mut SendQueue, role: Role, fault: Fault) {
-        let Some(qp) = &mut self.transport.qps[role as usize] else { return };
+        let Some(qp) = self.transport.qp_mut(role) else { return };
         qp.stopped = true;
         let peer_lost = matches!(fault.status, Status::FLUSHED | Status::RETRIES_EXCEEDED);
         let (Gate::Open(routes, engines), false) = (&mut self.gate, peer_lost) else {
@@ -299,7 +352,11 @@ impl<M: Memory> DataPath<M> {
             return;
         };
         // An access error of proxy-in's read is not the fault of any request of ours.
-        let ours = qp.oldest() != Some(Poster::ProxyIn) && routes.out == role;
+        let ours = match qp.oldest() {
+            Some(Poster::ProxyIn) => false,
+            Some(Poster::Bypass) => true,
+            _ => routes.out == role,
+        };
         if !(ours && engines.outbound.fail_undelivered(sends, &fault)) {
             self.fault.get_or_insert(fault);
         }
@@ -411,7 +468,7 @@ impl<M: Memory> DataPath<M> {
 
     /// A number that changes whenever a byte has moved, also within one long fabric request.
     pub fn fabric_progress<P: Platform>(&self, env: &mut Env<P>) -> u64 {
-        let qps = self.transport.qps.iter().flatten();
+        let qps = self.transport.all_qps();
         qps.fold(0, |sum, qp| sum.wrapping_add(env.fabric.progress(qp.id)))
     }
 
@@ -423,7 +480,7 @@ impl<M: Memory> DataPath<M> {
 
     /// Has the fabric stop. Call [`Self::settle`] from then on, and no longer [`Self::run`].
     pub fn stop<P: Platform>(&mut self, env: &mut Env<P>) {
-        for qp in self.transport.qps.iter().flatten().filter(|qp| !qp.stopped) {
+        for qp in self.transport.all_qps().filter(|qp| !qp.stopped) {
             env.fabric.stop_qp(qp.id);
         }
     }
@@ -439,7 +496,7 @@ impl<M: Memory> DataPath<M> {
     }
 
     fn is_stopped(&self) -> bool {
-        self.transport.qps.iter().flatten().all(|qp| qp.stopped)
+        self.transport.all_qps().all(|qp| qp.stopped)
     }
 
     /// In place of [`Self::settle`], for a connection that goes on over another transport: what has
@@ -561,7 +618,7 @@ impl<M: Memory> DataPath<M> {
 
     /// What is outstanding, for the log.
     pub fn describe(&self, sends: &SendQueue) -> String {
-        let posted: u32 = self.transport.qps.iter().flatten().map(|qp| qp.outstanding()).sum();
+        let posted: u32 = self.transport.all_qps().map(|qp| qp.outstanding()).sum();
         let outbound = self.engines().map(|engines| engines.outbound.describe(sends));
         let inbound = self.proxy_in().map_or("no proxy-in".into(), ProxyIn::describe);
         format!("{posted} fabric requests outstanding; {}; {inbound}", outbound.unwrap_or_default())

@@ -7,6 +7,7 @@ use mcm_proto::ring::{BadRing, PeerRing};
 use mcm_proto::{Dialect, Features, Gid, Offer, Peer, Phase, PortId, PortInfo, QpAddr, RingInfo};
 use mix_proto::model::{Error, PathOptions};
 
+use crate::bypass::Bypass;
 use crate::context::Context;
 use crate::domain::{Domain, Landing};
 use crate::env::{Env, Platform};
@@ -137,14 +138,29 @@ pub struct LocalEnd<'a> {
 }
 
 pub struct Transport<M> {
-    /// By [`Role`].
+    /// QP1 and QP2, by [`Role`].
     pub qps: [Option<FabricQp>; 2],
+    /// Wherever a mailbox is in use.
+    pub bypass: Option<Box<Bypass>>,
     pub rings: Option<Rings<M>>,
 }
 
 impl<M: Memory> Transport<M> {
     /// What a connection has between two transports.
-    pub const NONE: Self = Self { qps: [None, None], rings: None };
+    pub const NONE: Self = Self { qps: [None, None], bypass: None, rings: None };
+
+    /// Every queue pair that it has.
+    pub fn all_qps(&self) -> impl Iterator<Item = &FabricQp> {
+        self.qps.iter().chain(self.bypass.iter().map(|bypass| &bypass.qp)).flatten()
+    }
+
+    #[inline]
+    pub fn qp_mut(&mut self, role: Role) -> Option<&mut FabricQp> {
+        match role {
+            Role::Rx | Role::Tx => self.qps[role as usize].as_mut(),
+            Role::Bypass => self.bypass.as_mut()?.qp.as_mut(),
+        }
+    }
 
     pub fn create<P: Platform<Memory = M>>(
         cx: &mut Context<P>,
@@ -257,22 +273,36 @@ impl<M: Memory> Transport<M> {
         let to_itself = self.qps[Role::Tx as usize]
             .as_ref()
             .is_some_and(|tx| theirs.tx == QpAddr { lid: end.port.lid, gid: end.gid, qpn: tx.qpn });
+        let tenant = cx.client.identity.principal.tenant.clone();
+        let path_to = |remote, active| Path {
+            tenant: tenant.clone(),
+            remote,
+            route: peer.route,
+            local_gid: end.gid,
+            active,
+            mtu: routes.mtu,
+            reads_in: end.port.limits.max_reads_in,
+            reads_out: reads_out(peer, end.port),
+        };
+        if routes.route.mailbox || routes.serves_mailbox {
+            let spec = QpSpec {
+                token: QpToken { object: cx.object(config.handle), role: Role::Bypass }.pack(),
+                domain: config.domain.fabric,
+                // It carries one message at a time, and the fabric's probes.
+                send_depth: 4,
+                receives: fabric::Receives::Own(1),
+                options: config.path,
+            };
+            self.bypass = Some(Box::new(Bypass::new(spec, path_to(theirs.tx, end.active))));
+        }
         for role in [Role::Rx, Role::Tx] {
             let Some(qp) = &mut self.qps[role as usize] else { continue };
             if (landing, role) == (Landing::Direct, Role::Rx) {
                 receives.hand_over(cx, qp.id);
                 cx.env.fabric.pace_reads(qp.id, cx.client.identity.budget.clone());
             }
-            let path = Path {
-                tenant: cx.client.identity.principal.tenant.clone(),
-                remote: if (role == Role::Rx) == one_pair { theirs.rx } else { theirs.tx },
-                route: peer.route,
-                local_gid: end.gid,
-                active: if to_itself { role == Role::Tx } else { end.active },
-                mtu: routes.mtu,
-                reads_in: end.port.limits.max_reads_in,
-                reads_out: reads_out(peer, end.port),
-            };
+            let remote = if (role == Role::Rx) == one_pair { theirs.rx } else { theirs.tx };
+            let path = path_to(remote, if to_itself { role == Role::Tx } else { end.active });
             qp.connect(&mut *cx.env.fabric, &cx.client.identity.budget, &path)?;
         }
         Ok(routes)
@@ -335,6 +365,9 @@ impl<M: Memory> Transport<M> {
     }
 
     pub fn destroy<P: Platform>(mut self, env: &mut Env<P>) {
+        if let Some(qp) = self.qp_mut(Role::Bypass) {
+            env.fabric.destroy_qp(qp.id);
+        }
         self.keep_only(env, Needs { qps: [false; 2], rings: false });
     }
 }

@@ -19,7 +19,7 @@ mod relay;
 
 use std::time::{Duration, Instant};
 
-use mix_proto::model::{Access, CopyJob, CopyKind, Error, Remote};
+use mix_proto::model::{Access, CopyJob, CopyKind, Error, ErrorCode, Remote};
 use slab::Slab;
 
 use self::extent::{Class, Extent};
@@ -82,7 +82,7 @@ pub struct Share {
     connection: u64,
     domain: DomainId,
     inbound: bool,
-    /// The peer has a receive for each whole message that is staged.
+    /// The peer has a receive for each whole message by the time that it is posted.
     pub assured: bool,
     /// The extent that it is filling.
     open: Option<u32>,
@@ -160,6 +160,15 @@ fn extent_len(settings: &Settings, len: u64) -> u64 {
     } else {
         len.next_power_of_two().max(SMALLEST.min(segment)).max(PAGE)
     }
+}
+
+#[cold]
+fn too_long(most: u64) -> Shortage {
+    let why = format!(
+        "a message to a stock peer may lock {most} bytes, a quarter of the daemon's memlock limit; \
+         raise that, or send from shared memory"
+    );
+    Shortage::Refused(Error::new(ErrorCode::Limit, why))
 }
 
 impl<M: Memory> Staging<M> {
@@ -271,6 +280,9 @@ impl<M: Memory> Staging<M> {
         let index = match share.open.filter(fits) {
             Some(index) => index,
             None => {
+                if let Some(most) = env.shared.locked.longest(kind).filter(|most| padded > *most) {
+                    return Err(too_long(most));
+                }
                 let len = extent_len(&env.settings, padded);
                 let len = share.run_len(env, kind).map_or(len, |run| run.max(len));
                 self.open(env, share, class, len)?
@@ -446,6 +458,11 @@ impl<M: Memory> Staging<M> {
             share.unassured.get_or_insert((0, env.now)).0 += 1;
         }
         Ok(())
+    }
+
+    /// Unlocks a whole message that is not posted yet.
+    pub fn unlock<P: Platform<Memory = M>>(&mut self, env: &mut Env<P>, lease: Lease) {
+        self.extents[lease.extent as usize].deregister(env);
     }
 
     #[cold]

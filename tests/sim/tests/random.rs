@@ -95,10 +95,7 @@ fn a_queue_pair_whose_fabric_breaks_in_the_handshake_fails() {
 /// In these a client stops while it copies a whole message into locked memory.
 #[test]
 fn a_stopped_client_keeps_no_locked_memory_from_others() {
-    for seed in [
-        11784, 16125, 17961, 37742, 40707, 40940, 47668, 53342, 71270, 72861, 73555, 76495, 82500,
-        93175, 106027,
-    ] {
+    for seed in [9408, 16125, 19595, 21907, 43419] {
         random::progress::run(&mut Rng::with_seed(seed));
     }
 }

@@ -132,6 +132,42 @@ fn connections_share_a_pool_of_receives_and_a_queue() {
     }
 }
 
+/// On verbs under a finite memlock limit, each long one reserves its receive.
+#[test]
+fn long_and_short_sends_race_for_a_direct_domains_shared_receives() {
+    const LENGTHS: [usize; 6] = [100_000, 100_000, 8, 20_000, 1000, 100_000];
+    let (near, far) = Daemon::pair();
+    let server = domain(&far, Landing::Direct);
+    let queue = server.client().queue().unwrap();
+    let pool = server.shared_receives(1, &queue).unwrap();
+    let pairs = [Landing::Staged, Landing::Direct, Landing::Staged].map(|landing| {
+        let sender = domain(&near, landing);
+        let active = sender.connection(&Default::default()).unwrap();
+        let passive =
+            server.connection(&ConnectionOptions::default().shared_receives(&pool)).unwrap();
+        join(&active, &server, &passive);
+        for (nth, len) in (0..).zip(LENGTHS) {
+            let mut buffer = sender.buffer(len, MemoryKind::Ordinary).unwrap();
+            buffer.fill(nth);
+            active.post(Work::send(buffer)).unwrap();
+        }
+        (active, passive)
+    });
+    pool.receive(0, server.buffer(LENGTHS[0], MemoryKind::Shared).unwrap()).unwrap();
+    let mut next = [0; 3];
+    while next != [LENGTHS.len(); 3] {
+        let Event::Completed(done) = queue.wait(patience()).unwrap() else { continue };
+        let from = pairs.iter().position(|(_, passive)| passive.id() == done.connection).unwrap();
+        assert_eq!(done.status, Status::SUCCESS);
+        assert!(done.data() == vec![next[from] as u8; LENGTHS[next[from]]], "{from}: {next:?}");
+        next[from] += 1;
+        pool.receive(0, done.buffer.unwrap()).unwrap();
+    }
+    for (active, _) in &pairs {
+        LENGTHS.iter().for_each(|_| drop(active.wait(patience()).unwrap().ok().unwrap()));
+    }
+}
+
 #[test]
 fn threads_that_share_a_client_each_get_their_own_completions() {
     let (near, far) = Daemon::pair();

@@ -26,7 +26,8 @@ pub fn settings(rng: &mut Rng) -> Settings {
         ring_slots: pick(rng, &[2, 4, 16, 64]),
         max_pending_reads: pick(rng, &[1, 3, 40]),
         eager_completion: rng.u8(..8) == 0,
-        staging_budget: pick(rng, &[None, None, Some(16 << 10), Some(128 << 10)]),
+        // The smaller one has room for just one of the longest messages.
+        staging_budget: pick(rng, &[None, None, Some(40 << 10), Some(128 << 10)]),
         ..Settings::default()
     }
 }

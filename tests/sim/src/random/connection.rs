@@ -1,11 +1,11 @@
 //! A connection whose traffic is planned beforehand, and checked as it completes.
 
 use fastrand::Rng;
-use mix_proto::model::{Completion, Error, Event, Op, Opcode, Status};
+use mix_proto::model::{Completion, Error, Event, Op, Opcode, ReceiveQueue, Request, Status};
 
 use super::cluster::{DIRECT, MAX_MESSAGE, pick};
 use crate::endpoint::{Area, Client, pattern};
-use crate::link::{Heard, Work};
+use crate::link::{Heard, Submission, Work};
 use crate::world::World;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,6 +62,12 @@ impl Plan {
         self.transfers.push(Transfer { verb, len, offset: self.size() });
     }
 
+    /// Whether it has a message that is locked whole, from the daemon's budget, for an original peer.
+    pub fn locks_a_message(&self) -> bool {
+        let long = |transfer: &Transfer| transfer.uses_receive() && transfer.len > 16 << 10;
+        self.transfers.iter().any(long)
+    }
+
     fn size(&self) -> u64 {
         self.transfers.last().map_or(0, |last| last.offset + u64::from(last.len))
     }
@@ -70,6 +76,7 @@ impl Plan {
 pub struct End {
     pub client: Client,
     pub qp: u32,
+    receives: ReceiveQueue,
     pub plan: Plan,
     /// Its own memory for the plan, and the peer's.
     local: Area,
@@ -87,7 +94,8 @@ impl End {
         let size = plan.size().max(1);
         let local = client.register(world, plan.shared_source, size);
         let remote = peer.register(world, plan.shared_target || peer.kind == DIRECT, size);
-        Self { client, qp, plan, local, remote, statuses: Vec::new(), received: 0, ended: None }
+        let (receives, statuses) = (ReceiveQueue::Qp(qp), Vec::new());
+        Self { client, qp, receives, plan, local, remote, statuses, received: 0, ended: None }
     }
 
     fn data(&self, transfer: &Transfer) -> Vec<u8> {
@@ -145,6 +153,20 @@ impl Connection {
         Self { ends: [End::new(world, a, b, qps.0, from_a), End::new(world, b, a, qps.1, from_b)] }
     }
 
+    /// The same, with each end the only user of a shared receive queue.
+    pub fn with_shared_queues(world: &mut World, clients: [Client; 2], plans: [Plan; 2]) -> Self {
+        let ([a, b], [from_a, from_b]) = (clients, plans);
+        let mut end = |client: Client, peer, plan| {
+            let srq =
+                world.handle(client.id, Request::CreateSrq { domain: client.domain, depth: 8 });
+            let qp = client.create_qp(world, Some(srq), None);
+            End { receives: ReceiveQueue::Shared(srq), ..End::new(world, client, peer, qp, plan) }
+        };
+        let ends = [end(a, b, from_a), end(b, a, from_b)];
+        a.join_qps(world, &b, (ends[0].qp, ends[1].qp));
+        Self { ends }
+    }
+
     pub fn post(&self, world: &World) {
         self.ends.iter().for_each(|end| end.post(world));
     }
@@ -154,7 +176,8 @@ impl Connection {
         let (end, peer) = (&self.ends[which], &self.ends[1 - which]);
         for (id, message) in (0..).zip(peer.messages()) {
             let len = if message.verb == Verb::Send { message.len } else { 0 };
-            end.client.receive(world, end.qp, id, &[peer.remote.segment(message.offset, len)]);
+            let into = vec![peer.remote.segment(message.offset, len)];
+            world.submit(end.client.id, Submission::Receive(end.receives, id, into));
         }
     }
 

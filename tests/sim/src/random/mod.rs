@@ -3,6 +3,7 @@
 
 pub(crate) mod cluster;
 mod connection;
+mod crowd;
 pub mod datagrams;
 pub mod endings;
 pub mod ids;

@@ -1,7 +1,8 @@
 //! A connection whose peer is ready makes progress, whatever the others wait for.
 //!
 //! One client has many connections that are stuck, and then a healthy one. So has a neighbour on
-//! its daemon. Both must finish while the rest still wait, and the rest once they may.
+//! its daemon. Both must finish while the rest still wait, and the rest once they may. Some of the
+//! stuck ones may have lost the race for a shared queue's last receive.
 
 use std::time::Duration;
 
@@ -9,11 +10,12 @@ use fastrand::Rng;
 
 use super::cluster::{self, MAX_MESSAGE, pick};
 use super::connection::{Connection, Plan, Verb};
+use super::crowd::Crowd;
 use super::tally::Tally;
 use crate::world::World;
 
 const MOST_STUCK: usize = 12;
-const WINDOW: u64 = (MOST_STUCK as u64 + 2) * 4 * MAX_MESSAGE as u64;
+const WINDOW: u64 = (MOST_STUCK as u64 + 2) * 5 * MAX_MESSAGE as u64;
 /// Far more than the work takes, and less than any timeout that could end a stuck connection.
 const PATIENCE: Duration = Duration::from_secs(5);
 /// The daemon that may be stopped.
@@ -64,9 +66,19 @@ pub fn run(rng: &mut Rng) -> Tally {
         .collect();
     let mut healthy = [hub, neighbour].map(|client| {
         let plans = [2, rng.usize(..3)].map(|count| Plan::random(rng, verbs, count));
-        Connection::new(world, [client, peer], plans)
+        let connect = pick::<fn(&mut World, _, _) -> _>(
+            rng,
+            &[Connection::new, Connection::with_shared_queues],
+        );
+        connect(world, [client, peer], plans)
     });
+    let (server, senders) = (rng.usize(..=FAR), pick(rng, &[0, 0, 3, 6]));
+    let mut crowd = (senders > 0).then(|| Crowd::new(rng, world, hub, server, senders));
 
+    if let Some(crowd) = &mut crowd {
+        crowd.post_receives(world, senders as usize - rng.usize(1..=2));
+        crowd.post(world);
+    }
     for (why, connection) in &stuck {
         connection.post(world);
         if matches!(why, StoppedClient | StoppedDaemon) {
@@ -84,19 +96,26 @@ pub fn run(rng: &mut Rng) -> Tally {
     }
     world.run_for(PATIENCE);
     // An original peer takes a message only whole, and a posted send cannot be taken back. Where
-    // stuck ones hold all that can be locked, they are failed one by one.
-    let mut overtime = 0;
-    while !all_succeed(world, &mut healthy) && original && limited && overtime <= 2 * stuck.len() {
-        world.run_for(world.daemons[0].settings.peer_timeout + PATIENCE);
-        overtime += 1;
-    }
-    for connection in &healthy {
+    // stuck ones hold all that such messages may lock, they are failed one by one. Nothing else waits.
+    for connection in &mut healthy {
+        connection.collect(world);
+        let long = connection.ends.iter().any(|end| end.plan.locks_a_message());
         assert!(
-            connection.has_succeeded(),
+            connection.has_succeeded() || (original && limited && long),
             "a ready connection waits for others, which have {:?}:\n{connection}{}",
             stuck.iter().map(|(why, _)| why).collect::<Vec<_>>(),
             world.describe()
         );
+    }
+    let mut overtime = 0;
+    while !all_succeed(world, &mut healthy) {
+        assert!(
+            overtime <= 2 * stuck.len() + senders as usize,
+            "a ready connection waits for others without end:\n{}",
+            world.describe()
+        );
+        world.run_for(world.daemons[0].settings.peer_timeout + PATIENCE);
+        overtime += 1;
     }
 
     world.set_client_stopped(sleeper.id, false);
@@ -106,7 +125,13 @@ pub fn run(rng: &mut Rng) -> Tally {
             post_receives(world, connection);
         }
     }
+    crowd.iter_mut().for_each(|crowd| crowd.post_receives(world, 0));
     world.run_for(PATIENCE);
+    assert!(
+        crowd.is_none_or(|crowd| crowd.has_succeeded(world)) || overtime > 0,
+        "a connection does not resume at a shared queue:\n{}",
+        world.describe()
+    );
     for (why, connection) in &mut stuck {
         connection.collect(world);
         assert!(

@@ -177,7 +177,9 @@ fn whole_messages_that_are_stuck_hold_up_none_that_has_a_receive() {
         }
         world.channel(sender.client.id).frozen = why == Stuck::SenderStopped;
         world.run_for(Duration::from_millis(50));
-        assert!(world.daemons[0].shared.staging_bytes() >= LEN.into(), "{why:?} holds nothing");
+        if why != Stuck::AtSharedQueue {
+            assert!(world.daemons[0].shared.staging_bytes() >= LEN.into(), "{why:?} holds nothing");
+        }
 
         let start = world.now;
         for id in 0..10 {
@@ -225,6 +227,102 @@ fn a_send_that_a_stock_peer_never_takes_gives_its_locked_memory_up_only_when_ano
         panic!()
     };
     assert!(error.message.contains("memlock"), "{error}");
+    world.close_and_check_for_leaks();
+}
+
+#[test]
+fn sends_that_are_stuck_at_stock_peers_leave_other_work_most_of_the_memlock_limit() {
+    const LIMIT: u32 = 4 * MIB;
+    let locking = Settings {
+        staging_budget: Some(u64::from(LIMIT) / 2),
+        ring_slots: 16,
+        ..Settings::default()
+    };
+    let world = &mut World::new(1, &[locking, Settings::default()]);
+    let kinds = [Kind::FullOffload, Kind::Host].map(Setup::of);
+    let ours = [(); 2].map(|()| End::pair(world, kinds));
+    world.weather.plain = true;
+    let [(greedy, _), (short, stock)] = [(); 2].map(|()| End::pair(world, kinds));
+    let stuck = [(); 6].map(|()| End::pair(world, kinds).0);
+    let idle = world.net.borrow().registered_bytes(0);
+    world.net.borrow_mut().memlock = Some(idle + u64::from(LIMIT));
+
+    // The system would lock this one, and then little else.
+    greedy.post(world, 1, Op::Send, 0, LIMIT - MIB / 4);
+    world.run_for(Duration::from_secs(1));
+    for end in &stuck {
+        (1..=2).for_each(|id| drop(end.post(world, id, Op::Send, 0, LIMIT / 4)));
+    }
+    world.run_for(Duration::from_secs(1));
+    assert_eq!(world.daemons[0].shared.staging_bytes(), u64::from(LIMIT) / 4);
+    assert_eq!(greedy.client.completion(world).status, Status::GENERAL);
+    let Event::Disconnected { error: Some(error), .. } = greedy.client.event(world) else {
+        panic!()
+    };
+    assert!(error.message.contains("a quarter of the daemon's memlock limit"), "{error}");
+
+    let start = world.now;
+    short.client.register(world, true, u64::from(LIMIT) / 4);
+    let senders = ours.iter().map(|(from, to)| (from, to, MIB / 2));
+    for (from, to, len) in senders.chain([(&short, &stock, 16 << 10)]).cycle().take(9) {
+        to.receive(world, 1, 0, len);
+        let sent = from.post(world, 1, Op::Send, 0, len);
+        from.succeeds(world, 1);
+        let written = from.post(world, 2, Op::Write(to.area.remote(MIB.into())), 0, 3 * MIB);
+        from.succeeds(world, 2);
+        assert!(to.area.holds(0, &sent) && to.area.holds(MIB.into(), &written));
+    }
+    assert!(world.now - start < Duration::from_millis(100), "{:?}", world.now - start);
+    assert!(stuck.iter().all(|end| world.channel(end.client.id).heard.is_empty()));
+    world.close_and_check_for_leaks();
+}
+
+/// A sender and a server, just as a send of `len` bytes has used up a shared queue's one receive.
+fn reserving(len: u32) -> (World, End, End) {
+    let locking = Settings { staging_budget: Some(512 << 10), ..Settings::default() };
+    let mut world = World::new(1, &[locking, Settings::default()]);
+    let (mut sender, server) =
+        End::pair(&mut world, [Kind::FullOffload, Kind::Host].map(Setup::of));
+    let create = Request::CreateSrq { domain: server.client.domain, depth: 1 };
+    let srq = world.handle(server.client.id, create);
+    sender.qp = sender.client.create_qp(&mut world, None, None);
+    let theirs = server.client.create_qp(&mut world, Some(srq), None);
+    sender.client.join_qps(&mut world, &server.client, (sender.qp, theirs));
+    let into = vec![server.area.segment(0, len)];
+    world.submit(server.client.id, Submission::Receive(ReceiveQueue::Shared(srq), 7, into));
+    world.settle();
+    sender.post(&world, 1, Op::Send, 0, len);
+    while world.net.borrow().srqs.values().any(|(_, receives)| !receives.is_empty()) {
+        world.run_steps(1);
+    }
+    (world, sender, server)
+}
+
+#[test]
+fn a_send_is_unlocked_until_the_peers_daemon_grants_its_reservation() {
+    const LEN: u32 = 200_000;
+    let (mut world, sender, server) = reserving(LEN);
+    world.daemons[1].stopped = true;
+    world.run_for(Duration::from_millis(10));
+    assert_eq!(world.daemons[0].shared.staging_bytes(), 0);
+    world.daemons[1].stopped = false;
+    sender.succeeds(&mut world, 1);
+    assert_eq!(server.client.completion(&mut world).len, LEN);
+    assert!(server.area.holds(0, &pattern(1, LEN as usize)));
+    world.close_and_check_for_leaks();
+}
+
+#[test]
+fn a_daemon_that_stops_after_reserving_a_shared_receive_loses_its_connection() {
+    let (mut world, _, server) = reserving(200_000);
+    let (world, timeout) = (&mut world, Settings::default().peer_timeout);
+    world.daemons[0].stopped = true;
+    world.run_for(timeout - Duration::from_secs(1));
+    assert!(world.channel(server.client.id).heard.is_empty());
+    world.run_for(Duration::from_secs(2));
+    let done = server.client.completion(world);
+    assert_eq!((done.id, done.status), (7, Status::FLUSHED));
+    world.daemons[0].stopped = false;
     world.close_and_check_for_leaks();
 }
 
