@@ -24,8 +24,8 @@ pub enum StagingKind {
     /// Messages that cannot be fragmented, and that the peer has a receive for. Once posted they
     /// finish, whatever the peer's program and daemon do.
     Whole,
-    /// Those for a stock peer, which may have no receive. A posted send cannot be taken back, so they
-    /// keep their memory until the peer takes them, or [`LockedMemory::reclaims`] it.
+    /// Those for a stock peer, which may have no receive. A posted send cannot be taken back, so
+    /// they keep their memory until the peer takes them, or [`LockedMemory::reclaims`] it.
     Unassured,
 }
 

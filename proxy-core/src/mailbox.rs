@@ -138,7 +138,8 @@ impl MailboxSender {
         (count == self.reservations && check == check_word(count, bypass, 0)).then_some(bypass)
     }
 
-    /// Counts the message that is posted next. A length that its verb will not show lands before it.
+    /// Counts the message that is posted next. A length that its verb will not show lands before
+    /// it.
     pub fn announce<F: Fabric + ?Sized>(
         &mut self,
         fabric: &mut F,

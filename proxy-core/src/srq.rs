@@ -69,7 +69,8 @@ impl Srq {
             .is_ok()
     }
 
-    /// Takes back, as the next, a receive that it has had before. Returns one that the fabric refuses.
+    /// Takes back, as the next, a receive that it has had before. Returns one that the fabric
+    /// refuses.
     pub fn repost<F: Fabric + ?Sized>(
         &mut self,
         fabric: &mut F,

@@ -68,7 +68,8 @@ pub struct Outcome {
 pub struct DataPath<M> {
     pub transport: Transport<M>,
     pub gate: Gate,
-    /// The client has been told of the connection. Between two transports the gate does not show that.
+    /// The client has been told of the connection. Between two transports the gate does not show
+    /// that.
     pub established: bool,
     /// How logs name the peer.
     pub peer: String,
@@ -544,7 +545,8 @@ impl<M: Memory> DataPath<M> {
         }
     }
 
-    /// How far we have got with the peer's fragments, and the status with which we refused the next.
+    /// How far we have got with the peer's fragments, and the status with which we refused the
+    /// next.
     pub fn executed<P: Platform>(
         &self,
         env: &Env<P>,
@@ -557,8 +559,8 @@ impl<M: Memory> DataPath<M> {
         }
     }
 
-    /// Once the fabric has stopped. While copies still run, it is known only if they need nothing of
-    /// this process.
+    /// Once the fabric has stopped. While copies still run, it is known only if they need nothing
+    /// of this process.
     pub fn outcome<P: Platform>(&self, cx: &Context<P>, config: &QpConfig) -> Option<Outcome> {
         let (executed, refusal) = self.executed(cx.env, config);
         let placing =
@@ -583,7 +585,8 @@ impl<M: Memory> DataPath<M> {
         old.close(cx, config);
     }
 
-    /// One that has [dropped its transport](Self::drop_transport). Data that overtakes the next opening is worth no warning.
+    /// One that has [dropped its transport](Self::drop_transport). Data that overtakes the next
+    /// opening is worth no warning.
     pub fn between_transports(peer: String, now: Instant) -> Self {
         Self { paused: true, ..Self::new(Transport::NONE, peer, now) }
     }

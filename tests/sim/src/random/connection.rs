@@ -62,7 +62,8 @@ impl Plan {
         self.transfers.push(Transfer { verb, len, offset: self.size() });
     }
 
-    /// Whether it has a message that is locked whole, from the daemon's budget, for an original peer.
+    /// Whether it has a message that is locked whole, from the daemon's budget, for an original
+    /// peer.
     pub fn locks_a_message(&self) -> bool {
         let long = |transfer: &Transfer| transfer.uses_receive() && transfer.len > 16 << 10;
         self.transfers.iter().any(long)

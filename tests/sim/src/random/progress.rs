@@ -96,7 +96,8 @@ pub fn run(rng: &mut Rng) -> Tally {
     }
     world.run_for(PATIENCE);
     // An original peer takes a message only whole, and a posted send cannot be taken back. Where
-    // stuck ones hold all that such messages may lock, they are failed one by one. Nothing else waits.
+    // stuck ones hold all that such messages may lock, they are failed one by one. Nothing else
+    // waits.
     for connection in &mut healthy {
         connection.collect(world);
         let long = connection.ends.iter().any(|end| end.plan.locks_a_message());
