@@ -9,7 +9,7 @@ use mix_client::{
 };
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-use super::Job;
+use super::job::Job;
 use super::plan::{Op, Pace, Plan};
 use super::slots::{LAPS_PER_CHECK, Slots};
 use crate::tools::channel::{Arrival, Channel, Note, explain_reject};

@@ -2,6 +2,7 @@
 
 mod args;
 mod client;
+mod job;
 mod plan;
 mod report;
 mod slots;
@@ -15,10 +16,10 @@ use anyhow::{Context, Result, ensure};
 use mix_client::{Landing, MemoryKind};
 use mix_proto::LinkLayer;
 use nix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize};
 
 use self::args::BULK;
 pub use self::args::{Args, Fabric};
+use self::job::{Job, Role};
 use self::plan::{Pace, Plan};
 use self::report::{Outcome, Report, Usage};
 use super::endpoint::{Cm, Endpoint, word};
@@ -28,25 +29,6 @@ use super::rig::{Child, Daemon, PATIENCE, Rig};
 const WARM_UP: Duration = Duration::from_millis(30);
 /// How long a bulk stream runs before and after the measurement beside it.
 const MARGIN: Duration = Duration::from_millis(100);
-
-/// What a process of the bench does.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-enum Role {
-    Target,
-    Busy(Duration),
-    Idle(usize),
-}
-
-/// The orders of one process.
-#[derive(Debug, Serialize, Deserialize)]
-struct Job {
-    role: Role,
-    endpoint: Endpoint,
-    to: String,
-    service: u16,
-    timeout: Duration,
-    plan: Plan,
-}
 
 /// Runs the command.
 pub fn run(args: &Args) -> Result<()> {
