@@ -74,6 +74,7 @@ impl SlotQueue {
         }
     }
 
+    #[inline]
     pub fn pop(&mut self) -> Option<usize> {
         let slot = self.order.pop_front()? as usize;
         self.present[slot] = false;
@@ -85,6 +86,7 @@ impl SlotQueue {
         self.present.get(slot) == Some(&true)
     }
 
+    #[inline]
     pub fn len(&self) -> usize {
         self.order.len()
     }
@@ -143,11 +145,13 @@ impl Turns {
         self.quick.order.iter().chain(&self.bulk.order).map(|slot| *slot as usize)
     }
 
+    #[inline]
     pub fn begin(&self) -> Pass {
         Pass { quick: self.quick.len().min(QUICK_TURNS), bulk: !self.bulk.is_empty(), moved: 0 }
     }
 
     /// Who is next in this pass: the quick until they have moved two turns' worth, then one other.
+    #[inline]
     pub fn next(&mut self, pass: &mut Pass) -> Option<usize> {
         if pass.quick > 0 && pass.moved < 2 * SHORT_TURN {
             pass.quick -= 1;

@@ -25,6 +25,9 @@ pub struct Timers {
     running: BTreeMap<Timer, Instant>,
     /// The running ones, soonest first.
     order: BTreeSet<(Instant, Timer)>,
+    /// What each pass asks, kept apart so that it need not visit the trees.
+    next: Option<Instant>,
+    sweeping: bool,
 }
 
 impl Timers {
@@ -32,16 +35,23 @@ impl Timers {
     pub fn set(&mut self, timer: Timer, after: Duration) {
         self.cancel(timer);
         self.starting.insert(timer, after);
+        self.sweeping |= timer == Timer::Sweep;
     }
 
+    #[inline]
     pub fn is_set(&self, timer: Timer) -> bool {
-        self.running.contains_key(&timer) || self.starting.contains_key(&timer)
+        match timer {
+            Timer::Sweep => self.sweeping,
+            _ => self.running.contains_key(&timer) || self.starting.contains_key(&timer),
+        }
     }
 
     pub fn cancel(&mut self, timer: Timer) {
+        self.sweeping &= timer != Timer::Sweep;
         self.starting.remove(&timer);
         if let Some(deadline) = self.running.remove(&timer) {
             self.order.remove(&(deadline, timer));
+            self.next = self.order.first().map(|(deadline, _)| *deadline);
         }
     }
 
@@ -53,10 +63,19 @@ impl Timers {
     /// Starts those that were set, and takes one that has run out.
     #[inline]
     pub fn next_expired(&mut self, now: Instant) -> Option<Timer> {
+        if self.starting.is_empty() && self.next.is_none_or(|next| now < next) {
+            return None;
+        }
+        self.start_and_take(now)
+    }
+
+    #[cold]
+    fn start_and_take(&mut self, now: Instant) -> Option<Timer> {
         while let Some((timer, after)) = self.starting.pop_first() {
             self.running.insert(timer, now + after);
             self.order.insert((now + after, timer));
         }
+        self.next = self.order.first().map(|(deadline, _)| *deadline);
         let &(_, timer) = self.order.first().filter(|(deadline, _)| *deadline <= now)?;
         self.cancel(timer);
         Some(timer)
@@ -64,6 +83,6 @@ impl Timers {
 
     #[inline]
     pub fn next_deadline(&self) -> Option<Instant> {
-        self.order.first().map(|(deadline, _)| *deadline)
+        self.next
     }
 }

@@ -36,6 +36,8 @@ use crate::traffic::{Fault, Stage};
 const TURN: u32 = 256;
 /// How often to look at a client that is held back, in case its link does not wake us.
 const RECHECK: Duration = Duration::from_millis(20);
+/// How soon a change of rates is noticed. Asking the budgets costs a third of an idle turn.
+const RATES_PERIOD: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Life {
@@ -54,6 +56,8 @@ pub struct Client<P: Platform> {
     /// Likewise a carrier that its datagrams have filled, or a rate that they have used up.
     backlogged: Option<CarrierId>,
     paused_until: Option<Instant>,
+    /// Whether a rate applies to it, and when to ask again.
+    has_rates: (bool, Instant),
     life: Life,
     alarm: Alarm,
     /// It is on the worker's list of those that are polled.
@@ -90,6 +94,7 @@ impl<P: Platform> Client<P> {
             overfull,
             backlogged,
             paused_until,
+            has_rates: (false, env.now),
             life,
             alarm,
             awake,
@@ -128,8 +133,10 @@ impl<P: Platform> Client<P> {
         if self.life == Life::Closed {
             return false;
         }
-        self.resources.paced =
-            self.resources.identity.budget.has_rates() || env.shared.fair_share.is_shared();
+        if env.now >= self.has_rates.1 {
+            self.has_rates = (self.resources.identity.budget.has_rates(), env.now + RATES_PERIOD);
+        }
+        self.resources.paced = self.has_rates.0 || env.shared.fair_share.is_shared();
         let mut busy = self.collect_copies();
         if self.resources.settling {
             busy |= self.settle(env);
