@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
-/// About the cost of a sleep and a wake-up, several times over.
-const LONGEST: Duration = Duration::from_micros(200);
+/// As long as a worker polls, and enough for a round trip of 128 KiB through ordinary memory.
+const LONGEST: Duration = Duration::from_micros(400);
 /// A yield that returns sooner found nobody else who wanted the core.
 const UNCONTESTED: Duration = Duration::from_nanos(800);
 /// A yield that returns later gave a whole time slice away, where a sleeper would have preempted.

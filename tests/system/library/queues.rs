@@ -255,3 +255,29 @@ fn a_notification_wakes_a_waiter_of_the_raw_layer() {
     client.unlisten(listener).unwrap();
     client.destroy_queue(queues[0]).unwrap();
 }
+
+#[test]
+fn a_sleeper_that_was_passed_over_is_woken_whether_or_not_the_other_thread_goes_on() {
+    let daemon = Daemon::start();
+    let [near, far] = staged_pair(&daemon);
+    for goes_on in [true, false] {
+        let ((busy, busy_end), (rare, rare_end)) = (connect(&near, &far), connect(&near, &far));
+        let exchange = || {
+            busy_end.receive(0, ()).unwrap();
+            finish(&busy, Work::send(())).ok().unwrap();
+            busy_end.wait(patience()).unwrap().ok().unwrap();
+        };
+        rare_end.receive(7, ()).unwrap();
+        std::thread::scope(|scope| {
+            let sleeper = scope.spawn(|| rare_end.wait(patience()));
+            (0..500).for_each(|_| exchange());
+            let sent = std::time::Instant::now();
+            finish(&rare, Work::send(())).ok().unwrap();
+            while goes_on && !sleeper.is_finished() {
+                exchange();
+            }
+            assert_eq!(sleeper.join().unwrap().unwrap().id, 7);
+            assert!(sent.elapsed() < patience() / 2, "only its timeout woke it");
+        });
+    }
+}

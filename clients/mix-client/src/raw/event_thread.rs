@@ -11,13 +11,10 @@ use mix_shm::{preempt_when_woken, spawn_helper};
 use parking_lot::Mutex;
 
 use super::queue::Demand;
-use super::session::Session;
+use super::session::{NAP, Session};
 use super::wakeups::Topics;
 use crate::error::{Error, Result};
 
-/// How often it looks in while the program polls. Asleep on the doorbell, it would be woken for
-/// every completion, and take a core from the program each time.
-const NAP: Duration = Duration::from_millis(1);
 /// A program that still polls this long after it last armed a queue is not about to sleep on that.
 /// UCX keeps one armed for ever.
 const STALE: Duration = Duration::from_millis(10);
@@ -94,11 +91,13 @@ impl Sleepers {
     }
 }
 
+/// It naps while the program polls. Asleep on the doorbell, it would be woken for every completion,
+/// and take a core from the program each time.
 fn run(session: &Session, sleepers: &mut Sleepers) {
     preempt_when_woken();
     while session.alive().is_ok() {
         let may_nap = || sleepers.allow_nap(Instant::now()).then_some(());
-        if session.block(Topics::NONE, false, None, may_nap).is_err() {
+        if session.block(Topics::NONE, None, (Instant::now(), None), may_nap).is_err() {
             return;
         }
         let ticket = session.wakeups.ticket(Topics::DEMAND);

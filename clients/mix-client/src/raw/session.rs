@@ -12,7 +12,7 @@ use mix_proto::Gid;
 use mix_proto::ext::{Role, WireRequest, control, encode_request};
 use mix_proto::model::{self, ErrorCode, Event, Reply};
 use mix_shm::{
-    AttachError, Attachment, NoticeReader, Patience, Pushed, Ring, SharedProducer, SleepFlag,
+    AttachError, Attachment, NoticeReader, Patience, Pushed, Ring, SharedProducer, SleepFlag, Spin,
     send_all, silence_bell,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
@@ -30,6 +30,13 @@ use crate::options::OpenOptions;
 const PROBE_INTERVAL: Duration = Duration::from_millis(20);
 /// How long a daemon that we give up on gets to let go of our memory.
 const PARTING: Duration = Duration::from_secs(2);
+/// While the daemon is silent, a thread that spins asks whether it is done once in this many pauses.
+const PAUSES_PER_LOOK: u32 = 8;
+/// A leader that is woken this often for the sake of other threads leaves the doorbell to them, and
+/// only looks in after each [`NAP`]. One that waits for connections would wake for every message.
+const PASSED_OVER: u32 = 16;
+/// The sleep of a thread that others sort the notices for, in case they stop.
+pub(super) const NAP: Duration = Duration::from_millis(1);
 
 thread_local! {
     static PATIENCE: Cell<Patience> = const { Cell::new(Patience::new()) };
@@ -49,6 +56,8 @@ pub(super) struct Session {
     /// How far the notices have been sorted, for a look without their lock.
     sorted: AtomicU64,
     asleep: SleepFlag,
+    /// Whether a thread has polled or begun to wait since a leader last cleared this.
+    attended: AtomicBool,
     /// One request at a time.
     turn: Mutex<()>,
     call: Mutex<Call>,
@@ -127,6 +136,7 @@ impl Session {
             notice_ring: area.ring(control::NOTICES),
             sorted: AtomicU64::new(0),
             asleep: area.flag(control::WAITER_ASLEEP),
+            attended: AtomicBool::new(false),
             turn: Mutex::new(()),
             call: Mutex::default(),
             opened_at: Instant::now(),
@@ -310,8 +320,13 @@ impl Session {
         mut ready: impl FnMut() -> Option<T>,
     ) -> Result<Option<T>> {
         self.check_process()?;
+        // Threads that poll side by side must not take the cache line from each other.
+        if !self.attended.load(Relaxed) {
+            self.attended.store(true, Relaxed);
+        }
         self.attachment.engine.attend();
         self.pump();
+        let seen = self.sorted.load(Acquire);
         if let Some(value) = ready() {
             return Ok(Some(value));
         }
@@ -325,7 +340,8 @@ impl Session {
         if timeout == Some(Duration::ZERO) {
             return if self.flushed.load(SeqCst) { self.look(&mut ready) } else { Ok(None) };
         }
-        self.block(topics, true, timeout.and_then(|timeout| now.checked_add(timeout)), ready)
+        let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
+        self.block(topics, Some(seen), (now, deadline), ready)
     }
 
     /// Asks `ready`, and fails if it can never give anything.
@@ -339,18 +355,34 @@ impl Session {
         }
     }
 
-    /// The same as [`Self::wait_until`], after the first look. Unless `spinning`, it spins only
-    /// between copies.
+    /// Pauses until the daemon has something beyond `seen` in the notices, or a copy, or it is time
+    /// to look anyway. False if it is time to sleep instead.
+    #[inline]
+    fn pause(&self, spin: &mut Spin, seen: u64) -> bool {
+        for _ in 0..PAUSES_PER_LOOK {
+            if self.notice_ring.published() != seen || self.attachment.engine.has_jobs() {
+                break;
+            }
+            if !spin.pause() {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// The same as [`Self::wait_until`], after a first look that has `seen` the notices up to there.
+    /// Without one, it spins only between copies.
     pub fn block<T>(
         &self,
         topics: Topics,
-        mut spinning: bool,
-        deadline: Option<Instant>,
+        seen: Option<u64>,
+        (now, deadline): (Instant, Option<Instant>),
         mut ready: impl FnMut() -> Option<T>,
     ) -> Result<Option<T>> {
         let mut patience = PATIENCE.get();
-        let mut spin = patience.begin(Instant::now());
-        let (mut lead, mut copied) = (None, false);
+        let mut spin = patience.begin(now);
+        let mut spinning = seen.is_some_and(|seen| self.pause(&mut spin, seen));
+        let (mut lead, mut copied, mut sleeps) = (None, false, 0u32);
         let value = loop {
             if std::mem::take(&mut copied) | self.attachment.engine.attend() {
                 // More copies are likely to follow, so this counts as a wait that has ended.
@@ -358,12 +390,25 @@ impl Session {
                 (spin, spinning, lead) = (patience.begin(Instant::now()), true, None);
             }
             self.pump();
+            let seen = self.sorted.load(Acquire);
             let value = self.look(&mut ready)?;
             if value.is_some() || deadline.is_some_and(|deadline| spin.now() >= deadline) {
                 break value;
             }
-            spinning = spinning && spin.pause();
+            spinning = spinning && self.pause(&mut spin, seen);
             if spinning {
+                continue;
+            }
+            sleeps = sleeps.saturating_add(1);
+            if sleeps > PASSED_OVER && topics != Topics::NONE && self.attended.swap(false, Relaxed)
+            {
+                lead = None;
+                let ticket = self.wakeups.ticket(topics);
+                if let Some(value) = self.look(&mut ready)? {
+                    break Some(value);
+                }
+                self.wakeups.sleep(ticket, deadline.into_iter().chain([spin.tick() + NAP]).min());
+                spin.tick();
                 continue;
             }
             let try_lead = || self.wakeups.try_lead(topics).then(|| Lead(self));
