@@ -54,6 +54,8 @@ class _Receipt:
 
     def fill(self, target: Array) -> None:
         source = self.landing
+        if source is target:
+            return
         if isinstance(source, bytes):
             source = np.frombuffer(source, np.uint8)
         if (source.ctypes.data, source.strides) != (target.ctypes.data, target.strides):
