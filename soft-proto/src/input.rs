@@ -131,7 +131,8 @@ impl Input {
         turn: usize,
     ) -> Step<Received> {
         let left = self.payload.left;
-        if stream.scatters() {
+        // Small frames are cheaper to copy out of one read than to fetch by a read each.
+        if self.large && stream.scatters() {
             let targets = sink.relaxed_targets(left, self.train.upcoming(), turn);
             if !targets.is_empty() {
                 return self.receive(stream, &targets, &mut scratch[..READ_AHEAD]);
