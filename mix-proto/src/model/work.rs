@@ -11,7 +11,7 @@ pub const MAX_INLINE: usize = 256;
 /// Bytes that can travel inside a request. Up to here, a lone message from ordinary memory does
 /// better to be copied into the ring than to wait for a copy job.
 pub const MAX_CARRIED: usize = 64 << 10;
-/// Up to here, so does each message of a stream.
+/// Up to here, so do the first messages of a stream.
 pub const SHORT_MESSAGE: usize = 8 << 10;
 /// Bytes in a datagram.
 pub const MAX_DATAGRAM: usize = 4096;

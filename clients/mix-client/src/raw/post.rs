@@ -17,8 +17,8 @@ use super::wakeups::Topics;
 use super::work_queue::{Posted, Receives, Sent, receive_id};
 use crate::error::{Error, ErrorKind, Result};
 
-/// The daemon has to hold what is carried. With this many requests outstanding, nobody waits for
-/// the next one's hand-off, and a copy job does as well.
+/// With this many requests outstanding, nobody waits for the next one's hand-off, and a copy job
+/// does as well as carrying.
 const MOST_CARRIED: usize = 128;
 
 /// Why something was not posted.
@@ -212,7 +212,9 @@ impl Poster<'_> {
         // Behind a fence, the bytes may be those that an earlier read has yet to bring.
         let worth = len <= carried(self.info)
             && !post.fence
-            && (len <= MAX_INLINE || qp.sends.len() < MOST_CARRIED);
+            && (len <= MAX_INLINE
+                || (qp.sends.len() < MOST_CARRIED
+                    && (len > SHORT_MESSAGE || qp.sends.can_carry(len))));
         worth.then_some((list, len))
     }
 
@@ -271,7 +273,7 @@ impl Poster<'_> {
         let (id, signaled) = (qp.sends.next_position(), qp.sends.must_report(post.signaled));
         let wire = Post { id, signaled, ..*post };
         let (id, tag, opcode, signaled) = (post.id, self.tag, post.op.opcode(), post.signaled);
-        let sent = Sent { id, tag, opcode, signaled };
+        let mut sent = Sent { id, tag, opcode, signaled, carried: 0 };
         let mut payload = self.worth_carrying(post, &qp);
         if let Some(long) = payload.take_if(|(_, len)| *len > SHORT_MESSAGE)
             && let Some(published) = self.push_long(&mut qp, (&wire, sent), long)
@@ -281,6 +283,9 @@ impl Poster<'_> {
         let published = self.push(|record| {
             let gathered =
                 payload.and_then(|it| self.encode_gathered(&wire, qp.domain, it, record));
+            if let (Some(_), Some((_, len))) = (gathered, payload.filter(|it| it.1 > MAX_INLINE)) {
+                sent.carried = len as u16;
+            }
             gathered.unwrap_or_else(|| encode_post(&wire, record))
         })?;
         qp.sends.push(sent);

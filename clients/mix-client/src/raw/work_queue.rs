@@ -8,6 +8,10 @@ use slab::Slab;
 
 use super::records::LongTurn;
 
+/// Bytes that a queue's outstanding requests may have carried. A stream that goes beyond moves
+/// faster by copy jobs, which the rings' size does not limit.
+const CARRIED_BYTES: u32 = 64 << 10;
+
 /// A request on a send queue. The daemon knows it by its position.
 #[derive(Clone, Copy)]
 pub(super) struct Sent {
@@ -15,6 +19,8 @@ pub(super) struct Sent {
     pub tag: u32,
     pub opcode: Opcode,
     pub signaled: bool,
+    /// What it counts against [`CARRIED_BYTES`].
+    pub carried: u16,
 }
 
 #[derive(Default)]
@@ -23,8 +29,10 @@ pub(super) struct SendQueue {
     /// Requests not known to have ended; the first has position `retired`.
     sent: VecDeque<Sent>,
     retired: u64,
-    /// Requests since the last one that the daemon will report.
-    silent: u32,
+    /// Requests since the last one that the daemon will report, and the bytes that they carried.
+    silent: (u32, u32),
+    /// Bytes that all of `sent` carried.
+    carried: u32,
     /// Completions that the program has yet to take.
     pub untaken: u32,
     /// A request of this connection has failed, so every later one will be reported as flushed.
@@ -49,26 +57,34 @@ impl SendQueue {
     }
 
     #[inline]
+    pub fn can_carry(&self, len: usize) -> bool {
+        self.carried as usize + len <= CARRIED_BYTES as usize
+    }
+
+    #[inline]
     pub fn next_position(&self) -> u64 {
         self.retired + self.sent.len() as u64
     }
 
     /// Whether the daemon is to report the next request. A report now and then frees the slots of
-    /// unsignaled ones.
+    /// unsignaled ones, and what they carried.
     #[inline]
     pub fn must_report(&self, signaled: bool) -> bool {
-        signaled || self.silent >= self.depth / 4
+        signaled || self.silent.0 >= self.depth / 4 || self.silent.1 >= CARRIED_BYTES / 4
     }
 
     #[inline]
     pub fn push(&mut self, sent: Sent) {
-        self.silent = if self.must_report(sent.signaled) { 0 } else { self.silent + 1 };
+        let ((count, bytes), carried) = (self.silent, u32::from(sent.carried));
+        let reported = self.must_report(sent.signaled);
+        self.silent = if reported { (0, 0) } else { (count + 1, bytes + carried) };
+        self.carried += carried;
         self.sent.push_back(sent);
     }
 
     /// The same for one that the daemon will report in any case, and that keeps `turn` until then.
     pub fn push_long(&mut self, sent: Sent, turn: LongTurn) {
-        (self.long, self.silent) = (Some((self.next_position(), turn)), 0);
+        (self.long, self.silent) = (Some((self.next_position(), turn)), (0, 0));
         self.sent.push_back(sent);
     }
 
@@ -77,7 +93,10 @@ impl SendQueue {
     pub fn retire(&mut self, position: u64) -> Option<Sent> {
         let index = position.wrapping_sub(self.retired) as usize;
         let sent = *self.sent.get(index)?;
-        self.sent.drain(..=index);
+        let ended = self.sent.drain(..=index);
+        if self.carried > 0 {
+            self.carried -= ended.map(|sent| u32::from(sent.carried)).sum::<u32>();
+        }
         self.retired = position + 1;
         self.long.take_if(|(long, _)| *long <= position);
         Some(sent)
@@ -87,7 +106,7 @@ impl SendQueue {
     pub fn clear(&mut self) {
         self.retired = self.next_position();
         self.sent.clear();
-        self.long = None;
+        (self.long, self.carried) = (None, 0);
     }
 
     /// The position and kind of each outstanding request.
@@ -161,4 +180,26 @@ pub(super) fn receive_id(srq: u32, key: u32) -> u64 {
 #[inline]
 pub(super) fn split_receive_id(id: u64) -> (u32, u32) {
     ((id >> 32) as u32, id as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unsignaled_ping_pong_goes_on_carrying_and_a_stream_stops() {
+        let mut queue = SendQueue::new(4096);
+        let sent = Sent { id: 0, tag: 0, opcode: Opcode::Send, signaled: false, carried: 8192 };
+        for position in 0..1000 {
+            assert!(queue.can_carry(8192), "{position}");
+            let reported = queue.must_report(false);
+            queue.push(sent);
+            if reported {
+                queue.retire(position).unwrap();
+            }
+        }
+        queue.clear();
+        let stream = std::iter::from_fn(|| queue.can_carry(8192).then(|| queue.push(sent)));
+        assert_eq!(stream.count(), 8);
+    }
 }
