@@ -10,16 +10,18 @@
 
 mod answers;
 mod checker;
+mod fragment;
 
 use std::collections::VecDeque;
 
 use mcm_proto::ring::{Flags, PeerRing, WcEntry};
-use mix_proto::model::{Access, Atomic, CopyKind, MAX_CARRIED, Op, QpAttributes, Remote, Status};
+use mix_proto::model::{Access, CopyKind, MAX_CARRIED, Op, QpAttributes, Remote, Status};
 use saved_state::Placing;
 use zerocopy::IntoBytes;
 
 use self::answers::AnswerRing;
 use self::checker::{Checker, Entry, Target, refuse};
+use self::fragment::{Action, Fragment};
 use crate::context::{Context, CopyToken};
 use crate::env::Platform;
 use crate::fabric::{Executed, Payload, Work};
@@ -30,7 +32,7 @@ use crate::pacer::Pacer;
 use crate::receive_queue::ReceiveQueue;
 use crate::regions::Span;
 use crate::rings::Rings;
-use crate::staging::{Lease, Need, Share, Shortage};
+use crate::staging::{Need, Share, Shortage};
 use crate::traffic::{Blocked, Fault, Stage, Stall, Traffic};
 
 /// Fragments in the pipeline. Few enough that a pass over them stays in the cache.
@@ -49,85 +51,6 @@ pub struct Inbound<'a, P: Platform> {
     pub traffic: &'a mut Traffic,
     /// The peer owes us an answer itself, so this is no ping-pong.
     pub awaits_peer: bool,
-}
-
-#[derive(Clone, Copy)]
-enum Action {
-    /// An empty request, or one that is refused.
-    Nothing,
-    /// The fabric reads straight into shared memory.
-    Pull(Span),
-    /// The data is in staging, or will be once the fabric has read it.
-    Place(Span),
-    /// The data is at this offset of the rings' memory, and goes to shared memory.
-    Store(Span, u64),
-    /// The same, but it is a whole message that goes to the client with its completion.
-    Carry(Span, u64),
-    /// Serves a read: the data goes to this place in the peer.
-    Push(Span, Remote),
-    Atomic(Span, Atomic),
-}
-
-impl Action {
-    #[inline]
-    fn span(self) -> Option<Span> {
-        match self {
-            Self::Nothing => None,
-            Self::Pull(span)
-            | Self::Place(span)
-            | Self::Store(span, _)
-            | Self::Carry(span, _)
-            | Self::Push(span, _)
-            | Self::Atomic(span, _) => Some(span),
-        }
-    }
-}
-
-struct Fragment {
-    action: Action,
-    lease: Option<Lease>,
-    /// It may go on once this many of our fabric requests are done.
-    after: u64,
-    copying: bool,
-    /// It holds the first or the last byte of a request.
-    first: bool,
-    last: bool,
-    ends_entry: bool,
-    /// It belongs to the oldest claimed receive.
-    receives: bool,
-    status: Status,
-    answer: WcEntry,
-}
-
-impl Fragment {
-    /// One that does nothing, and ends its entry with `status`.
-    #[inline]
-    fn new(entry: &Entry, status: Status) -> Self {
-        Self {
-            action: Action::Nothing,
-            lease: None,
-            after: 0,
-            copying: false,
-            first: entry.done == 0 && entry.wr.flags().contains(Flags::FIRST),
-            last: false,
-            ends_entry: true,
-            receives: entry.started && entry.uses_receive(),
-            status,
-            answer: WcEntry::answering(&entry.wr, entry.slot),
-        }
-    }
-
-    /// Its answer, with what an atomic on ordinary memory has left in staging.
-    #[inline]
-    fn answer_with_value<P: Platform>(&self, cx: &Context<P>) -> WcEntry {
-        let mut answer = self.answer;
-        if let (Action::Atomic(..), Some(lease)) = (self.action, self.lease) {
-            let mut value = [0; 8];
-            cx.client.staging.memory(lease).read(lease.offset, &mut value);
-            answer.value = u64::from_ne_bytes(value).into();
-        }
-        answer
-    }
 }
 
 /// Which new entries are served. The others are answered as flushed.
