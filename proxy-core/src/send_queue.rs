@@ -125,6 +125,11 @@ impl SendQueue {
         self.requests.iter().filter(|request| !request.late).count()
     }
 
+    /// Requests that came too late, and will only be flushed.
+    pub fn late(&self) -> usize {
+        self.requests.len() - self.unfinished()
+    }
+
     /// The number of the request at `index`, which stays the same as those before it complete.
     #[inline]
     pub fn number(&self, index: usize) -> u32 {

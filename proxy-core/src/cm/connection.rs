@@ -10,7 +10,7 @@ use mcm_proto::{
     Command, Dialect, DisconnectReason, Notice, Offer, Outcome, Owner, Peer, Phase, Principal,
     PrivateData, Purpose, RequestId, RingInfo,
 };
-use mix_proto::model::{Error, ErrorCode, Event, PeerInfo, QpState, Status};
+use mix_proto::model::{Error, Event, PeerInfo, QpState, Status};
 use saved_state as saved;
 
 use super::drain::ProgressWatch;
@@ -266,6 +266,10 @@ impl Connection {
                     Ending::ours(reason),
                     if unfinished { DisconnectReason::Abrupt } else { reason },
                 );
+            }
+            // The peer's DREQ has overtaken requests that our client now asks us to finish.
+            _ if reason == DisconnectReason::Orderly => {
+                self.cause.cut_short(qp.queues.sends.late(), peer_name(qp));
             }
             _ => {}
         }
@@ -535,15 +539,8 @@ impl Connection {
     fn finish<P: Platform>(&mut self, cx: &mut Context<P>, qp: &mut Qp<P>) -> Step {
         let peer = peer_name(qp);
         tracing::info!("client {} is disconnected from {peer}", cx.client.identity.id);
-        let cut_short = qp.queues.sends.unfinished();
-        let ending = match self.cause.take() {
-            Ending::PeerLeft(None) if cut_short > 0 => {
-                let text =
-                    format!("{peer} disconnected before {cut_short} requests were carried out");
-                Ending::PeerLeft(Some(Error::new(ErrorCode::Aborted, text)))
-            }
-            ending => ending,
-        };
+        self.cause.cut_short(qp.queues.sends.unfinished(), peer);
+        let ending = self.cause.take();
         qp.release(cx);
         cx.client.connections -= 1;
         Step::Ended(Box::new(ending))

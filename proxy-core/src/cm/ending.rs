@@ -103,6 +103,14 @@ impl EndCause {
         }
     }
 
+    /// The end has cut `count` requests short, so it was not in order, whatever the `peer` meant.
+    pub fn cut_short(&mut self, count: usize, peer: &str) {
+        if let (Some(Ending::PeerLeft(error @ None)), 1..) = (self.ending.as_deref_mut(), count) {
+            let text = format!("{peer} disconnected before {count} requests were carried out");
+            *error = Some(Error::new(ErrorCode::Aborted, text));
+        }
+    }
+
     /// The connection is stopping. What fails from now on follows from that, and is no cause.
     pub fn seal(&mut self) {
         self.sealed = true;

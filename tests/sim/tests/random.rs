@@ -92,6 +92,12 @@ fn a_queue_pair_whose_fabric_breaks_in_the_handshake_fails() {
     }
 }
 
+/// In this one both ends leave, and one's DREQ overtakes what the other had posted first.
+#[test]
+fn a_disconnect_that_the_peers_has_overtaken_is_not_orderly() {
+    random::mixed::run(&mut Rng::with_seed(50634));
+}
+
 /// In these a client stops while it copies a whole message into locked memory.
 #[test]
 fn a_stopped_client_keeps_no_locked_memory_from_others() {

@@ -209,3 +209,24 @@ fn an_idle_client_costs_the_daemon_little_memory() {
     println!("{each} bytes for a client with two queue pairs");
     assert!(each < 192 << 10, "{each} bytes for a client with two queue pairs");
 }
+
+#[test]
+fn a_disconnect_fails_if_the_peer_left_before_what_was_posted() {
+    let daemon = Daemon::start();
+    let [near, far] = [(); 2].map(|()| domain(&daemon, Landing::Staged));
+    for posts in [false, true] {
+        let (active, passive) = connect(&near, &far);
+        passive.receive(0, ()).unwrap();
+        // Until the batch ends, the daemon knows nothing of the request.
+        let mut batch = active.batch();
+        if posts {
+            batch.post(Work::send(()).unsignaled()).unwrap();
+        }
+        passive.disconnect().unwrap();
+        drop(batch);
+        assert_eq!(
+            active.disconnect().map_err(|error| error.is_abort()).err(),
+            posts.then_some(true)
+        );
+    }
+}

@@ -656,7 +656,7 @@ impl Client {
     /// Drains what was posted unless `abrupt`, flushes the rest, and ends in `Event::Disconnected`.
     /// Does nothing where there is no connection.
     pub fn disconnect(&self, qp: u32, abrupt: bool) -> Result<()> {
-        self.session().request(&Request::Disconnect { qp, abrupt }).map(drop)
+        lifecycle::disconnect(self.session(), qp, abrupt)
     }
 
     /// Waits for the handshake, and takes no event. It succeeds if the connection was established,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use mix_proto::PrivateData;
 use mix_proto::ext::WireRequest;
-use mix_proto::model::{PeerInfo, QpAttributes, QpState as VerbsState, Request};
+use mix_proto::model::{self, ErrorCode, PeerInfo, QpAttributes, QpState as VerbsState, Request};
 
 use super::objects::{Listener, Srq, unknown};
 use super::post::Poster;
@@ -261,6 +261,13 @@ pub(super) fn wait_connected(
     })
 }
 
+pub(super) fn disconnect(session: &Session, qp: u32, abrupt: bool) -> Result<()> {
+    if let Ok(mut qp) = session.objects()?.qp(qp) {
+        qp.sends.drain_to = (!abrupt).then(|| qp.sends.next_position());
+    }
+    session.request(&Request::Disconnect { qp, abrupt }).map(drop)
+}
+
 /// Waits until `qp` has neither a connection nor a handshake.
 pub(super) fn wait_disconnected(
     session: &Session,
@@ -271,6 +278,11 @@ pub(super) fn wait_disconnected(
         QpState::Connecting | QpState::Connected(_) => None,
         QpState::Ended(error) if error.kind() != ErrorKind::Disconnected => {
             Some(Err(error.clone()))
+        }
+        // The peer may have left, in order, before the daemon saw the last requests.
+        QpState::Ended(_) if qp.sends.is_cut_short() => {
+            let why = "the peer disconnected before all requests were carried out";
+            Some(Err(model::Error::new(ErrorCode::Aborted, why).into()))
         }
         QpState::Idle | QpState::Ended(_) => Some(Ok(())),
     })

@@ -179,7 +179,9 @@ impl Objects {
                     return self.complete_receive(&mut qp, done, None);
                 }
                 let sent = qp.sends.retire(done.id).ok_or(STRAY)?;
-                qp.sends.flushing |= !done.status.is_ok();
+                if !done.status.is_ok() {
+                    qp.sends.first_failed.get_or_insert(done.id);
+                }
                 let done = Completion { id: sent.id, ..done };
                 Ok(self.complete_send(&mut qp, done, sent.signaled, sent.tag))
             }

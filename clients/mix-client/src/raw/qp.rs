@@ -195,7 +195,9 @@ impl Qp {
             Event::Replied { peer, .. } => return self.replied = Some(Box::new(peer.clone())),
             _ => return,
         };
-        self.sends.flushing &= !matches!(event, Event::Established { .. });
+        if let Event::Established { .. } = event {
+            self.sends.first_failed = None;
+        }
         if failed {
             self.verbs_state = VerbsState::Error;
         } else if by_handshake {

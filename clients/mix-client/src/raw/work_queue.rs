@@ -35,8 +35,10 @@ pub(super) struct SendQueue {
     carried: u32,
     /// Completions that the program has yet to take.
     pub untaken: u32,
-    /// A request of this connection has failed, so every later one will be reported as flushed.
-    pub flushing: bool,
+    /// The first request of this connection that failed. Every later one is reported as flushed.
+    pub first_failed: Option<u64>,
+    /// The position before which an orderly disconnect was to finish all requests.
+    pub drain_to: Option<u64>,
     /// The position of the request that has the client's turn to carry a long payload.
     long: Option<(u64, LongTurn)>,
 }
@@ -115,7 +117,12 @@ impl SendQueue {
     }
 
     pub fn awaits_completion(&self) -> bool {
-        self.sent.iter().any(|sent| sent.signaled || self.flushing)
+        self.sent.iter().any(|sent| sent.signaled || self.first_failed.is_some())
+    }
+
+    /// Whether an orderly disconnect has left work undone that it was to finish.
+    pub fn is_cut_short(&self) -> bool {
+        self.first_failed.zip(self.drain_to).is_some_and(|(failed, end)| failed < end)
     }
 }
 

@@ -264,7 +264,8 @@ impl Connection {
     }
 
     /// Lets what was posted finish, disconnects, and waits for the end. Completions stay to be
-    /// taken. Fails with the cause if the connection broke instead.
+    /// taken. Fails with the cause if the connection broke instead, or if the peer left too soon for
+    /// some of that work.
     pub fn disconnect(&self) -> Result<()> {
         self.start_disconnect()?;
         self.raw().wait_disconnected(self.qp, None)
