@@ -265,7 +265,10 @@ pub(super) fn disconnect(session: &Session, qp: u32, abrupt: bool) -> Result<()>
     if let Ok(mut qp) = session.objects()?.qp(qp) {
         qp.sends.drain_to = (!abrupt).then(|| qp.sends.next_position());
     }
-    session.request(&Request::Disconnect { qp, abrupt }).map(drop)
+    session.request(&Request::Disconnect { qp, abrupt })?;
+    // If it had ended already, the flushes follow the reply, and another thread may be sorting them.
+    session.catch_up();
+    Ok(())
 }
 
 /// Waits until `qp` has neither a connection nor a handshake.
