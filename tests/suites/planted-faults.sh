@@ -73,7 +73,7 @@ plant "a drain takes no notice of progress" cm/drain.rs \
     'moved || path.is_paced' '!FAULT && @' \
     endings 'gave up on work that was moving'
 plant "an end that flushes requests counts as orderly" cm/connection.rs \
-    'if cut_short > 0' '@ && !FAULT' \
+    'self.cause.cut_short(qp.queues.sends.unfinished(), peer);' 'if !FAULT { @ }' \
     mixed 'an orderly end has cut a request short'
 plant "a crash looks like an orderly end" cm/peers.rs \
     'DisconnectReason::Orderly => return None,' '@ DisconnectReason::Died if FAULT => return None,' \
