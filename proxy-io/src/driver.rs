@@ -29,6 +29,10 @@ pub trait FabricDriver: Fabric<Memory = Mem> + Send {
     fn has_sent(&self) -> bool {
         true
     }
+    /// Whether the next `poll` would find the answer to that, though no descriptor is reported.
+    fn look_for_answer(&mut self) -> bool {
+        true
+    }
     /// The thread wants to sleep: arms wake-ups, then looks once more. False if `poll` has work.
     fn rest(&mut self) -> bool;
     /// Runs its timers, and says when they are next due. Called on every pass, so cheap.

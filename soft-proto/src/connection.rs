@@ -325,7 +325,7 @@ struct Dispatch<'a, M> {
 impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
     #[inline(always)]
     fn whole_write(&mut self, write: &WholeWrite<'_>) -> bool {
-        self.responder.write_whole(self.cx, write.remote, write.payload, write.quiet)
+        self.responder.write_whole(self.cx, write)
     }
 
     #[inline]
@@ -353,6 +353,14 @@ impl<M: Memory> FrameSink<M> for Dispatch<'_, M> {
             return self.requester.response_target(self.cx).map(Some);
         }
         Ok(self.responder.target(self.cx))
+    }
+
+    #[inline]
+    fn place(&mut self, bytes: &[u8]) -> Step<usize> {
+        if *self.in_response {
+            return Ok(self.requester.response_target(self.cx)?.fill(bytes));
+        }
+        Ok(self.responder.place(self.cx, bytes))
     }
 
     fn relaxed_targets(

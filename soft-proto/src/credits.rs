@@ -166,6 +166,15 @@ impl ReceiveCredits {
         Ok(receive.map_or(Taken::Nothing, Taken::Receive))
     }
 
+    /// The same, only if the peer has one and it stands for no receive. Returns whether it did.
+    #[inline]
+    pub fn take_without_receive(&mut self) -> bool {
+        let possible = matches!(self.source, Source::Endless) && self.granted > 0;
+        self.granted -= u32::from(possible);
+        self.owed += u32::from(possible);
+        possible
+    }
+
     /// Whether the peer cannot ask for credits until it hears from us.
     #[inline]
     pub fn must_announce(&self) -> bool {

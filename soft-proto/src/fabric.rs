@@ -77,6 +77,8 @@ pub struct SoftFabric<T: Transport> {
     moved: bool,
     /// Bytes have left since the last `tick`.
     sent: bool,
+    /// The slots of the two queue pairs that sent last, which may be the same.
+    last_senders: [Option<usize>; 2],
 }
 
 impl<T: Transport> SoftFabric<T> {
@@ -98,6 +100,7 @@ impl<T: Transport> SoftFabric<T> {
             flushed: false,
             moved: false,
             sent: false,
+            last_senders: [None; 2],
         }
     }
 
@@ -138,6 +141,14 @@ impl<T: Transport> SoftFabric<T> {
     /// Whether the present pass has sent anything.
     pub fn has_sent(&self) -> bool {
         self.sent
+    }
+
+    /// Has the next pass look at the stream that it last sent on, without word from the event loop.
+    /// False if several take turns, so that there is no telling where the next bytes come.
+    #[inline]
+    pub fn look_for_answer(&mut self) -> bool {
+        let [before, Some(slot)] = self.last_senders else { return false };
+        self.with_qp(slot, |qp, env| qp.look_for_answer(env, before == Some(slot)))
     }
 
     /// The worker wants to sleep: sends what it has held back. False if it needs another pass.
@@ -195,7 +206,9 @@ impl<T: Transport> SoftFabric<T> {
         while let Some(slot) = self.env.schedule.writers.next(&mut pass) {
             let moved = self.with_qp(slot, |qp, env| qp.send_turn(env, false));
             pass.moved += moved;
-            self.sent |= moved > 0;
+            if moved > 0 {
+                (self.sent, self.last_senders) = (true, [self.last_senders[1], Some(slot)]);
+            }
             // Whatever caused a small message was reported as work already.
             self.moved |= moved > BULK_FROM;
         }

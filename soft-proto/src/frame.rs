@@ -120,11 +120,12 @@ pub struct Header {
     pub lent: bool,
 }
 
-/// A plain write in one frame, with its payload. Millions a second come as that.
+/// A write in one frame, with its payload. Millions a second come as that, ring entries too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub struct WholeWrite<'a> {
     pub remote: Remote,
+    pub immediate: Option<[u8; 4]>,
     pub quiet: bool,
     pub payload: &'a [u8],
 }
@@ -134,17 +135,24 @@ impl<'a> WholeWrite<'a> {
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let mut fields = Fields(bytes);
-        let word = fields.u32().filter(|word| *word as u8 & !QUIET == WRITE)?;
-        let (remote, quiet) = (fields.remote()?, word as u8 & QUIET != 0);
+        let word = fields.u32()?;
+        let (remote, immediate) = match word as u8 & !QUIET {
+            WRITE => (fields.remote()?, None),
+            WRITE_IMM => (fields.remote()?, Some(fields.array()?)),
+            _ => return None,
+        };
         let (payload, rest) = fields.0.split_at_checked(word as usize >> 8)?;
-        Some((Self { remote, quiet, payload }, rest))
+        Some((Self { remote, immediate, quiet: word as u8 & QUIET != 0, payload }, rest))
     }
 
     /// Writes its header at the start of `out`, and gives its size.
     #[inline(always)]
     pub fn write_header(&self, out: &mut [u8; MAX_HEADER]) -> usize {
-        let word = u32::from(WRITE | flag(self.quiet, QUIET)) | (self.payload.len() as u32) << 8;
-        FieldWriter { out, len: 0 }.u32(word).remote(self.remote).len
+        let &Self { remote, immediate, quiet, payload } = self;
+        let op = immediate.map_or(Op::Write(remote), |data| Op::WriteImm(remote, data));
+        let len = payload.len() as u32;
+        let frame = Frame::Request(Request { op, total: len, quiet, solicited: false });
+        Header { frame, len, lent: false }.write(out)
     }
 }
 
@@ -411,11 +419,12 @@ mod tests {
 
     #[test]
     fn the_short_way_of_a_whole_write_has_the_same_bytes() {
-        for quiet in [false, true] {
-            let (remote, mut out) = (Remote { key: 1 << 30, addr: 1 << 60 }, [0; MAX_HEADER]);
-            let request = Request { op: Op::Write(remote), total: 3, quiet, solicited: false };
+        let (remote, mut out) = (Remote { key: 1 << 30, addr: 1 << 60 }, [0; MAX_HEADER]);
+        let kinds = [(Op::Write(remote), None), (Op::WriteImm(remote, *b"data"), Some(*b"data"))];
+        for ((op, immediate), quiet) in kinds.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+            let request = Request { op, total: 3, quiet, solicited: false };
             let mut header = Header { frame: Frame::Request(request), len: 3, lent: false };
-            let write = WholeWrite { remote, quiet, payload: b"abc" };
+            let write = WholeWrite { remote, immediate, quiet, payload: b"abc" };
             let size = write.write_header(&mut out);
             assert_eq!(out[..size], bytes_of(header));
             let stream = [&out[..size], b"abcd"].concat();

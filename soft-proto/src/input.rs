@@ -3,7 +3,6 @@
 use std::io;
 
 use arrayvec::ArrayVec;
-use proxy_core::Memory;
 
 use crate::frame::{Frame, Header, MAX_HEADER, WholeWrite};
 use crate::schedule::Turn;
@@ -26,6 +25,8 @@ pub trait FrameSink<M> {
     fn begin_frame(&mut self, header: &Header) -> Step;
     /// Where the next bytes of the present frame go. Without a target, they are dropped.
     fn target(&mut self) -> Step<Option<Span<'_, M>>>;
+    /// Stores or drops the first of `bytes`, as many as that target takes, and returns how many.
+    fn place(&mut self, bytes: &[u8]) -> Step<usize>;
     /// Where the `left` bytes of the present frame go, and then the lent payloads of the `upcoming`
     /// ones, for as long as that is certain and the memory has relaxed order, up to `limit` bytes.
     fn relaxed_targets(
@@ -299,14 +300,10 @@ impl Payload {
         (ours, *bytes) = bytes.split_at(bytes.len().min(self.left as usize));
         let stale = self.is_stale(stream, ours.len());
         while !ours.is_empty() {
-            let mut len = ours.len();
-            if let Some(span) = sink.target()? {
-                if stale {
-                    return Err(withdrawn());
-                }
-                len = len.min(span.len);
-                span.memory.place(span.offset, &ours[..len]);
+            if stale && sink.target()?.is_some() {
+                return Err(withdrawn());
             }
+            let len = sink.place(ours)?;
             self.advance(sink, len as u32);
             ours = &ours[len..];
         }

@@ -180,6 +180,18 @@ impl<S: Stream> QueuePair<S> {
         }
     }
 
+    /// See [`crate::SoftFabric::look_for_answer`]. If it is `alone`, no other has sent lately.
+    #[inline]
+    pub fn look_for_answer(&mut self, env: &mut Env<S::Memory>, alone: bool) -> bool {
+        match &self.state {
+            State::Open(stream) if stream.is_polled() => {}
+            State::Open(_) if alone => self.read_soon(env),
+            _ => return false,
+        }
+        true
+    }
+
+    #[inline]
     fn read_soon(&mut self, env: &mut Env<S::Memory>) {
         self.connection.set_readable();
         env.schedule.readers.ready(self.slot);

@@ -130,7 +130,7 @@ impl<M: Memory> RegionTable<M> {
         self.by_key[&sge.region.0].span(sge.offset, sge.len).expect("checked when lent")
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, key: u32, domain: DomainId, access: Access) -> Option<&Region<M>> {
         self.by_key.get(&key).filter(|region| {
             matches!(region.state, State::Registered)

@@ -177,7 +177,7 @@ impl Requester {
     #[inline(always)]
     pub fn put_write(&mut self, output: &mut Output, remote: Remote, payload: &[u8], lazy: bool) {
         let quiet = self.count_posted(lazy);
-        output.put_write(&WholeWrite { remote, quiet, payload });
+        output.put_write(&WholeWrite { remote, immediate: None, quiet, payload });
         self.framed += 1;
     }
 

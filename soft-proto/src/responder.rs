@@ -12,7 +12,7 @@ use proxy_core::fabric::{DomainId, Event, Executed, QpSpec};
 use crate::acks::Acks;
 use crate::context::Context;
 use crate::credits::{ReceiveCredits, Taken, needs_credit};
-use crate::frame::{Ack, Frame, Header, MAX_READS, Request};
+use crate::frame::{Ack, Frame, Header, MAX_READS, Request, WholeWrite};
 use crate::idle;
 use crate::output::{CHUNK, Output};
 use crate::regions::{RegionTable, sge_at, total_len};
@@ -242,26 +242,24 @@ impl Responder {
         Ok(())
     }
 
-    /// Carries out a plain write that is all in `bytes`, if nothing speaks against it. This is the
-    /// short way for what [`Self::handle_request`] also does.
+    /// Carries out a write that needs no receive, if nothing speaks against it. This is the short
+    /// way for what [`Self::handle_request`] also does.
     #[inline(always)]
-    pub fn write_whole<M: Memory>(
-        &mut self,
-        cx: &Context<M>,
-        remote: Remote,
-        bytes: &[u8],
-        quiet: bool,
-    ) -> bool {
+    pub fn write_whole<M: Memory>(&mut self, cx: &mut Context<M>, write: &WholeWrite<'_>) -> bool {
         if !matches!(self.state, State::Ready) {
             return false;
         }
-        let len = bytes.len() as u32;
-        let target = cx.regions.remote(self.domain, remote, len, Access::REMOTE_WRITE);
+        let len = write.payload.len() as u32;
+        let target = cx.regions.remote(self.domain, write.remote, len, Access::REMOTE_WRITE);
         let Some((_, span)) = target else { return false };
-        span.memory.place(span.offset, bytes);
+        match write.immediate {
+            None => self.unaided.0 += u64::from(len),
+            Some(_) if !self.credits.take_without_receive() => return false,
+            Some(data) => cx.events.push(Event::Immediate { qp: self.token, data }),
+        }
+        span.memory.place(span.offset, write.payload);
         self.count_executed();
-        self.unaided.0 += u64::from(len);
-        self.acks.carried_out(quiet, cx.now);
+        self.acks.carried_out(write.quiet, cx.now);
         true
     }
 
@@ -329,6 +327,17 @@ impl Responder {
         }
         // The borrow checker does not let the first answer outlive the other branch.
         self.find_target(cx)
+    }
+
+    /// Stores as many of `bytes` there as fit, and returns how many. Without a target, all are
+    /// dropped.
+    #[inline]
+    pub fn place<M: Memory>(&mut self, cx: &mut Context<M>, bytes: &[u8]) -> usize {
+        let placed = self.find_target(cx).map(|span| span.fill(bytes));
+        placed.unwrap_or_else(|| {
+            self.lose_target(cx);
+            bytes.len()
+        })
     }
 
     #[inline]

@@ -39,6 +39,16 @@ impl<M> Span<'_, M> {
     }
 }
 
+impl<M: Memory> Span<'_, M> {
+    /// Stores as many of `bytes` as fit, and returns how many.
+    #[inline]
+    pub(crate) fn fill(self, bytes: &[u8]) -> usize {
+        let len = self.len.min(bytes.len());
+        self.memory.place(self.offset, &bytes[..len]);
+        len
+    }
+}
+
 /// Those of one call.
 pub type Spans<'a, M> = ArrayVec<Span<'a, M>, MAX_SPANS>;
 
@@ -88,6 +98,11 @@ pub trait Stream {
     /// Passes on what `send` took and still holds.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
+    }
+
+    /// Whether [`Transport::poll_event`] tells when it is ready, and not the worker's event loop.
+    fn is_polled(&self) -> bool {
+        false
     }
 
     /// Whether each `receive` costs so much that it should be given more than one span.

@@ -23,21 +23,99 @@ const HOLD: Duration = Duration::from_micros(50);
 /// Where holding never pays, it is tried once in this many times.
 const RAREST_HOLD: u32 = 512;
 
+/// Passes in a row that may go without asking the kernel for events. It bounds what an exchange
+/// of small messages costs the worker's other descriptors: about 4 µs.
+const MOST_UNASKED: u32 = 8;
+
+/// What a worker does after a pass.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Another pass, at this time, which looks straight for an answer from there. That saves the
+    /// system call that would only say where to look.
+    Expect(Answerer, Instant),
+    /// It asks the kernel for events.
+    Ask,
+    /// The same after a yield: whoever it waits for may need this core.
+    Yield,
+    /// It waits for events, if it can arm its wake-ups, and yields otherwise.
+    Sleep,
+}
+
+/// A worker's ways of waiting, together.
+#[derive(Debug)]
+pub struct Pacing {
+    spinning: SpinPolicy,
+    yielding: YieldPolicy,
+    holding: HoldPolicy,
+    /// Passes since it last asked the kernel for events.
+    unasked: u32,
+}
+
+impl Pacing {
+    pub fn new(now: Instant) -> Self {
+        let (spinning, yielding) = (SpinPolicy::new(now), YieldPolicy::new(now));
+        Self { spinning, yielding, holding: HoldPolicy::default(), unasked: 0 }
+    }
+
+    /// Follows a pass that had work. It yields first, if that is due.
+    #[inline]
+    pub fn worked(&mut self, answerer: Answerer, began: Instant) -> Next {
+        self.spinning.worked(began);
+        let mut now = Instant::now();
+        let handing_over = self.holding.worked(answerer, began, now);
+        let streaming = self.holding.is_streaming(now);
+        if (handing_over || self.yielding.is_due(now)) && !self.yielding.is_hogged(now) {
+            now = self.yielding.yield_core(now);
+        }
+        if streaming { Next::Ask } else { self.expect(answerer, now) }
+    }
+
+    /// Follows a pass that had none.
+    #[inline]
+    pub fn idled(&mut self, began: Instant) -> Next {
+        match self.holding.holds(began) {
+            Some(answerer) => self.expect(answerer, Instant::now()),
+            // That pass cannot have seen all that there is to do.
+            None if self.unasked > 0 => Next::Ask,
+            None if self.spinning.keeps_polling(began) && !self.yielding.is_hogged(began) => {
+                Next::Yield
+            }
+            None => Next::Sleep,
+        }
+    }
+
+    #[inline]
+    fn expect(&mut self, answerer: Answerer, now: Instant) -> Next {
+        self.unasked += 1;
+        if self.unasked > MOST_UNASKED { Next::Ask } else { Next::Expect(answerer, now) }
+    }
+
+    pub fn yield_core(&mut self, now: Instant) {
+        self.yielding.yield_core(now);
+    }
+
+    /// Notes that the kernel has given its events.
+    pub fn asked(&mut self, slept: bool) {
+        self.unasked = 0;
+        self.spinning.slept |= slept;
+    }
+}
+
 /// Decides how long to poll after the last work. It lengthens that time when work came just after
 /// it ran out, and shortens it when polling on would have been in vain.
 #[derive(Debug)]
-pub struct SpinPolicy {
+struct SpinPolicy {
     spin: Duration,
     last_work: Instant,
-    pub slept: bool,
+    slept: bool,
 }
 
 impl SpinPolicy {
-    pub fn new(now: Instant) -> Self {
+    fn new(now: Instant) -> Self {
         Self { spin: SHORTEST_SPIN, last_work: now, slept: false }
     }
 
-    pub fn worked(&mut self, now: Instant) {
+    fn worked(&mut self, now: Instant) {
         if std::mem::take(&mut self.slept) {
             let near_miss = now - self.last_work <= LONGEST_SPIN;
             let spin = if near_miss { self.spin * 2 } else { self.spin / 2 };
@@ -46,7 +124,7 @@ impl SpinPolicy {
         self.last_work = now;
     }
 
-    pub fn keeps_polling(&self, now: Instant) -> bool {
+    fn keeps_polling(&self, now: Instant) -> bool {
         now - self.last_work < self.spin
     }
 }
@@ -55,35 +133,38 @@ impl SpinPolicy {
 /// message. A computation gets no yields: it would keep the core for milliseconds, whereas a
 /// worker that sleeps preempts it.
 #[derive(Debug)]
-pub struct YieldPolicy {
+struct YieldPolicy {
     last_yield: Instant,
     hogged_until: Instant,
     backoff: Duration,
 }
 
 impl YieldPolicy {
-    pub fn new(now: Instant) -> Self {
+    fn new(now: Instant) -> Self {
         Self { last_yield: now, hogged_until: now, backoff: Duration::ZERO }
     }
 
     /// Whether a computation had the core lately.
-    pub fn is_hogged(&self, now: Instant) -> bool {
+    fn is_hogged(&self, now: Instant) -> bool {
         now < self.hogged_until
     }
 
     /// Whether others have waited long enough for a busy worker.
-    pub fn is_due(&self, now: Instant) -> bool {
+    fn is_due(&self, now: Instant) -> bool {
         now >= self.last_yield + LONGEST_RUN
     }
 
-    pub fn yield_core(&mut self, now: Instant) {
+    /// Returns when it had the core back.
+    #[inline]
+    fn yield_core(&mut self, now: Instant) -> Instant {
         std::thread::yield_now();
         self.note(now, Instant::now());
+        self.last_yield
     }
 
     fn note(&mut self, yielded: Instant, back: Instant) {
         self.last_yield = back;
-        if back - yielded > HOGGED {
+        if back > yielded + HOGGED {
             // Once may be an interrupt, or a hypervisor's doing.
             let again = yielded < self.hogged_until + SHORTEST_BACKOFF;
             let backoff = if again { self.backoff * 4 } else { Duration::ZERO };
@@ -116,7 +197,7 @@ struct HoldBackoff {
 /// If whoever answers runs on another core, a yield only makes us late. If they share ours, they
 /// cannot answer until we yield. The outcome of holding tells which it is.
 #[derive(Debug, Default)]
-pub struct HoldPolicy {
+struct HoldPolicy {
     backoffs: [HoldBackoff; 2],
     holding: Option<(Answerer, Instant)>,
     streaming_until: Option<Instant>,
@@ -124,17 +205,17 @@ pub struct HoldPolicy {
 
 impl HoldPolicy {
     /// Notes a pass that had work. Returns whether to hand the core over now.
-    pub fn worked(&mut self, answerer: Answerer, began: Instant, now: Instant) -> bool {
+    fn worked(&mut self, answerer: Answerer, began: Instant, now: Instant) -> bool {
         if let Some((paid, _)) = self.holding.take() {
             self.backoffs[paid as usize].penalty /= 2;
         }
-        let backoff = &mut self.backoffs[answerer as usize];
-        if now - began > SHORT_PASS {
+        if now > began + SHORT_PASS {
             self.streaming_until = Some(now + STREAM_PAUSE);
         }
-        if self.streaming_until.is_some_and(|until| now < until) {
+        if self.is_streaming(now) {
             return false;
         }
+        let backoff = &mut self.backoffs[answerer as usize];
         match backoff.skip.checked_sub(1) {
             Some(skip) => backoff.skip = skip,
             None => self.holding = Some((answerer, now + HOLD)),
@@ -142,14 +223,18 @@ impl HoldPolicy {
         self.holding.is_none()
     }
 
-    /// Whether to poll on without a yield, after a pass that had no work.
-    pub fn holds(&mut self, now: Instant) -> bool {
+    fn is_streaming(&self, now: Instant) -> bool {
+        self.streaming_until.is_some_and(|until| now < until)
+    }
+
+    /// For whom to poll on without a yield, after a pass that had no work.
+    fn holds(&mut self, now: Instant) -> Option<Answerer> {
         if let Some((in_vain, _)) = self.holding.take_if(|(_, until)| now >= *until) {
             let backoff = &mut self.backoffs[in_vain as usize];
             backoff.penalty = (backoff.penalty * 2 + 1).min(RAREST_HOLD);
             backoff.skip = backoff.penalty;
         }
-        self.holding.is_some()
+        self.holding.map(|(answerer, _)| answerer)
     }
 }
 
@@ -201,7 +286,7 @@ mod tests {
             let holding = !policy.worked(answerer, now, now);
             held[answerer as usize] += u32::from(holding);
             now += if answerer == shares { HOLD } else { HOLD / 2 };
-            assert_eq!(policy.holds(now), holding && answerer != shares);
+            assert_eq!(policy.holds(now).is_some(), holding && answerer != shares);
         }
         held
     }
@@ -219,6 +304,23 @@ mod tests {
     fn a_stream_is_neither_held_for_nor_handed_over() {
         let (mut policy, now) = (HoldPolicy::default(), Instant::now());
         let done = now + SHORT_PASS * 2;
-        assert!(!policy.worked(Answerer::Peer, now, done) && !policy.holds(done));
+        assert!(!policy.worked(Answerer::Peer, now, done) && policy.holds(done).is_none());
+    }
+
+    #[test]
+    fn no_exchange_keeps_a_worker_from_its_events_or_lets_it_sleep_on_them() {
+        // A pass that begins ahead of the clock is short, however slow this test runs.
+        let later = Instant::now() + Duration::from_secs(3600);
+        let mut pacing = Pacing::new(later);
+        let is_expecting = |next| matches!(next, Next::Expect(Answerer::Peer, _));
+        let passes = (0..100).take_while(|_| is_expecting(pacing.worked(Answerer::Peer, later)));
+        assert_eq!(passes.count(), MOST_UNASKED as usize);
+
+        pacing.asked(false);
+        assert!(is_expecting(pacing.worked(Answerer::Peer, later)));
+        assert_eq!(pacing.idled(later + LONGEST_SPIN), Next::Ask);
+        pacing.asked(false);
+        assert_eq!(pacing.idled(later), Next::Yield);
+        assert_eq!(pacing.idled(later + LONGEST_SPIN), Next::Sleep);
     }
 }

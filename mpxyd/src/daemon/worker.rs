@@ -12,7 +12,7 @@ use proxy_io::{FABRIC_TOKENS, FabricDriver, LinkDriver, TOKENS_PER_LINK};
 use tracing::debug;
 
 use super::mail::{Force, Inbox, Order, Outbox, Report};
-use super::pacing::{Answerer, HoldPolicy, SpinPolicy, YieldPolicy};
+use super::pacing::{Answerer, Next, Pacing};
 
 /// The token of the inbox. Those below belong to links.
 pub const MAIL: Token = Token(FABRIC_TOKENS - 1);
@@ -53,53 +53,45 @@ impl Worker {
     /// Runs until [`Order::Exit`].
     pub fn run(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        let (mut spinning, mut period) = (SpinPolicy::new(Instant::now()), BusyPeriod::new());
-        let (mut yielding, mut holding) = (YieldPolicy::new(Instant::now()), HoldPolicy::default());
+        let (mut pacing, mut period) = (Pacing::new(Instant::now()), BusyPeriod::new());
+        let mut now = Instant::now();
         loop {
-            let now = Instant::now();
             let fabric_due = self.core.fabric_mut().tick(now);
             let moved = self.core.run(now);
             self.report();
             period.passes += 1;
             period.useful += u64::from(moved);
 
+            let next = if moved { pacing.worked(self.answerer(), now) } else { pacing.idled(now) };
             let mut timeout = Some(Duration::ZERO);
-            if moved {
-                spinning.worked(now);
-                let done = Instant::now();
-                let answerer = self.answerer();
-                let handing_over = holding.worked(answerer, now, done);
-                if (handing_over || yielding.is_due(done)) && !yielding.is_hogged(done) {
-                    yielding.yield_core(done);
-                    if handing_over && answerer == Answerer::Client && !events.is_empty() {
-                        // The client has had its turn, so its ring comes before the sockets.
-                        events.clear();
-                        continue;
-                    }
+            match next {
+                Next::Expect(answerer, at)
+                    if answerer == Answerer::Client || self.core.fabric_mut().look_for_answer() =>
+                {
+                    now = at;
+                    continue;
                 }
-            } else if holding.holds(now) {
-                std::hint::spin_loop();
-            } else if (spinning.keeps_polling(now) && !yielding.is_hogged(now)) || !self.rest() {
-                // Whoever we wait for may need this core.
-                yielding.yield_core(now);
-            } else {
-                let due = fabric_due.into_iter().chain(self.core.poll_deadline()).min();
-                timeout = due.map(|due| due.saturating_duration_since(now));
-                let BusyPeriod { began, passes, useful } = period;
-                debug!(target: "perf", "awake for {:?}: {useful} of {passes} passes had work", now - began);
+                Next::Expect(..) | Next::Ask => {}
+                Next::Sleep if self.rest() => {
+                    let due = fabric_due.into_iter().chain(self.core.poll_deadline()).min();
+                    timeout = due.map(|due| due.saturating_duration_since(now));
+                    let BusyPeriod { began, passes, useful } = period;
+                    debug!(target: "perf", "awake for {:?}: {useful} of {passes} passes had work", now - began);
+                }
+                Next::Yield | Next::Sleep => pacing.yield_core(now),
             }
             match self.poll.poll(&mut events, timeout) {
                 Err(error) if error.kind() != io::ErrorKind::Interrupted => return Err(error),
-                _ => {}
+                _ => pacing.asked(timeout != Some(Duration::ZERO)),
             }
             if timeout != Some(Duration::ZERO) {
                 debug!(target: "wake", "woken after {:?}", now.elapsed());
-                spinning.slept = true;
                 period = BusyPeriod::new();
             }
             if self.dispatch(&events).is_break() {
                 return Ok(());
             }
+            now = Instant::now();
         }
     }
 

@@ -2,6 +2,7 @@
 //! tested on the real transports, by `proxy-io`.
 
 mod answers;
+mod looks;
 mod receives;
 mod rig;
 mod shared;

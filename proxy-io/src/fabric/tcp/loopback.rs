@@ -156,6 +156,10 @@ impl Stream for Pipe {
         1 << 10
     }
 
+    fn is_polled(&self) -> bool {
+        true
+    }
+
     /// Lets it ring again.
     fn notify(&mut self, _readiness: Readiness) {
         self.incoming.rung.swap(false, Ordering::AcqRel);

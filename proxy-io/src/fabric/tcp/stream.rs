@@ -40,6 +40,10 @@ impl Stream for AnyStream {
         either!(self, stream => stream.flush())
     }
 
+    fn is_polled(&self) -> bool {
+        either!(self, stream => stream.is_polled())
+    }
+
     fn scatters(&self) -> bool {
         either!(self, stream => stream.scatters())
     }

@@ -175,6 +175,10 @@ impl FabricDriver for SoftFabric<HostTransport> {
         SoftFabric::has_sent(self)
     }
 
+    fn look_for_answer(&mut self) -> bool {
+        SoftFabric::look_for_answer(self)
+    }
+
     fn ready(&mut self, event: &mio::event::Event) {
         let Some(slot) = event.token().0.checked_sub(FIRST_QP_TOKEN) else { return };
         let (qp, transport) = (QpId(slot as u32), self.transport_mut());
