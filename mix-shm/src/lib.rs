@@ -5,6 +5,7 @@ mod attach;
 mod cells;
 mod descriptor;
 mod engine;
+mod hold;
 mod mapping;
 mod place;
 mod ring;

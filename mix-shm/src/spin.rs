@@ -1,16 +1,16 @@
 //! The short wait before a thread sleeps, and threads that stay out of the program's way.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::io;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
+use crate::hold::{Hold, UNCONTESTED};
+
 /// As long as a worker polls, and enough for a round trip of 128 KiB through ordinary memory.
 const LONGEST: Duration = Duration::from_micros(400);
-/// A yield that returns sooner found nobody else who wanted the core.
-const UNCONTESTED: Duration = Duration::from_nanos(800);
 /// A yield that returns later gave a whole time slice away, where a sleeper would have preempted.
 const HOGGED: Duration = Duration::from_micros(900);
 /// Looks between two yields on a core of one's own.
@@ -43,7 +43,7 @@ impl Patience {
     /// Begins a wait.
     pub fn begin(&self, now: Instant) -> Spin {
         let budget = if self.respite == 0 { self.budget } else { Duration::ZERO };
-        Spin { start: now, now, budget, looks: 0, hogged: false }
+        Spin { start: now, now, budget, looks: 0, fresh: true, hogged: false }
     }
 
     /// Learns from a wait that has ended.
@@ -56,7 +56,8 @@ impl Patience {
         } else {
             self.penalty -= self.penalty.div_ceil(8);
         }
-        self.budget = if spin.now - spin.start <= LONGEST { LONGEST } else { self.budget / 2 };
+        poll_succeeded();
+        self.budget = if spin.now <= spin.start + LONGEST { LONGEST } else { self.budget / 2 };
     }
 }
 
@@ -67,6 +68,8 @@ pub struct Spin {
     now: Instant,
     budget: Duration,
     looks: u32,
+    /// It has only just begun, so `now` is still right.
+    fresh: bool,
     hogged: bool,
 }
 
@@ -79,12 +82,13 @@ impl Spin {
             std::hint::spin_loop();
             return true;
         }
-        let before = self.tick();
-        if before - self.start >= self.budget {
+        let fresh = std::mem::take(&mut self.fresh);
+        let before = if fresh { self.now } else { self.tick() };
+        if self.budget.is_zero() || (!fresh && before >= self.start + self.budget) {
             return false;
         }
-        std::thread::yield_now();
-        let took = self.tick() - before;
+        let took = offer_core(before);
+        self.now += took;
         self.looks = if took < UNCONTESTED { LOOKS } else { 0 };
         self.hogged |= took > HOGGED;
         true
@@ -100,11 +104,6 @@ impl Spin {
     pub fn now(&self) -> Instant {
         self.now
     }
-
-    /// Starts the budget anew, since there was progress.
-    pub fn restart(&mut self) {
-        self.start = self.tick();
-    }
 }
 
 /// Empty polls in a row that do not yield. A program that goes round a few queues, as UCX does, has
@@ -114,6 +113,19 @@ const FREE_POLLS: u32 = 3;
 thread_local! {
     /// The empty polls that this thread has left before it yields.
     static POLLS_LEFT: Cell<u32> = const { Cell::new(FREE_POLLS) };
+    static HOLD: RefCell<Hold> = const { RefCell::new(Hold::new()) };
+}
+
+/// Yields, unless this thread does better to hold the core. Returns how long it was away.
+#[inline]
+fn offer_core(now: Instant) -> Duration {
+    if HOLD.with_borrow_mut(|hold| hold.keeps_core(now)) {
+        return Duration::ZERO;
+    }
+    std::thread::yield_now();
+    let took = now.elapsed();
+    HOLD.with_borrow_mut(|hold| hold.yielded(took));
+    took
 }
 
 /// Notes that a poll found nothing. A thread that spins may be keeping the daemon, which it waits
@@ -121,9 +133,7 @@ thread_local! {
 #[inline]
 pub fn poll_missed() {
     POLLS_LEFT.set(POLLS_LEFT.get().checked_sub(1).unwrap_or_else(|| {
-        let before = Instant::now();
-        std::thread::yield_now();
-        if before.elapsed() < UNCONTESTED { LOOKS } else { FREE_POLLS }
+        if offer_core(Instant::now()) < UNCONTESTED { LOOKS } else { FREE_POLLS }
     }));
 }
 
@@ -131,6 +141,7 @@ pub fn poll_missed() {
 #[inline]
 pub fn poll_succeeded() {
     POLLS_LEFT.set(FREE_POLLS);
+    HOLD.with_borrow_mut(Hold::answered);
 }
 
 /// Starts a thread that takes none of the program's signals, only its own faults.
