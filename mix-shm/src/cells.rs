@@ -13,7 +13,7 @@ use crate::place::copy_racy;
 const FEW: usize = 16;
 
 /// Relaxed stores of `words` to as many `cells`.
-#[inline]
+#[inline(always)]
 pub(crate) fn store(cells: &[AtomicU64], words: &[u64]) {
     assert_eq!(cells.len(), words.len());
     if words.len() <= FEW {

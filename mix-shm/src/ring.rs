@@ -32,7 +32,7 @@ impl Ring {
         (slot, len.min(self.slots.len() - slot))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, position: u64, words: &[u64]) {
         let (slot, len) = self.span(position, words.len());
         cells::store(&self.slots[slot..slot + len], &words[..len]);
@@ -93,7 +93,7 @@ impl Producer {
     }
 
     /// Writes a record if it fits. The consumer sees it after [`Self::publish`].
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, record: &[u64]) -> Result<bool, Malformed> {
         if !self.has_room(record.len())? {
             return Ok(false);

@@ -78,7 +78,7 @@ impl SharedProducer {
         Ok(if moved { Pushed::Published } else { Pushed::Written })
     }
 
-    #[inline]
+    #[inline(always)]
     fn reserve(&self, words: u64, publish: bool) -> Result<Option<u64>, Malformed> {
         loop {
             // In this order, so that the head is not past the position.

@@ -110,15 +110,9 @@ impl<M> Default for RegionTable<M> {
 
 impl<M> Region<M> {
     /// One that no request names yet.
-    pub fn new(info: RegionInfo, store: Store<M>, footprint: Receipt) -> Self {
-        Self::restore(info, store, footprint, false)
-    }
-
-    /// One from an earlier process, where it may have been `revoked`. The requests that name it are
-    /// counted as they are restored.
-    pub fn restore(info: RegionInfo, store: Store<M>, _footprint: Receipt, revoked: bool) -> Self {
+    pub fn new(info: RegionInfo, store: Store<M>, _footprint: Receipt) -> Self {
         let RegionInfo { domain, addr, len, access, key } = info;
-        let (posted, receiving, visited) = Default::default();
+        let (posted, receiving, visited, revoked) = Default::default();
         Self {
             domain,
             addr,

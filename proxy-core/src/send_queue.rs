@@ -328,7 +328,7 @@ impl SendQueue {
 
     pub fn restore<M>(qp: u32, regions: &mut RegionTable<M>, saved: saved::SendQueue) -> Self {
         let mut queue = Self::new(qp, saved.depth);
-        for request in saved.requests {
+        let restore = |request| {
             let saved::WorkRequest {
                 id,
                 op,
@@ -354,7 +354,7 @@ impl SendQueue {
                 None => kept = Some(queue.payloads.enqueue(bytes)),
             }
             let carried = carried.is_some();
-            queue.requests.push_back(WorkRequest {
+            WorkRequest {
                 id,
                 op,
                 spans,
@@ -369,8 +369,9 @@ impl SendQueue {
                 executed,
                 status,
                 value,
-            });
-        }
+            }
+        };
+        queue.requests = saved.requests.into_iter().map(restore).collect();
         queue
     }
 

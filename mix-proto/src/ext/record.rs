@@ -40,7 +40,7 @@ const PLACE: u8 = 2;
 const PLACE_LAST: u8 = 3;
 const RESULT: u8 = 1;
 
-/// The length of a request that carries `bytes`.
+/// The length of a request or datagram that carries `bytes`.
 pub const fn carrying_words(bytes: usize) -> usize {
     5 + bytes.div_ceil(8)
 }
@@ -93,7 +93,7 @@ fn join_atomic(kind: u8, first: u64, new: u64) -> Atomic {
 }
 
 /// Writes the first four words of a request's record, and returns its length.
-#[inline]
+#[inline(always)]
 fn put_header(post: &Post<'_>, words: usize, inline: bool, out: &mut [u64]) -> usize {
     let flags = (u8::from(inline) * INLINE)
         | (u8::from(post.signaled) * SIGNALED)
@@ -113,7 +113,7 @@ fn put_header(post: &Post<'_>, words: usize, inline: bool, out: &mut [u64]) -> u
 }
 
 /// Writes the record of `post`, whose data is within the model's limits, and returns its length.
-#[inline]
+#[inline(always)]
 pub fn encode_post(post: &Post<'_>, out: &mut [u64]) -> usize {
     let words = match (post.op, post.data) {
         (Op::Atomic(_, atomic), data) => {
@@ -135,7 +135,7 @@ pub fn encode_post(post: &Post<'_>, out: &mut [u64]) -> usize {
 
 /// The same for a send or write that carries `len` bytes in place of its data. Also returns where
 /// the caller is to put them.
-#[inline]
+#[inline(always)]
 pub fn encode_carrying<'a>(
     post: &Post<'_>,
     len: usize,
@@ -164,7 +164,7 @@ pub fn encode_receive(receive: &Receive<'_>, out: &mut [u64]) -> usize {
 /// for [`MAX_DATAGRAM_WORDS`].
 pub fn encode_datagram(datagram: &Datagram<'_>, out: &mut [u64]) -> usize {
     let &Datagram { qp, peer, qkey, immediate, solicited, bytes } = datagram;
-    let words = 5 + bytes.len().div_ceil(8);
+    let words = carrying_words(bytes.len());
     let flags = (u8::from(solicited) * SOLICITED) | (u8::from(immediate.is_some()) * IMMEDIATE);
     out[words - 1] = 0;
     out[0] = first_word(words, DATAGRAM, flags, qp);

@@ -56,8 +56,8 @@ pub struct Client<P: Platform> {
     /// Likewise a carrier that its datagrams have filled, or a rate that they have used up.
     backlogged: Option<CarrierId>,
     paused_until: Option<Instant>,
-    /// Whether a rate applies to it, and when to ask again.
-    has_rates: (bool, Instant),
+    has_rates: bool,
+    rates_stale_at: Instant,
     life: Life,
     alarm: Alarm,
     /// It is on the worker's list of those that are polled.
@@ -94,7 +94,8 @@ impl<P: Platform> Client<P> {
             overfull,
             backlogged,
             paused_until,
-            has_rates: (false, env.now),
+            has_rates: false,
+            rates_stale_at: env.now,
             life,
             alarm,
             awake,
@@ -133,10 +134,11 @@ impl<P: Platform> Client<P> {
         if self.life == Life::Closed {
             return false;
         }
-        if env.now >= self.has_rates.1 {
-            self.has_rates = (self.resources.identity.budget.has_rates(), env.now + RATES_PERIOD);
+        if env.now >= self.rates_stale_at {
+            self.has_rates = self.resources.identity.budget.has_rates();
+            self.rates_stale_at = env.now + RATES_PERIOD;
         }
-        self.resources.paced = self.has_rates.0 || env.shared.fair_share.is_shared();
+        self.resources.paced = self.has_rates || env.shared.fair_share.is_shared();
         let mut busy = self.collect_copies();
         if self.resources.settling {
             busy |= self.settle(env);

@@ -96,12 +96,11 @@ pub fn restore_regions<P: Platform>(
             cx.client.regions.publish(domain, key, handle);
         }
         let footprint = cx.client.identity.budget.take(Resource::Memory, FOOTPRINT)?;
-        Ok(Region::restore(
-            RegionInfo { domain, addr, len, access, key },
-            store,
-            footprint,
-            revoked,
-        ))
+        // The requests that name it are counted as they are restored.
+        let mut region =
+            Region::new(RegionInfo { domain, addr, len, access, key }, store, footprint);
+        region.revoked = revoked;
+        Ok(region)
     })?;
     cx.client.regions.table = table;
     Ok(())

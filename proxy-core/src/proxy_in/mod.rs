@@ -245,7 +245,7 @@ impl ProxyIn {
         Fragment::new(entry, status)
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_fragment<P: Platform>(
         &mut self,
         cx: &mut Context<P>,
@@ -502,7 +502,7 @@ impl ProxyIn {
     }
 
     /// Counts a fragment that has done its work, and completes its receive if it is the last.
-    #[inline]
+    #[inline(always)]
     fn succeed<P: Platform>(cx: &mut Context<P>, at: &mut Inbound<P>, fragment: &Fragment) {
         let (inbound, bytes) = match fragment.action {
             Action::Push(span, _) => (false, span.len),
@@ -554,7 +554,7 @@ impl ProxyIn {
         self.posted
     }
 
-    #[inline]
+    #[inline(always)]
     fn drop_front<P: Platform>(&mut self, cx: &mut Context<P>) {
         let Some(fragment) = self.fragments.pop_front() else { return };
         self.indirect -= u32::from(!matches!(fragment.action, Action::Pull(_)));

@@ -82,12 +82,12 @@ pub(super) fn completion(qp: u32, id: u64, opcode: Opcode, status: Status) -> Co
 }
 
 impl Objects {
-    #[inline]
+    #[inline(always)]
     pub fn queue(&self, queue: u32) -> Result<Locked<'_, Queue>> {
         self.queues.lock(queue).ok_or_else(|| unknown("queue", queue))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn qp(&self, qp: u32) -> Result<Locked<'_, Qp>> {
         self.qps.lock(qp).ok_or_else(|| unknown("queue pair", qp))
     }
@@ -128,7 +128,7 @@ impl Objects {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn deliver(&self, to: u32, entry: Entry) -> Topics {
         let Some(mut queue) = self.queues.lock(to) else { return Topics::NONE };
         queue.push(entry);
@@ -199,7 +199,7 @@ impl Objects {
         self.deliver(qp.options.send_queue, qp.send_entry(done, tag))
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_receive(
         &self,
         qp: &mut Qp,

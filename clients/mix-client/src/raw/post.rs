@@ -1,5 +1,6 @@
 //! Posting work: the checks, the depths, and the payloads that travel in the ring.
 
+use arrayvec::ArrayVec;
 use mix_proto::ext::{encode_carrying, encode_datagram, encode_post, encode_receive};
 use mix_proto::model::{
     Completion, Data, Datagram, MAX_CARRIED, MAX_DATAGRAM, MAX_INLINE, MAX_SEGMENTS, Op, Opcode,
@@ -51,29 +52,26 @@ pub(super) struct Poster<'a> {
     pub publish: bool,
 }
 
-/// Checks a list, and returns it without its empty segments, which need no region.
-#[inline]
-fn nonempty<'a>(list: &'a [Segment], spare: &'a mut Segments) -> Result<&'a [Segment]> {
+/// Checks a list, and says whether it has empty segments.
+#[inline(always)]
+fn has_empty(list: &[Segment]) -> Result<bool> {
     if list.len() > MAX_SEGMENTS {
         return Err(Error::invalid(format!("a request has at most {MAX_SEGMENTS} segments")));
     }
-    if list.iter().all(|segment| segment.len > 0) {
-        return Ok(list);
-    }
-    spare.extend(list.iter().copied().filter(|segment| segment.len > 0));
-    Ok(spare)
+    Ok(list.iter().any(|segment| segment.len == 0))
 }
 
-#[inline]
-fn with_nonempty<'a>(post: &Post<'a>, spare: &'a mut Segments) -> Result<Post<'a>> {
-    let Data::Segments(list) = post.data else { return Ok(*post) };
-    Ok(Post { data: Data::Segments(nonempty(list, spare)?), ..*post })
+/// The list without those, which need no region.
+#[cold]
+fn nonempty(list: &[Segment]) -> Segments {
+    list.iter().copied().filter(|segment| segment.len > 0).collect()
 }
 
 #[inline]
 fn length(data: Data<'_>) -> u64 {
     match data {
         Data::Inline(bytes) => bytes.len() as u64,
+        Data::Segments([only]) => only.len.into(),
         Data::Segments(list) => list.iter().map(|segment| u64::from(segment.len)).sum(),
     }
 }
@@ -128,25 +126,39 @@ fn check(post: &Post<'_>, qp: &Qp, max_message: u32, max_inline: usize) -> Resul
 impl Poster<'_> {
     #[inline]
     pub fn post(self, post: &Post<'_>) -> Result<()> {
-        let mut spare = Segments::new();
-        let post = with_nonempty(post, &mut spare)?;
-        self.submit(|| self.try_post(&post))
+        self.submit_post(post, Self::try_post)
+    }
+
+    pub fn datagram(self, post: &Post<'_>, to: &Destination) -> Result<()> {
+        self.submit_post(post, |this, post| this.try_datagram(post, to))
+    }
+
+    /// The work is not copied unless it must be: that would wait for the stores that made it.
+    #[inline(always)]
+    fn submit_post(
+        self,
+        post: &Post<'_>,
+        attempt: impl Fn(&Self, &Post<'_>) -> Attempt,
+    ) -> Result<()> {
+        if let Data::Segments(list) = post.data
+            && has_empty(list)?
+        {
+            let list = &nonempty(list);
+            return self.submit(|| attempt(&self, &Post { data: Data::Segments(list), ..*post }));
+        }
+        self.submit(|| attempt(&self, post))
     }
 
     #[inline]
     pub fn receive(self, receive: &Receive<'_>) -> Result<()> {
-        let mut spare = Segments::new();
-        let receive = Receive { segments: nonempty(receive.segments, &mut spare)?, ..*receive };
-        self.submit(|| self.try_receive(&receive))
+        if has_empty(receive.segments)? {
+            let segments = &nonempty(receive.segments);
+            return self.submit(|| self.try_receive(&Receive { segments, ..*receive }));
+        }
+        self.submit(|| self.try_receive(receive))
     }
 
-    pub fn datagram(self, post: &Post<'_>, to: &Destination) -> Result<()> {
-        let mut spare = Segments::new();
-        let post = with_nonempty(post, &mut spare)?;
-        self.submit(|| self.try_datagram(&post, to))
-    }
-
-    #[inline]
+    #[inline(always)]
     fn submit(self, attempt: impl Fn() -> Attempt) -> Result<()> {
         self.session.check_process()?;
         if attempt().or_else(|obstacle| self.overcome(obstacle, &attempt))? {
@@ -184,15 +196,18 @@ impl Poster<'_> {
     }
 
     /// Called under the lock of the work's queue, which keeps that queue's records in order.
-    #[inline]
+    #[inline(always)]
     fn push(self, encode: impl FnOnce(&mut [u64]) -> usize) -> Attempt {
-        with_short(|record| {
-            let words = encode(record);
-            self.push_record(&record[..words])
-        })
+        with_short(
+            #[inline(always)]
+            |record| {
+                let words = encode(record);
+                self.push_record(&record[..words])
+            },
+        )
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_record(self, record: &[u64]) -> Attempt {
         match self.session.push(record, self.publish) {
             Pushed::Full => Err(Obstacle::Ring),
@@ -201,10 +216,10 @@ impl Poster<'_> {
     }
 
     /// The segments of `post` and their length, if their bytes had better travel in the ring.
-    #[inline]
+    #[inline(always)]
     fn worth_carrying<'p>(self, post: &Post<'p>, qp: &Qp) -> Option<(&'p [Segment], usize)> {
         let (Op::Send | Op::SendImm(_) | Op::Write(_) | Op::WriteImm(..), Data::Segments(list)) =
-            (post.op, post.data)
+            (&post.op, post.data)
         else {
             return None;
         };
@@ -214,47 +229,40 @@ impl Poster<'_> {
             && !post.fence
             && (len <= MAX_INLINE
                 || (qp.sends.len() < MOST_CARRIED
-                    && (len > SHORT_MESSAGE || qp.sends.can_carry(len))));
+                    && (len > SHORT_MESSAGE || qp.sends.can_carry(len))))
+            && self.session.objects.regions.is_ordinary(list.first()?.region);
         worth.then_some((list, len))
     }
 
-    /// Writes the record of `post` with the bytes of `list`, unless some are not ordinary memory.
-    #[inline]
-    fn encode_gathered(
-        self,
-        post: &Post<'_>,
-        domain: u32,
-        (list, len): (&[Segment], usize),
-        record: &mut [u64],
-    ) -> Option<usize> {
-        let (words, room) = encode_carrying(post, len, record);
-        self.session.objects.regions.gather_ordinary(domain, list, room).map(|_| words)
-    }
-
-    /// Posts a request with a long payload inside, if it is the client's turn and the ring has room.
-    /// Returns whether that published it.
-    fn push_long(
+    /// Posts a request with the bytes of `list` inside. `None` if it must go the usual way after all.
+    fn push_carrying(
         self,
         qp: &mut Qp,
-        (wire, sent): (&Post<'_>, Sent),
+        (wire, sent): (Post<'_>, Sent),
         (list, len): (&[Segment], usize),
-    ) -> Option<bool> {
-        if !self.session.objects.regions.is_ordinary(list[0].region) {
-            return None;
+    ) -> Option<Attempt> {
+        let domain = qp.domain;
+        let push = |wire: &Post<'_>, record: &mut [u64]| {
+            let (words, room) = encode_carrying(wire, len, record);
+            self.session.objects.regions.gather_ordinary(domain, list, room)?;
+            Some(self.push_record(&record[..words]))
+        };
+        if len <= SHORT_MESSAGE {
+            let carried = if len > MAX_INLINE { len as u16 } else { 0 };
+            let attempt = with_short(|record| push(&wire, record))?;
+            return Some(attempt.inspect(|_| qp.sends.push(Sent { carried, ..sent })));
         }
-        // Its completion passes the turn on.
-        let (wire, mut published) = (Post { signaled: true, ..*wire }, None);
+        // A long one needs the client's turn, which its completion passes on, and waits for no room.
+        let mut attempt = None;
         let turn = self.session.long_record.try_with(len, |record| {
-            let words = self.encode_gathered(&wire, qp.domain, (list, len), record);
-            published = words.and_then(|words| self.push_record(&record[..words]).ok());
-            published.is_some()
+            attempt = push(&Post { signaled: true, ..wire }, record);
+            matches!(attempt, Some(Ok(_)))
         })?;
         qp.sends.push_long(sent, turn);
-        published
+        attempt
     }
 
-    #[inline]
-    fn try_post(self, post: &Post<'_>) -> Attempt {
+    fn try_post(&self, post: &Post<'_>) -> Attempt {
         let mut qp = self.session.objects.qp(post.qp)?;
         self.session.alive()?;
         qp.check_open(true)?;
@@ -270,30 +278,21 @@ impl Poster<'_> {
         if qp.sends.is_full() {
             return Err(Obstacle::Depth);
         }
-        let (id, signaled) = (qp.sends.next_position(), qp.sends.must_report(post.signaled));
-        let wire = Post { id, signaled, ..*post };
+        let (position, reported) = (qp.sends.next_position(), qp.sends.must_report(post.signaled));
+        let wire = || Post { id: position, signaled: reported, ..*post };
         let (id, tag, opcode, signaled) = (post.id, self.tag, post.op.opcode(), post.signaled);
-        let mut sent = Sent { id, tag, opcode, signaled, carried: 0 };
-        let mut payload = self.worth_carrying(post, &qp);
-        if let Some(long) = payload.take_if(|(_, len)| *len > SHORT_MESSAGE)
-            && let Some(published) = self.push_long(&mut qp, (&wire, sent), long)
+        let sent = Sent { id, tag, opcode, signaled, carried: 0 };
+        if let Some(payload) = self.worth_carrying(post, &qp)
+            && let Some(attempt) = self.push_carrying(&mut qp, (wire(), sent), payload)
         {
-            return Ok(published);
+            return attempt;
         }
-        let published = self.push(|record| {
-            let gathered =
-                payload.and_then(|it| self.encode_gathered(&wire, qp.domain, it, record));
-            if let (Some(_), Some((_, len))) = (gathered, payload.filter(|it| it.1 > MAX_INLINE)) {
-                sent.carried = len as u16;
-            }
-            gathered.unwrap_or_else(|| encode_post(&wire, record))
-        })?;
+        let published = self.push(|record| encode_post(&wire(), record))?;
         qp.sends.push(sent);
         Ok(published)
     }
 
-    #[inline]
-    fn try_receive(self, receive: &Receive<'_>) -> Attempt {
+    fn try_receive(&self, receive: &Receive<'_>) -> Attempt {
         let objects = &self.session.objects;
         let handle = match receive.queue {
             ReceiveQueue::Qp(handle) => handle,
@@ -377,7 +376,7 @@ impl Poster<'_> {
         Ok(false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn add_receive(self, receives: &mut Receives, srq: u32, receive: &Receive<'_>) -> Attempt {
         self.session.alive()?;
         if receives.is_full() {
@@ -390,7 +389,7 @@ impl Poster<'_> {
     }
 
     /// The request is over once its bytes are in the ring.
-    fn try_datagram(self, post: &Post<'_>, to: &Destination) -> Attempt {
+    fn try_datagram(&self, post: &Post<'_>, to: &Destination) -> Attempt {
         let objects = &self.session.objects;
         let mut qp = objects.qp(post.qp)?;
         self.session.alive()?;
@@ -411,11 +410,12 @@ impl Poster<'_> {
         if qp.sends.is_full() {
             return Err(Obstacle::Depth);
         }
-        let mut room = [0; MAX_DATAGRAM];
+        let mut room = ArrayVec::<u8, MAX_DATAGRAM>::new();
         let bytes = match post.data {
             _ if qp.verbs_state == VerbsState::Error => Err(Status::FLUSHED),
             Data::Inline(bytes) => Ok(bytes),
             Data::Segments(list) => {
+                room.extend(std::iter::repeat_n(0, len as usize));
                 objects.regions.gather(qp.domain, list, &mut room).ok_or(Status::LOCAL_PROTECTION)
             }
         };

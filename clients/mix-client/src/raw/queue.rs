@@ -120,23 +120,24 @@ impl Queue {
         self.entries.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, entry: Entry) {
+        // First, so that it is built in place.
+        let entry = self.entries.push_back_mut(entry);
         if let (Some((arm, _)), Some(notifier)) = (&self.armed, &self.notifier)
             && (*arm != Arm::Solicited || entry.is_solicited())
         {
-            notifier(&entry);
+            notifier(entry);
             self.armed.take_if(|(arm, _)| *arm != Arm::Always);
         }
-        self.entries.push_back(entry);
         self.raise();
     }
 
     /// Moves up to `max` entries out.
     #[inline]
-    pub fn take(&mut self, max: usize, into: &mut impl Extend<Entry>) {
+    pub fn take(&mut self, max: usize, mut into: impl FnMut(Entry)) {
         if !self.entries.is_empty() {
-            into.extend(self.entries.drain(..max.min(self.entries.len())));
+            std::iter::from_fn(|| self.entries.pop_front()).take(max).for_each(&mut into);
             self.lower_if_empty();
         }
     }

@@ -53,7 +53,7 @@ impl Queues {
             return objects.queue(handle).and(Err(Error::new(ErrorKind::Busy, why)));
         };
         let mut entries = Vec::new();
-        queue.take(usize::MAX, &mut entries);
+        queue.take(usize::MAX, |entry| entries.push(entry));
         objects.free_slots(entries.iter().filter_map(|entry| entry.slot));
         self.session.wakeups.wake(Topics::queue(handle));
         Ok(())
@@ -74,14 +74,21 @@ impl Queues {
         self.events.note_poll();
         let mut entries = ArrayVec::<Entry, TAKEN_AT_ONCE>::new();
         let fill = |entries: &mut ArrayVec<_, TAKEN_AT_ONCE>, max: usize| {
-            objects.queue(queue).map(|mut queue| queue.take(max.min(TAKEN_AT_ONCE), entries))
+            let max = max.min(TAKEN_AT_ONCE);
+            objects.queue(queue).map(|mut queue| queue.take(max, |entry| entries.push(entry)))
         };
         let ready = || {
-            // Asked first: its last completions were queued before it could be settled.
-            let settled = only.and_then(|qp| objects.qps.read(qp)?.settled());
-            match fill(&mut entries, max) {
-                Ok(()) if entries.is_empty() && max > 0 => settled.map(Err),
-                filled => Some(filled),
+            let mut settled = None;
+            loop {
+                match fill(&mut entries, max) {
+                    Ok(()) if entries.is_empty() && max > 0 => {}
+                    filled => return Some(filled),
+                }
+                if settled.is_some() {
+                    return settled.map(Err);
+                }
+                // Its last completions may have been queued since, so that takes another look.
+                settled = Some(objects.qps.read(only?)?.settled()?);
             }
         };
         let topics = Topics::queue(queue) | only.map_or(Topics::NONE, |_| Topics::CONNECTIONS);

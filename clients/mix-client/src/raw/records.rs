@@ -13,9 +13,12 @@ thread_local! {
 }
 
 /// Lends room for any record but one with a long payload.
-#[inline]
+#[inline(always)]
 pub(super) fn with_short<T>(build: impl FnOnce(&mut [u64]) -> T) -> T {
-    SHORT.with_borrow_mut(|record| build(record))
+    // Inside `with`, `build` would not be inlined, and all that it uses would be copied for it.
+    // SAFETY: it has no destructor, so it lives as long as this thread.
+    let record = unsafe { &*SHORT.with(std::ptr::from_ref) };
+    build(&mut *record.borrow_mut())
 }
 
 /// Room for a record with a payload beyond [`SHORT_MESSAGE`]. A client has one such request

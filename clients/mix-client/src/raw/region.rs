@@ -98,7 +98,7 @@ impl RegionTable {
 
     #[inline]
     pub fn is_ordinary(&self, handle: u32) -> bool {
-        self.ordinary.read(handle).is_some()
+        self.ordinary.contains(handle)
     }
 
     /// The bytes of `segments`, if they fit and all are valid ordinary memory of `domain`.

@@ -16,6 +16,7 @@ use mix_shm::{
     send_all, silence_bell,
 };
 use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::time::{ClockId, clock_gettime};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::fork::ForkGuard;
@@ -27,7 +28,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::options::OpenOptions;
 
 /// How often a program that only polls has the socket checked for a dead daemon.
-const PROBE_INTERVAL: Duration = Duration::from_millis(20);
+const PROBES_PER_SECOND: u64 = 50;
 /// How long a daemon that we give up on gets to let go of our memory.
 const PARTING: Duration = Duration::from_secs(2);
 /// While the daemon is silent, a thread that spins asks whether it is done once in this many pauses.
@@ -61,8 +62,7 @@ pub(super) struct Session {
     /// One request at a time.
     turn: Mutex<()>,
     call: Mutex<Call>,
-    opened_at: Instant,
-    /// The last probe's time, in [`PROBE_INTERVAL`]s from `opened_at`.
+    /// The [`probe_period`] of the last probe.
     probed: AtomicU64,
     /// Set first when the session ends: no more work is taken.
     lost: OnceLock<Error>,
@@ -104,6 +104,14 @@ pub(super) fn wrong_reply() -> Error {
     Error::new(ErrorKind::Unsupported, "the daemon gave the wrong kind of reply")
 }
 
+/// The time in steps of one probe. Each empty poll asks, and the coarse clock costs a fifth as much.
+#[inline]
+fn probe_period() -> u64 {
+    let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).expect("Linux has this clock");
+    now.tv_sec() as u64 * PROBES_PER_SECOND
+        + now.tv_nsec() as u64 * PROBES_PER_SECOND / 1_000_000_000
+}
+
 fn client_name(options: &OpenOptions) -> String {
     let program = std::env::args_os().next().map(std::path::PathBuf::from);
     match program.as_ref().and_then(|path| path.file_name()) {
@@ -139,7 +147,6 @@ impl Session {
             attended: AtomicBool::new(false),
             turn: Mutex::new(()),
             call: Mutex::default(),
-            opened_at: Instant::now(),
             probed: AtomicU64::new(u64::MAX),
             lost: OnceLock::new(),
             flushed: AtomicBool::new(false),
@@ -181,7 +188,7 @@ impl Session {
     }
 
     /// Writes a record to the submission ring. After `Published`, call [`Self::wake_daemon`].
-    #[inline]
+    #[inline(always)]
     pub fn push(&self, record: &[u64], publish: bool) -> Pushed {
         // A daemon that corrupts the ring is like one that never empties it.
         self.submissions.push(record, publish).unwrap_or(Pushed::Full)
@@ -331,8 +338,7 @@ impl Session {
             return Ok(Some(value));
         }
         self.publish();
-        let now = Instant::now();
-        let period = (now - self.opened_at).as_millis() as u64 / PROBE_INTERVAL.as_millis() as u64;
+        let period = probe_period();
         if self.probed.load(Relaxed) != period {
             self.probed.store(period, Relaxed);
             self.probe();
@@ -340,6 +346,7 @@ impl Session {
         if timeout == Some(Duration::ZERO) {
             return if self.flushed.load(SeqCst) { self.look(&mut ready) } else { Ok(None) };
         }
+        let now = Instant::now();
         let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
         self.block(topics, Some(seen), (now, deadline), ready)
     }

@@ -59,7 +59,7 @@ impl<T> Table<T> {
         *place.0.write() = Some((handle, value));
     }
 
-    #[inline]
+    #[inline(always)]
     fn slot(&self, handle: u32) -> Option<&Slot<T>> {
         for level in &self.levels {
             for slot in bucket(level.get()?, handle) {
@@ -71,7 +71,13 @@ impl<T> Table<T> {
         None
     }
 
+    /// Whether it had the object a moment ago.
     #[inline]
+    pub fn contains(&self, handle: u32) -> bool {
+        handle != 0 && self.slot(handle).is_some()
+    }
+
+    #[inline(always)]
     pub fn read(&self, handle: u32) -> Option<MappedRwLockReadGuard<'_, T>> {
         RwLockReadGuard::try_map(self.slot(handle)?.place.get()?.0.read(), |entry| {
             entry.as_ref().filter(|entry| entry.0 == handle).map(|entry| &entry.1)

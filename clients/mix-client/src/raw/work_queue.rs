@@ -23,14 +23,20 @@ pub(super) struct Sent {
     pub carried: u16,
 }
 
+/// The requests since the last one that the daemon will report.
+#[derive(Default)]
+struct Silent {
+    count: u32,
+    carried: u32,
+}
+
 #[derive(Default)]
 pub(super) struct SendQueue {
     depth: u32,
     /// Requests not known to have ended; the first has position `retired`.
     sent: VecDeque<Sent>,
     retired: u64,
-    /// Requests since the last one that the daemon will report, and the bytes that they carried.
-    silent: (u32, u32),
+    silent: Silent,
     /// Bytes that all of `sent` carried.
     carried: u32,
     /// Completions that the program has yet to take.
@@ -72,21 +78,25 @@ impl SendQueue {
     /// unsignaled ones, and what they carried.
     #[inline]
     pub fn must_report(&self, signaled: bool) -> bool {
-        signaled || self.silent.0 >= self.depth / 4 || self.silent.1 >= CARRIED_BYTES / 4
+        signaled || self.silent.count >= self.depth / 4 || self.silent.carried >= CARRIED_BYTES / 4
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, sent: Sent) {
-        let ((count, bytes), carried) = (self.silent, u32::from(sent.carried));
-        let reported = self.must_report(sent.signaled);
-        self.silent = if reported { (0, 0) } else { (count + 1, bytes + carried) };
+        let carried = u32::from(sent.carried);
+        self.silent = match self.must_report(sent.signaled) {
+            true => Silent::default(),
+            false => {
+                Silent { count: self.silent.count + 1, carried: self.silent.carried + carried }
+            }
+        };
         self.carried += carried;
         self.sent.push_back(sent);
     }
 
     /// The same for one that the daemon will report in any case, and that keeps `turn` until then.
     pub fn push_long(&mut self, sent: Sent, turn: LongTurn) {
-        (self.long, self.silent) = (Some((self.next_position(), turn)), (0, 0));
+        (self.long, self.silent) = (Some((self.next_position(), turn)), Silent::default());
         self.sent.push_back(sent);
     }
 

@@ -178,7 +178,7 @@ impl Connection {
         self.submit(work, true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn submit(&self, work: Work<'_>, publish: bool) -> Result<(), Refused> {
         self.queue.post(self.qp, work, |client, post, tag| client.post_tagged(post, tag, publish))
     }

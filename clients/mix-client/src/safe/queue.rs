@@ -237,7 +237,7 @@ impl Queue {
     }
 
     /// Keeps the buffers of `local` for a request that `post` makes, with a tag unless there are none.
-    #[inline]
+    #[inline(always)]
     fn lend(
         &self,
         local: Local<'_>,
@@ -256,7 +256,7 @@ impl Queue {
         post(client, data, tag).map_err(|error| Refused::new(error, self.reclaim(tag)))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &self,
         qp: u32,
@@ -264,11 +264,15 @@ impl Queue {
         post: impl FnOnce(&raw::Client, &Post<'_>, u32) -> Result<()>,
     ) -> Result<(), Refused> {
         let Work { op, local, id, signaled, fence, solicited } = work;
-        self.lend(local, |client, data, tag| {
-            // A buffer comes back only with a completion.
-            let signaled = signaled || tag != 0;
-            post(client, &Post { qp, id, op, data, signaled, fence, solicited }, tag)
-        })
+        self.lend(
+            local,
+            #[inline(always)]
+            |client, data, tag| {
+                // A buffer comes back only with a completion.
+                let signaled = signaled || tag != 0;
+                post(client, &Post { qp, id, op, data, signaled, fence, solicited }, tag)
+            },
+        )
     }
 
     #[inline]
@@ -279,12 +283,18 @@ impl Queue {
         into: Local<'_>,
         publish: bool,
     ) -> Result<(), Refused> {
-        self.lend(into, |client, data, tag| match data {
-            Data::Segments(segments) => {
-                client.receive_tagged(&Receive { queue, id, segments }, tag, publish)
-            }
-            Data::Inline(_) => Err(Error::invalid("a receive needs registered memory to land in")),
-        })
+        self.lend(
+            into,
+            #[inline(always)]
+            |client, data, tag| match data {
+                Data::Segments(segments) => {
+                    client.receive_tagged(&Receive { queue, id, segments }, tag, publish)
+                }
+                Data::Inline(_) => {
+                    Err(Error::invalid("a receive needs registered memory to land in"))
+                }
+            },
+        )
     }
 }
 

@@ -54,7 +54,7 @@ pub(super) type Loan = (Option<Buffer>, Vec<Buffer>);
 
 impl Local<'_> {
     /// Lists its registered memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn list(&self, client: &raw::Client, segments: &mut Segments) -> Result<()> {
         let mut add = |slice: Slice<'_>| {
             let too_many =
