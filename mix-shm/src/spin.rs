@@ -46,8 +46,9 @@ impl Patience {
         Spin { start: now, now, budget, looks: 0, fresh: true, hogged: false }
     }
 
-    /// Learns from a wait that has ended.
+    /// Learns from a wait that has ended, as does this thread's hold.
     pub fn learn(&mut self, spin: &Spin) {
+        HOLD.with_borrow_mut(Hold::answered);
         if spin.hogged {
             self.penalty = (self.penalty * 4).clamp(SHORTEST_RESPITE, LONGEST_RESPITE);
             self.respite = self.penalty;
@@ -56,7 +57,6 @@ impl Patience {
         } else {
             self.penalty -= self.penalty.div_ceil(8);
         }
-        poll_succeeded();
         self.budget = if spin.now <= spin.start + LONGEST { LONGEST } else { self.budget / 2 };
     }
 }
@@ -82,9 +82,8 @@ impl Spin {
             std::hint::spin_loop();
             return true;
         }
-        let fresh = std::mem::take(&mut self.fresh);
-        let before = if fresh { self.now } else { self.tick() };
-        if self.budget.is_zero() || (!fresh && before >= self.start + self.budget) {
+        let before = if std::mem::take(&mut self.fresh) { self.now } else { self.tick() };
+        if before >= self.start + self.budget {
             return false;
         }
         let took = offer_core(before);

@@ -237,6 +237,8 @@ impl Queue {
     }
 
     /// Keeps the buffers of `local` for a request that `post` makes, with a tag unless there are none.
+    ///
+    /// It is inlined with its closures, since each call on the way would copy the request.
     #[inline(always)]
     fn lend(
         &self,
