@@ -106,12 +106,11 @@ impl ReceiveQueue {
     /// Proxy-in: claims the next receive. If it cannot, the queue pair is driven when it may.
     #[inline]
     pub fn claim(&mut self, srqs: &mut SharedQueues) -> bool {
-        let held = self.claimed.len();
-        let claim = |receive| self.claimed.push_back(receive);
-        match self.srq {
-            Some(srq) => srqs.claim(srq, self.qp, held, &mut self.in_line).map(claim).is_some(),
-            None => self.posted.pop_front().map(claim).is_some(),
-        }
+        let receive = match self.srq {
+            Some(srq) => srqs.claim(srq, self.qp, self.claimed.len(), &mut self.in_line),
+            None => self.posted.pop_front(),
+        };
+        receive.map(|receive| self.claimed.push_back(receive)).is_some()
     }
 
     /// Whether no receive is posted at all, as against its being another's turn.
