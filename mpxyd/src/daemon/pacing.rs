@@ -23,8 +23,8 @@ const HOLD: Duration = Duration::from_micros(50);
 /// Where holding never pays, it is tried once in this many times.
 const RAREST_HOLD: u32 = 512;
 
-/// Passes in a row that may go without asking the kernel for events. It bounds what an exchange
-/// of small messages costs the worker's other descriptors: about 4 µs.
+/// Passes in a row that may go without asking the kernel for events. The worker's other
+/// descriptors wait that long: about 4 µs if the passes are idle, and longer if they work or yield.
 const MOST_UNASKED: u32 = 8;
 
 /// What a worker does after a pass.

@@ -104,7 +104,7 @@ pub(super) fn wrong_reply() -> Error {
     Error::new(ErrorKind::Unsupported, "the daemon gave the wrong kind of reply")
 }
 
-/// The time in steps of one probe. Each empty poll asks, and the coarse clock costs a fifth as much.
+/// The time in steps of one probe. Each empty poll asks, so it comes from the cheaper clock.
 #[inline]
 fn probe_period() -> u64 {
     let now = clock_gettime(ClockId::CLOCK_MONOTONIC_COARSE).expect("Linux has this clock");
